@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(replaybank LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE LTO NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native PRIVATE native)
+target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
+# No -march flag: one build must run on every processor of its architecture. Without contraction,
+# sums and therefore seeded draws come out the same on all of them.
+target_compile_options(_native PRIVATE -Wall -Wextra -fno-math-errno -ffp-contract=off)
+
+install(TARGETS _native LIBRARY DESTINATION replaybank)

@@ -1,0 +1,38 @@
+# Each target sets up what it needs in a virtual environment of its own kind.
+PYTHON ?= python3
+NATIVE := CMakeLists.txt pyproject.toml $(shell find native -type f)
+
+.PHONY: demo test lint bench clean
+.SECONDARY:
+
+demo: .venv-demo/.built
+	.venv-demo/bin/python examples/quickstart.py $(ARGS)
+
+test: .venv/.built
+	.venv/bin/python -m pytest $(ARGS)
+
+lint: .venv/.built
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/clang-format --dry-run --Werror $(filter native/%,$(NATIVE))
+
+bench: .venv-bench/.built
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .venv-demo .venv-bench build quickstart-output
+
+.venv/.ready: requirements/dev.txt
+.venv-demo/.ready: requirements/demo.txt
+.venv-bench/.ready: requirements/bench.txt
+
+%/.ready: requirements/build.txt
+	test -x $*/bin/python || $(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet $(addprefix -r ,$^)
+	touch $@
+
+%/.built: %/.ready $(NATIVE)
+	PATH="$(CURDIR)/$*/bin:$$PATH" $*/bin/python -m pip install --quiet --no-build-isolation \
+		--no-deps --config-settings=build-dir=build/$* --editable .
+	touch $@

@@ -1,0 +1,144 @@
+// Merges the rows that several sources drew into one batch.
+#include <algorithm>
+#include <vector>
+
+#include "bindings/ring.h"
+#include "bytes.h"
+#include "sampling/random.h"
+
+namespace replaybank {
+namespace {
+
+using Places = std::vector<std::vector<size_t>>;  // for each source, where its rows go
+
+nb::object merge(const std::vector<nb::object>& parts, const Places& places, int depth);
+
+nb::object merge_arrays(const std::vector<nb::object>& parts, const Places& places) {
+  PyArrayObject* first = plain_array(parts[0].ptr());
+  if (!first || !PyArray_ISNUMBER(first) || PyArray_NDIM(first) == 0) return {};
+  const Shape trailing = shape_of(first).subspan(1);
+  npy_intp rows = 0;
+  for (size_t source = 0; source < parts.size(); ++source) {
+    PyArrayObject* part = plain_array(parts[source].ptr());
+    if (!part || !has_type(part, PyArray_TYPE(first)) || PyArray_NDIM(part) == 0 ||
+        PyArray_DIM(part, 0) != std::ssize(places[source]) ||
+        !std::ranges::equal(shape_of(part).subspan(1), trailing)) {
+      return {};
+    }
+    rows += PyArray_DIM(part, 0);
+  }
+  nb::object merged = new_array(PyArray_TYPE(first), {&rows, 1}, trailing);
+  auto bytes = static_cast<size_t>(PyArray_ITEMSIZE(first));
+  for (npy_intp length : trailing) bytes *= static_cast<size_t>(length);
+  std::byte* to = bytes_of(merged);
+  for (size_t source = 0; source < parts.size(); ++source) {
+    const std::byte* from = bytes_of(parts[source]);
+    with_copier(bytes, [&](auto copy) {
+      for (size_t place : places[source])
+        copy(to + place * bytes, std::exchange(from, from + bytes));
+    });
+  }
+  return merged;
+}
+
+// The parts' values under one key, or fewer if a part lacks it.
+std::vector<nb::object> values_at(const std::vector<nb::object>& parts, nb::handle key) {
+  std::vector<nb::object> values;
+  values.reserve(parts.size());
+  for (const nb::object& part : parts) {
+    PyObject* value = PyDict_GetItem(part.ptr(), key.ptr());
+    if (value) values.push_back(nb::borrow(value));
+  }
+  return values;
+}
+
+// An invalid object unless the parts are alike. Tuples are rare, and left to Python.
+nb::object merge(const std::vector<nb::object>& parts, const Places& places, int depth) {
+  if (parts.size() != places.size() || depth > 64) return {};
+  if (!PyDict_CheckExact(parts[0].ptr())) return merge_arrays(parts, places);
+  for (const nb::object& part : parts) {
+    if (!PyDict_CheckExact(part.ptr()) || nb::len(part) != nb::len(parts[0])) return {};
+  }
+  nb::dict merged;
+  for (auto [key, value] : nb::borrow<nb::dict>(parts[0])) {
+    const nb::object child = merge(values_at(parts, key), places, depth + 1);
+    if (!child.is_valid()) return {};
+    merged[key] = child;
+  }
+  return merged;
+}
+
+// Returns the fields that are alike in all the parts, and whether those are all the fields.
+nb::tuple interleave(nb::list part_list, nb::handle row_sources) {
+  std::vector<nb::object> parts;
+  for (nb::handle part : part_list) parts.push_back(nb::cast<nb::dict>(part));
+  require(!parts.empty(), "nothing to interleave");
+  const Array<int64_t> sources(row_sources);
+  Places places(parts.size());
+  for (auto& rows : places) rows.reserve(sources.size());
+  size_t row = 0;
+  for (int64_t source : sources.span()) {
+    require(source >= 0 && source < std::ssize(places), "no such source");
+    places[source].push_back(row++);
+  }
+  nb::dict merged;
+  for (auto [key, value] : nb::borrow<nb::dict>(parts[0])) {
+    const nb::object field = merge(values_at(parts, key), places, 0);
+    if (field.is_valid()) merged[key] = field;
+  }
+  const bool complete = std::ranges::all_of(
+      parts, [&](const nb::object& part) { return nb::len(part) == merged.size(); });
+  return nb::make_tuple(merged, complete);
+}
+
+// Each source's index, count times, spread as evenly as can be: the source furthest behind its
+// share of the rows so far comes next.
+nb::object spread(nb::list count_list) {
+  std::vector<int64_t> counts;
+  int64_t total = 0;
+  for (nb::handle count : count_list) total += counts.emplace_back(nb::cast<uint32_t>(count));
+  const auto sources = Array<int64_t>::of({static_cast<size_t>(total)});
+  std::vector<int64_t> credit(counts.size());
+  for (int64_t& next : sources.span()) {
+    size_t best = 0;
+    int64_t most = INT64_MIN;
+    for (size_t source = 0; source < counts.size(); ++source) {
+      credit[source] += counts[source];
+      if (credit[source] > most) most = credit[best = source];
+    }
+    credit[best] -= total;
+    next = static_cast<int64_t>(best);
+  }
+  return sources.object();
+}
+
+// A source for each row, drawn in proportion to the masses; and how many rows each source got.
+nb::tuple choose(Random& random, nb::list mass_list, size_t rows) {
+  std::vector<double> running;
+  double total = 0;
+  size_t last_with_mass = 0;
+  for (nb::handle mass : mass_list) {
+    if (nb::cast<double>(mass) > 0) last_with_mass = running.size();
+    running.push_back(total += nb::cast<double>(mass));
+  }
+  require(total > 0, "no source has mass");
+  const auto sources = Array<int64_t>::of({rows});
+  std::vector<size_t> counts(running.size());
+  for (int64_t& chosen : sources.span()) {
+    const double target = random.unit() * total;
+    chosen = 0;
+    for (size_t source = 0; source < last_with_mass; ++source) chosen += target >= running[source];
+    ++counts[chosen];
+  }
+  nb::list count_list;
+  for (size_t count : counts) count_list.append(count);
+  return nb::make_tuple(sources.object(), count_list);
+}
+
+}  // namespace
+
+void bind_interleave(nb::module_& module) {
+  module.def("interleave", interleave).def("spread", spread).def("choose", choose);
+}
+
+}  // namespace replaybank

@@ -1,0 +1,33 @@
+#define REPLAYBANK_IMPORTS_NUMPY
+#include "bindings/ring.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+void raise_replay_error(const char* type, const char* message) {
+  PyErr_SetString(nb::module_::import_("replaybank._errors").attr(type).ptr(), message);
+}
+
+void translate(const std::exception_ptr& failure, void*) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const replaybank::InputError& error) {
+    raise_replay_error("InputError", error.what());
+  } catch (const replaybank::UnknownIdError& error) {
+    raise_replay_error("UnknownIdError", error.what());
+  } catch (const replaybank::OutOfMemoryError& error) {
+    raise_replay_error("OutOfMemoryError", error.what());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  if (_import_array() < 0) throw nb::python_error();
+  nb::set_leak_warnings(false);  // buffers often live until the interpreter exits
+  nb::register_exception_translator(translate);
+  replaybank::bind_store(module);
+  replaybank::bind_sampling(module);
+  replaybank::bind_interleave(module);
+}

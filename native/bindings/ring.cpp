@@ -1,0 +1,186 @@
+#include "bindings/ring.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace replaybank {
+namespace {
+
+constexpr int64_t kLowestOwnCode = -(int64_t{1} << 62);  // codes below it belong to other names
+constexpr uint8_t kFalse = 0;
+
+const uint8_t* as_flags(const std::byte* bytes) { return reinterpret_cast<const uint8_t*>(bytes); }
+
+// The length of a one-dimensional array, or a negative number.
+npy_intp rows_of(nb::handle object) {
+  PyArrayObject* array = plain_array(object.ptr());
+  return array && PyArray_NDIM(array) == 1 ? PyArray_DIM(array, 0) : -1;
+}
+
+}  // namespace
+
+Ring::Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn)
+    : store(capacity),
+      stream_codes_(stream_codes),
+      warn_(warn),
+      reward_leaf_(Array<float>::of({0}).object()),
+      flag_leaf_(Array<uint8_t>::of({0}).object()) {}
+
+void Ring::define(nb::list examples, size_t obs_count, nb::handle obs, nb::handle action,
+                  nb::handle extras) {
+  std::vector<Leaf> leaves;
+  std::vector<size_t> field_bytes;
+  for (nb::handle example : examples) field_bytes.push_back(leaves.emplace_back(example).bytes());
+  Tree obs_tree(obs, obs_count), action_tree(action, leaves.size());
+  Tree extras_tree(extras, leaves.size());
+
+  const Locked locked(store);
+  store.define(field_bytes, obs_count);
+  leaves_.swap(leaves);
+  std::swap(obs_, obs_tree);
+  std::swap(action_, action_tree);
+  std::swap(extras_, extras_tree);
+  intakes_.resize(leaves_.size() + obs_count);
+  pointers_.resize(intakes_.size());
+  ++definitions;
+}
+
+std::optional<int64_t> Ring::code_of(PyObject* stream) const {
+  if (PyUnicode_CheckExact(stream)) {
+    stream = PyDict_GetItem(stream_codes_.ptr(), stream);
+    if (!stream || !PyLong_CheckExact(stream)) return {};
+    int overflow;
+    return PyLong_AsLongLongAndOverflow(stream, &overflow);
+  }
+  int overflow = 0;
+  int64_t code = kLowestOwnCode - 1;
+  if (PyLong_CheckExact(stream)) code = PyLong_AsLongLongAndOverflow(stream, &overflow);
+  if (Py_IS_TYPE(stream, &PyLongArrType_Type)) code = PyArrayScalar_VAL(stream, Long);
+  if (overflow != 0 || code < kLowestOwnCode) return {};
+  return code;
+}
+
+// Fills codes_ from None or from a list of distinct names.
+bool Ring::read_streams(nb::handle streams, size_t count) {
+  codes_.resize(count);
+  if (streams.is_none()) {
+    std::iota(codes_.begin(), codes_.end(), 0);
+    return true;
+  }
+  if (!PyList_CheckExact(streams.ptr()) || nb::len(streams) != count) return false;
+  for (size_t i = 0; i < count; ++i) {
+    const std::optional<int64_t> code = code_of(PyList_GET_ITEM(streams.ptr(), i));
+    if (!code) return false;
+    codes_[i] = *code;
+  }
+  std::vector<int64_t> sorted = codes_;
+  std::ranges::sort(sorted);
+  return std::ranges::adjacent_find(sorted) == sorted.end();
+}
+
+bool Ring::read_steps(const Given& given, npy_intp rows, const uint8_t* where, Steps& steps) {
+  std::ranges::fill(pointers_, nullptr);
+  auto flatten = [&](const Tree& tree, nb::handle value, size_t base) {
+    return tree.flatten(value.ptr(), [&](size_t leaf, PyObject* object) {
+      pointers_[base + leaf] = intakes_[base + leaf].read(leaves_[leaf], object, rows);
+      return pointers_[base + leaf] != nullptr;
+    });
+  };
+  const bool blind = rows == kSingle && given.next_obs.is_none();
+  if (sealed || definitions == 0 || !flatten(obs_, given.obs, 0) ||
+      !flatten(action_, given.action, 0) || !flatten(extras_, given.extras, 0) ||
+      !flatten(obs_, blind ? given.obs : given.next_obs, leaves_.size()) ||
+      std::ranges::find(pointers_, nullptr) != pointers_.end()) {
+    return false;
+  }
+  steps.count = rows == kSingle ? 1 : static_cast<size_t>(rows);
+  steps.values = pointers_.data();
+  steps.next_obs = pointers_.data() + leaves_.size();
+  steps.reward =
+      reinterpret_cast<const float*>(reward_.read(reward_leaf_, given.reward.ptr(), rows));
+  steps.terminated = as_flags(terminated_.read(flag_leaf_, given.terminated.ptr(), rows));
+  steps.truncated = as_flags(truncated_.read(flag_leaf_, given.truncated.ptr(), rows));
+  if (!steps.reward || !steps.terminated || !steps.truncated) return false;
+  if (blind) {
+    steps.next_known = &kFalse;
+  } else if (!given.next_known.is_none()) {
+    steps.next_known = as_flags(next_known_.read(flag_leaf_, given.next_known.ptr(), rows));
+    if (!steps.next_known) return false;
+  }
+  for (size_t i = 0; i < steps.count; ++i) {
+    const bool ends = steps.terminated[i] || steps.truncated[i];
+    const bool valid = std::isfinite(steps.reward[i]) && (ends || !is_blind(steps.end(i)));
+    if (!valid && (!where || where[i])) return false;
+  }
+  if (!steps.next_known) check_aliasing(steps);
+  return true;
+}
+
+// Scalars and converted values have scratch space of their own, so only true aliases match.
+void Ring::check_aliasing(const Steps& steps) {
+  const size_t obs_count = store.layout().obs_count;
+  if (steps.count > 0 && store.layout().tail_bytes > 0 &&
+      std::equal(steps.values, steps.values + obs_count, steps.next_obs)) {
+    store.mistakes.note(kAliasedObservations);
+  }
+}
+
+template <class Write>
+nb::object Ring::writing(Write write) {
+  nb::object result;
+  unsigned mistakes;
+  {
+    const Locked locked(store);
+    result = write();
+    mistakes = store.mistakes.take_fresh();
+  }
+  if (mistakes != 0) warn_(mistakes);
+  return result;
+}
+
+nb::object Ring::add(const Given& given, nb::handle stream) {
+  return writing([&]() -> nb::object {
+    Steps steps;
+    const std::optional<int64_t> code = code_of(stream.ptr());
+    if (!code || !read_steps(given, kSingle, nullptr, steps)) return nb::none();
+    store.reserve_episodes(1);
+    return nb::int_(store.append(*code, steps, 0));
+  });
+}
+
+nb::object Ring::add_vector(const Given& given, nb::handle streams, nb::handle where) {
+  return writing([&]() -> nb::object {
+    const npy_intp rows = rows_of(given.reward);
+    if (rows < 0 || !read_streams(streams, rows)) return nb::none();
+    const uint8_t* mask = nullptr;
+    if (!where.is_none() && !(mask = as_flags(where_.read(flag_leaf_, where.ptr(), rows)))) {
+      return nb::none();
+    }
+    Steps steps;
+    if (!read_steps(given, rows, mask, steps)) return nb::none();
+    const size_t count = steps.count - (mask ? std::count(mask, mask + rows, 0) : 0);
+    const auto ids = Array<int64_t>::of({count});
+    store.reserve_episodes(count);
+    int64_t* id = ids.data();
+    for (size_t i = 0; i < steps.count && id != ids.data() + count; ++i) {
+      if (!mask || mask[i]) *id++ = store.append(codes_[i], steps, i);
+    }
+    return ids.object();
+  });
+}
+
+nb::object Ring::extend(const Given& given, nb::handle stream) {
+  return writing([&]() -> nb::object {
+    Steps steps;
+    const npy_intp rows = rows_of(given.reward);
+    const std::optional<int64_t> code = code_of(stream.ptr());
+    if (rows < 0 || !code || !read_steps(given, rows, nullptr, steps)) return nb::none();
+    const auto ids = Array<int64_t>::of({steps.count});
+    store.reserve_for_run(steps);
+    for (size_t i = 0; i < steps.count; ++i) ids.data()[i] = store.append(*code, steps, i);
+    return ids.object();
+  });
+}
+
+}  // namespace replaybank

@@ -1,0 +1,81 @@
+// The store as Python sees it: with the types and nesting of its fields.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "bindings/intake.h"
+#include "bindings/tree.h"
+#include "store/store.h"
+
+namespace replaybank {
+
+// Waits for the lock without the GIL, since its holder may need the GIL to go on.
+inline void acquire(Lock& lock) {
+  if (lock.try_lock()) return;
+  nb::gil_scoped_release release;
+  lock.lock();
+}
+
+class Locked {
+ public:
+  explicit Locked(Store& store) : lock_(store.lock) { acquire(lock_); }
+  Locked(const Locked&) = delete;
+  ~Locked() { lock_.unlock(); }
+
+ private:
+  Lock& lock_;
+};
+
+// A write's arguments, as the caller gave them.
+struct Given {
+  nb::handle obs, action, reward, next_obs, terminated, truncated, extras, next_known;
+};
+
+class Ring {
+ public:
+  // `stream_codes` maps the stream names that are not their own code; `warn` takes Mistake bits.
+  Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn);
+
+  // `examples` are the leaves' empty arrays, the observation's first; the others nest their
+  // numbers.
+  void define(nb::list examples, size_t obs_count, nb::handle obs, nb::handle action,
+              nb::handle extras);
+
+  // Each returns None, having changed nothing, if an argument is not exactly as stored.
+  nb::object add(const Given& given, nb::handle stream);
+  nb::object add_vector(const Given& given, nb::handle streams, nb::handle where);
+  nb::object extend(const Given& given, nb::handle stream);
+
+  const std::vector<Leaf>& leaves() const { return leaves_; }
+
+  Store store;
+  int64_t definitions = 0;
+  bool sealed = false;  // declines every write
+
+ private:
+  std::optional<int64_t> code_of(PyObject* stream) const;
+  bool read_streams(nb::handle streams, size_t count);
+  bool read_steps(const Given& given, npy_intp rows, const uint8_t* where, Steps& steps);
+  void check_aliasing(const Steps& steps);
+  template <class Write>
+  nb::object writing(Write write);
+
+  nb::dict stream_codes_;
+  nb::callable warn_;
+  std::vector<Leaf> leaves_;
+  Tree obs_, action_, extras_;
+  Leaf reward_leaf_, flag_leaf_;
+
+  // Scratch space for one write, guarded by the lock. The fields come first, then next_obs.
+  std::vector<Intake> intakes_;
+  std::vector<const std::byte*> pointers_;
+  std::vector<int64_t> codes_;
+  Intake reward_, terminated_, truncated_, next_known_, where_;
+};
+
+void bind_store(nb::module_& module);
+void bind_sampling(nb::module_& module);
+void bind_interleave(nb::module_& module);
+
+}  // namespace replaybank

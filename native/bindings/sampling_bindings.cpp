@@ -1,0 +1,124 @@
+// Drawing ids, and priorities.
+#include <nanobind/stl/array.h>
+
+#include "bindings/ring.h"
+#include "sampling/selection.h"
+
+namespace replaybank {
+namespace {
+
+using namespace nb::literals;
+
+// Every call holds the store's lock, which thereby guards the selection too.
+class Held : Locked {
+ public:
+  explicit Held(const Selection& selection) : Locked(const_cast<Store&>(selection.store())) {}
+};
+
+template <auto Method>
+auto held_call(Selection& selection) {
+  const Held held(selection);
+  return (selection.*Method)();
+}
+
+nb::object draw(Selection& self, Random& random, size_t count) {
+  const auto ids = Array<int64_t>::of({count});
+  const Held held(self);
+  return self.draw(random, ids.span()) ? ids.object() : nb::none();
+}
+
+nb::object list_ids(Selection& self) {
+  const Held held(self);
+  const auto ids = Array<int64_t>::of({static_cast<size_t>(self.count())});
+  self.list(ids.span());
+  return ids.object();
+}
+
+nb::object serves(Selection& self, nb::handle step_ids) {
+  const Array<int64_t> ids(step_ids);
+  const Array<uint8_t> served(ids.shape());
+  const Held held(self);
+  const Store& store = self.store();
+  std::ranges::transform(ids.span(), served.data(), [&](int64_t id) {
+    if (!store.holds(id)) return false;
+    const Episode& episode = store.episodes()[store.head(id).episode];
+    return self.rule().serves(episode, episode.time_of(store.head(id)));
+  });
+  return served.object();
+}
+
+nb::tuple weigh(Selection& self, nb::handle step_ids, double beta) {
+  const Array<int64_t> ids(step_ids);
+  const Array<float> weights(ids.shape());
+  const Held held(self);
+  self.store().require_held(ids.span());
+  return nb::make_tuple(weights.object(), self.weigh(ids.span(), beta, weights.data()));
+}
+
+int64_t update(Selection& self, nb::handle step_ids, nb::handle step_errors, bool apply) {
+  const Array<int64_t> ids(step_ids);
+  const Array<double> errors(step_errors);
+  require(ids.size() == errors.size(), "ids and errors differ in number");
+  const Held held(self);
+  return self.update(ids.span(), errors.data(), apply);
+}
+
+int64_t step_at(Selection& self, double mass) {
+  const Held held(self);
+  const SumTree& tree = self.priorities().tree;
+  require(tree.total() > 0, "no step has mass");
+  int64_t slot;
+  tree.find({&mass, 1}, &slot);
+  return self.store().id_at(static_cast<size_t>(slot));
+}
+
+void make_selection(Selection* self, Ring& ring, std::array<int64_t, kEndCount> holdback,
+                    bool needs_whole, int64_t stride, int64_t within, int64_t newest,
+                    int64_t earliest) {
+  require(stride >= 1 && newest >= 0 && std::ranges::min(holdback) >= 0, "invalid rule");
+  new (self) Selection(ring.store, {holdback, needs_whole, stride, within, newest, earliest});
+}
+
+}  // namespace
+
+void bind_sampling(nb::module_& module) {
+  nb::class_<Random>(module, "Random")
+      .def("__init__",
+           [](Random* self, std::array<uint64_t, 4> state) {
+             require(std::ranges::max(state) > 0, "the generator's state is all zero");
+             new (self) Random{state};
+           })
+      .def_ro("state", &Random::state)
+      .def("units", [](Random& self, size_t count) {
+        const auto values = Array<double>::of({count});
+        for (double& value : values.span()) value = self.unit();
+        return values.object();
+      });
+
+  nb::class_<Selection>(module, "Selection")
+      .def("__init__", make_selection, "ring"_a, "holdback"_a, "needs_whole"_a, "stride"_a,
+           "within"_a, "newest"_a, "earliest"_a, nb::keep_alive<1, 2>())
+      .def("prioritize",
+           [](Selection& self, double alpha, double epsilon, bool track_least) {
+             const Held held(self);
+             self.prioritize(alpha, epsilon, track_least);
+           })
+      .def("first_unseen", held_call<&Selection::first_unseen>)
+      .def("count", held_call<&Selection::count>)
+      .def("total_mass", held_call<&Selection::total_mass>)
+      .def("least_mass", held_call<&Selection::least_mass>)
+      .def("raise_highest",
+           [](Selection& self, float mass) {
+             const Held held(self);
+             float& highest = self.priorities().highest;
+             return highest = std::isfinite(mass) ? std::max(highest, mass) : highest;
+           })
+      .def("draw", draw)
+      .def("list", list_ids)
+      .def("serves", serves)
+      .def("weigh", weigh)
+      .def("update", update)
+      .def("step_at", step_at);
+}
+
+}  // namespace replaybank

@@ -1,0 +1,212 @@
+// Writing to and reading from the store.
+#include <nanobind/stl/optional.h>
+
+#include "bindings/ring.h"
+#include "store/gather.h"
+#include "store/windows.h"
+
+namespace replaybank {
+namespace {
+
+using namespace nb::literals;
+
+// A fixed choice of outputs, and the nesting in which to return them.
+class Gather {
+ public:
+  // Each output is (source, field, example array).
+  Gather(Ring& ring, nb::list outputs, nb::handle nesting)
+      : ring_(ring), nesting_(nesting, outputs.size()) {
+    for (nb::handle output : outputs) {
+      outputs_.push_back({nb::cast<Source>(output[0]), nb::cast<size_t>(output[1]), nullptr});
+      leaves_.emplace_back(output[2]);
+    }
+  }
+
+  nb::object run(nb::handle first_ids, nb::handle last_ids) {
+    const Array<int64_t> firsts(first_ids), lasts(last_ids);
+    require(firsts.size() == lasts.size(), "first and last ids differ in number");
+    std::vector<nb::object> arrays;
+    arrays.reserve(leaves_.size());
+    for (const Leaf& leaf : leaves_)
+      arrays.push_back(new_array(leaf.type, firsts.shape(), leaf.shape));
+    {
+      const Locked locked(ring_.store);
+      check_layout();
+      ring_.store.require_held(firsts.span(), true);
+      if (!first_ids.is(last_ids)) ring_.store.require_held(lasts.span(), true);
+      for (size_t i = 0; i < arrays.size(); ++i) outputs_[i].data = bytes_of(arrays[i]);
+      if (firsts.size() > 0) gather(ring_.store, outputs_, firsts.span(), lasts.span());
+    }
+    return nesting_.build(arrays.data());
+  }
+
+ private:
+  void check_layout() {
+    if (checked_definition_ == ring_.definitions) return;
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      require(output_bytes(ring_.store.layout(), outputs_[i].source, outputs_[i].field) ==
+                  leaves_[i].bytes(),
+              "an output does not match its field");
+    }
+    checked_definition_ = ring_.definitions;
+  }
+
+  Ring& ring_;
+  Tree nesting_;
+  std::vector<Output> outputs_;
+  std::vector<Leaf> leaves_;
+  int64_t checked_definition_ = -1;
+};
+
+nb::tuple follow_steps(Ring& ring, nb::handle start_ids, size_t width, bool for_targets) {
+  const Array<int64_t> starts(start_ids);
+  const auto ids = Array<int64_t>::of({starts.size(), width});
+  const Array<float> rewards(ids.shape());
+  const Array<uint8_t> stops(ids.shape());
+  {
+    const Locked locked(ring.store);
+    ring.store.require_held(starts.span());
+    follow(ring.store, starts.data(), for_targets,
+           {starts.size(), width, ids.data(), rewards.data(), stops.data()});
+  }
+  return nb::make_tuple(ids.object(), rewards.object(), stops.object());
+}
+
+nb::tuple fold_windows(nb::handle step_ids, nb::handle step_rewards, nb::handle step_stops,
+                       double gamma, size_t most) {
+  const Array<int64_t> ids(step_ids);
+  const Array<float> rewards(step_rewards);
+  const Array<uint8_t> stops(step_stops);
+  require(ids.shape().size() == 2 && rewards.size() == ids.size() && stops.size() == ids.size(),
+          "windows must be two-dimensional and alike");
+  const auto rows = static_cast<size_t>(ids.shape()[0]),
+             width = static_cast<size_t>(ids.shape()[1]);
+  const auto lasts = Array<int64_t>::of({rows});
+  const Array<float> sums(lasts.shape()), discounts(lasts.shape());
+  fold({rows, width, ids.data(), rewards.data(), stops.data()}, gamma, most, lasts.data(),
+       sums.data(), discounts.data());
+  return nb::make_tuple(lasts.object(), sums.object(), discounts.object());
+}
+
+// One row for each record in use: oldest id, steps held, length, end, stream.
+nb::object episode_table(Ring& ring) {
+  std::vector<int64_t> cells;
+  {
+    const Locked locked(ring.store);
+    const Episodes& episodes = ring.store.episodes();
+    for (uint32_t record = 0; record < episodes.extent(); ++record) {
+      const Episode& e = episodes[record];
+      if (e.serial < 0) continue;
+      cells.insert(cells.end(), {e.oldest_id, e.held, e.length, static_cast<int>(e.end), e.stream});
+    }
+  }
+  const auto table = Array<int64_t>::of({cells.size() / 5, 5});
+  std::ranges::copy(cells, table.data());
+  return table.object();
+}
+
+template <auto Getter>
+auto locked_getter(Ring& ring) {
+  const Locked locked(ring.store);
+  return (ring.store.*Getter)();
+}
+
+void bind_writes(nb::class_<Ring>& ring) {
+  using H = nb::handle;
+  const auto any = nb::arg().none();
+  ring.def("define", &Ring::define)
+      .def(
+          "add",
+          [](Ring& self, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
+             H stream) {
+            return self.add({obs, action, reward, next_obs, terminated, truncated, extras, Py_None},
+                            stream);
+          },
+          any, any, any, any, any, any, any, any)
+      .def(
+          "add_vector",
+          [](Ring& self, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
+             H next_known, H streams, H where) {
+            return self.add_vector(
+                {obs, action, reward, next_obs, terminated, truncated, extras, next_known}, streams,
+                where);
+          },
+          any, any, any, any, any, any, any, any, any, any)
+      .def(
+          "extend",
+          [](Ring& self, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
+             H next_known, H stream) {
+            return self.extend(
+                {obs, action, reward, next_obs, terminated, truncated, extras, next_known}, stream);
+          },
+          any, any, any, any, any, any, any, any, any)
+      .def(
+          "cut",
+          [](Ring& self, std::optional<int64_t> code) {
+            const Locked locked(self.store);
+            code ? self.store.cut(*code) : self.store.cut_all();
+          },
+          any)
+      .def("clear", locked_getter<&Store::clear>)
+      .def("note_aliasing",
+           [](Ring& self) {
+             const Locked locked(self.store);
+             self.store.mistakes.note(kAliasedObservations);
+           })
+      .def("mute_mistakes", [](Ring& self, bool muted) {
+        const Locked locked(self.store);
+        self.store.mistakes = {};
+        self.store.mistakes.muted = muted;
+      });
+}
+
+}  // namespace
+
+void bind_store(nb::module_& module) {
+  nb::enum_<Source>(module, "Source")
+      .value("VALUE", Source::Value)
+      .value("REWARD", Source::Reward)
+      .value("TIME", Source::Time)
+      .value("EPISODE", Source::Episode)
+      .value("STREAM", Source::Stream)
+      .value("EPISODE_START", Source::EpisodeStart)
+      .value("EPISODE_LENGTH", Source::EpisodeLength)
+      .value("NEXT_OBS", Source::NextObs)
+      .value("NEXT_VALUE", Source::NextValue)
+      .value("TERMINATED", Source::Terminated)
+      .value("TRUNCATED", Source::Truncated)
+      .value("NEXT_KNOWN", Source::NextKnown);
+
+  nb::class_<Ring> ring(module, "Ring");
+  ring.def(nb::init<int64_t, nb::dict, nb::callable>())
+      .def("__enter__", [](Ring& self) { acquire(self.store.lock); })
+      .def(
+          "__exit__",
+          [](Ring& self, nb::handle, nb::handle, nb::handle) {
+            require(self.store.lock.held_here(), "the lock is not held");
+            self.store.lock.unlock();
+          },
+          nb::arg().none(), nb::arg().none(), nb::arg().none())
+      .def_rw("sealed", &Ring::sealed)
+      .def_prop_ro("first_id", locked_getter<&Store::first_id>)
+      .def_prop_ro("next_id", locked_getter<&Store::next_id>)
+      .def_prop_ro("size", locked_getter<&Store::size>)
+      .def_prop_ro("cuts", locked_getter<&Store::cuts>)
+      .def_prop_ro("whole_episodes", locked_getter<&Store::whole_episodes>)
+      .def_prop_ro("nbytes", locked_getter<&Store::bytes>)
+      .def("require_held",
+           [](Ring& self, nb::handle ids) {
+             const Locked locked(self.store);
+             self.store.require_held(Array<int64_t>(ids).span());
+           })
+      .def("follow", follow_steps)
+      .def("episode_table", episode_table);
+  bind_writes(ring);
+
+  nb::class_<Gather>(module, "Gather")
+      .def(nb::init<Ring&, nb::list, nb::handle>(), nb::keep_alive<1, 2>())
+      .def("run", &Gather::run);
+  module.def("fold", fold_windows);
+}
+
+}  // namespace replaybank

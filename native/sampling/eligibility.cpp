@@ -1,0 +1,95 @@
+#include "sampling/eligibility.h"
+
+#include <algorithm>
+
+namespace replaybank {
+
+void Eligibility::catch_up() {
+  const bool was_cut = store.cuts() != seen_cuts_;
+  if (store.next_id() == seen_next_ && store.first_id() == seen_first_ && !was_cut) return;
+  drop_cleared();
+  drop_broken_episodes();
+  if ((was_cut && rule.waits_for_end()) || waiting_.size() > sweep_at_) promote_all();
+  for (int64_t id = first_unseen(); id < store.next_id(); ++id) admit(id);
+  if (priorities) priorities->tree.commit();
+  seen_first_ = store.first_id();
+  seen_next_ = store.next_id();
+  seen_cuts_ = store.cuts();
+}
+
+const Episode* Eligibility::episode_of(const Mark& mark) const {
+  if (mark.record >= store.episodes().extent()) return nullptr;
+  const Episode& episode = store.episodes()[mark.record];
+  return episode.serial == mark.serial && episode.held > 0 ? &episode : nullptr;
+}
+
+void Eligibility::set(size_t slot, bool eligible) {
+  if (slots.contains(slot) == eligible) return;
+  slots.set(slot, eligible);
+  if (priorities) priorities->set_eligible(slot, eligible);
+}
+
+// In a full ring each evicted step's slot has a new step, and admit() deals with it.
+void Eligibility::drop_cleared() {
+  if (store.size() == store.capacity()) return;
+  for (int64_t id = seen_first_; id < std::min(store.first_id(), seen_next_); ++id) {
+    set(static_cast<size_t>(id % store.capacity()), false);
+  }
+}
+
+void Eligibility::drop_broken_episodes() {
+  for (; !starts_.empty() && starts_.front().id < store.first_id(); starts_.pop_front()) {
+    const Episode* episode = episode_of(starts_.front());
+    if (!episode) continue;
+    for (int64_t id = episode->oldest_id; id < seen_next_; id += store.head(id).link) {
+      if (episode->time_of(store.head(id)) >= rule.within) break;
+      set(store.slot_of(id), false);
+      if (!store.head(id).has_successor()) break;
+    }
+  }
+}
+
+void Eligibility::admit(int64_t id) {
+  const size_t slot = store.slot_of(id);
+  const Head& head = store.head_at(slot);
+  const Episode& episode = store.episodes()[head.episode];
+  const int64_t time = episode.time_of(head);
+  const bool eligible = rule.admits(episode, time);
+  slots.set(slot, eligible);
+  if (priorities) priorities->admit(slot, eligible);
+
+  const Mark mark{id, episode.serial, head.episode};
+  if (rule.needs_whole && time == 0) starts_.push_back(mark);
+  if (!rule.waits()) return;
+  const auto entry = waiting_.find(head.episode);
+  if (entry != waiting_.end()) {
+    if (entry->second.serial == episode.serial && promote(entry->second)) return;
+    waiting_.erase(entry);
+  }
+  if (episode.open() && !rule.ready(episode, time)) waiting_.emplace(head.episode, mark);
+}
+
+// Admits the marked step and its successors as far as they are ready, and moves the mark along.
+// Returns whether the mark's step is still waiting. Steps not seen before are left to admit().
+bool Eligibility::promote(Mark& mark) {
+  const Episode* episode = episode_of(mark);
+  if (!episode) return false;
+  for (mark.id = std::max(mark.id, episode->oldest_id);;) {
+    const Head& head = store.head(mark.id);
+    const int64_t time = episode->time_of(head);
+    if (!rule.ready(*episode, time)) return episode->open();
+    if (mark.id >= seen_next_) return false;
+    set(store.slot_of(mark.id), rule.admits(*episode, time));
+    if (!head.has_successor()) return false;
+    mark.id += head.link;
+  }
+}
+
+void Eligibility::promote_all() {
+  for (auto entry = waiting_.begin(); entry != waiting_.end();) {
+    entry = promote(entry->second) ? std::next(entry) : waiting_.erase(entry);
+  }
+  sweep_at_ = 2 * waiting_.size() + 64;
+}
+
+}  // namespace replaybank

@@ -1,0 +1,52 @@
+// The steps that a rule admits, and their priorities. It catches up with the store when asked, at
+// a cost in proportion to what was written since, so writers never pay for samplers.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <unordered_map>
+
+#include "sampling/priorities.h"
+#include "sampling/rule.h"
+#include "sampling/slot_set.h"
+#include "store/store.h"
+
+namespace replaybank {
+
+class Eligibility {
+ public:
+  Eligibility(const Store& store, const Rule& rule)
+      : store(store), rule(rule), slots(static_cast<size_t>(store.capacity())) {}
+
+  void catch_up();
+  // The oldest held step that catch_up() has yet to see.
+  int64_t first_unseen() const { return std::max(seen_next_, store.first_id()); }
+
+  const Store& store;
+  const Rule rule;
+  SlotSet slots;
+  std::optional<Priorities> priorities;  // to be set before the first catch_up()
+
+ private:
+  // A step, with the means to tell whether its record has since gone to another episode.
+  struct Mark {
+    int64_t id, serial;
+    uint32_t record;
+  };
+
+  const Episode* episode_of(const Mark& mark) const;
+  void set(size_t slot, bool eligible);
+  void drop_cleared();
+  void drop_broken_episodes();
+  void admit(int64_t id);
+  bool promote(Mark& mark);
+  void promote_all();
+
+  int64_t seen_first_ = 0, seen_next_ = 0, seen_cuts_ = 0;
+  std::unordered_map<uint32_t, Mark> waiting_;  // by record: an open episode's first unready step
+  size_t sweep_at_ = 0;                         // the size of waiting_ that calls for a clean-up
+  std::deque<Mark> starts_;                     // first steps, if the rule needs whole episodes
+};
+
+}  // namespace replaybank

@@ -1,0 +1,48 @@
+// Each slot's mass, priority ** alpha. A step that is not eligible keeps its priority for later.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+
+#include "sampling/sum_tree.h"
+
+namespace replaybank {
+
+class Priorities {
+ public:
+  Priorities(size_t slots, double alpha, double epsilon, bool track_least)
+      : tree(slots, track_least),
+        alpha_(alpha),
+        epsilon_(epsilon),
+        largest_priority_(std::fmin(std::pow(1e38, 1 / alpha), DBL_MAX)) {}
+
+  // False for NaN, and if the mass would be beyond single precision.
+  bool accepts(double error) const { return std::fabs(error) + epsilon_ <= largest_priority_; }
+
+  float mass_of(double error) const {
+    const double priority = std::fabs(error) + epsilon_;
+    if (priority > 1e-30 && priority < 1e30 && alpha_ <= 1) [[likely]] {
+      return std::pow(static_cast<float>(priority), static_cast<float>(alpha_));
+    }
+    const double mass = std::pow(priority, alpha_);
+    return static_cast<float>(priority > 0 ? std::fmax(mass, 1e-37) : mass);
+  }
+
+  void admit(size_t slot, bool eligible) { tree.set(slot, eligible ? highest : -highest); }
+  void set_eligible(size_t slot, bool eligible) {
+    tree.set(slot, std::copysign(tree.leaf(slot), eligible ? 1.0f : -1.0f));
+  }
+  void assign(size_t slot, float mass) {
+    tree.set(slot, std::copysign(mass, tree.leaf(slot)));
+    if (mass > highest) highest = mass;
+  }
+
+  SumTree tree;
+  float highest = 1;  // the largest mass ever assigned, at which new steps start
+
+ private:
+  double alpha_, epsilon_, largest_priority_;
+};
+
+}  // namespace replaybank

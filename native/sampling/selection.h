@@ -1,0 +1,56 @@
+// Draws ids from the eligible steps. Every call catches up with the store first.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "sampling/eligibility.h"
+#include "sampling/random.h"
+
+namespace replaybank {
+
+class Selection {
+ public:
+  Selection(const Store& store, const Rule& rule) : eligible_(store, rule) {}
+
+  // Makes draws proportional to mass. Precondition: no other call has been made.
+  void prioritize(double alpha, double epsilon, bool track_least);
+
+  const Store& store() const { return eligible_.store; }
+  const Rule& rule() const { return eligible_.rule; }
+  int64_t first_unseen() const { return eligible_.first_unseen(); }
+  int64_t count();
+  // The sum of the eligible steps' masses; each has mass 1 without priorities.
+  double total_mass();
+
+  // Returns false, and leaves the generator alone, if there is nothing to draw.
+  bool draw(Random& random, std::span<int64_t> ids);
+  // The eligible ids, oldest first. Precondition: `ids` has count() entries.
+  void list(std::span<int64_t> ids);
+
+  // The rest throw InputError without priorities.
+  Priorities& priorities();
+  float least_mass();
+  // Writes (mass / least) ** -beta and returns `least`: the smallest mass of these ids, or of all
+  // eligible steps if that is tracked. Precondition: the ids are held.
+  float weigh(std::span<const int64_t> ids, double beta, float* weights);
+  // Returns how many ids were held. Throws before changing anything if an error is unusable.
+  // Without priorities, or unless `apply`, it only checks and counts.
+  int64_t update(std::span<const int64_t> ids, const double* errors, bool apply);
+
+ private:
+  // The ids that the rule's `newest` and `earliest` leave, and the eligible ones among them.
+  struct Range {
+    int64_t first, length;
+    size_t first_rank, count;
+  };
+  Range range();
+  int64_t id_by_rank(const Range& range, size_t rank) const;
+  bool draw_uniform(Random& random, std::span<int64_t> ids);
+  bool draw_by_mass(Random& random, std::span<int64_t> ids);
+
+  Eligibility eligible_;
+  bool tracks_least_ = false;
+};
+
+}  // namespace replaybank

@@ -1,0 +1,71 @@
+// A pool of episode records. Each is followed by its tail: the one observation that no step owns,
+// which is the newest while the episode is open and the final one afterwards.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "store/layout.h"
+#include "store/region.h"
+
+namespace replaybank {
+
+constexpr uint32_t kNoRecord = UINT32_MAX;
+
+struct Episode {
+  int64_t serial;     // counts episodes from 0; -1 in a free record
+  int64_t stream;     // the writer's code for it
+  int64_t oldest_id;  // of the steps still held
+  int64_t last_id;
+  int64_t length;  // evicted steps included
+  uint32_t held;
+  End end;
+  uint32_t older, newer;  // neighbours among the dormant records; `older` also chains free ones
+
+  bool open() const { return end == End::Open; }
+  bool whole() const { return held == length; }
+  int64_t time_of(const Head& head) const {
+    return length - 1 - static_cast<uint32_t>(static_cast<uint32_t>(length - 1) - head.time);
+  }
+};
+
+// An open episode whose steps have all been evicted is dormant: its record is kept, so that the
+// stream's next step is not taken for the start of an episode. Streams can vanish without ending
+// their episodes, so only the newest kMostDormant are kept.
+class Episodes {
+ public:
+  static constexpr uint32_t kMostDormant = 1024;
+
+  explicit Episodes(size_t tail_bytes = 0);
+
+  Episode& operator[](uint32_t record) const {
+    return *reinterpret_cast<Episode*>(region_.data() + record * record_bytes_);
+  }
+  std::byte* tail(uint32_t record) const {
+    return region_.data() + record * record_bytes_ + sizeof(Episode);
+  }
+
+  uint32_t extent() const { return extent_; }  // every record in use is below this
+  size_t spare() const { return room_ - used_; }
+  size_t bytes() const { return extent_ * record_bytes_; }
+
+  // Makes spare() at least `count`, moving the records if need be.
+  void reserve(size_t count);
+  // Precondition: spare() > 0.
+  uint32_t acquire();
+  void release(uint32_t record);
+  void clear();
+
+  // Returns the record that has been dormant longest if there are now too many, else kNoRecord.
+  uint32_t put_to_sleep(uint32_t record);
+  void wake(uint32_t record);
+
+ private:
+  Region region_;
+  size_t record_bytes_;
+  size_t room_ = 0;
+  uint32_t extent_ = 0, used_ = 0, first_free_ = kNoRecord;
+  uint32_t dormant_ = 0, oldest_dormant_ = kNoRecord, newest_dormant_ = kNoRecord;
+};
+
+}  // namespace replaybank

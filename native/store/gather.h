@@ -1,0 +1,43 @@
+// Copies steps out of the store into contiguous arrays.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "store/store.h"
+
+namespace replaybank {
+
+// What an output holds. A row spans a first and a last step, which are often the same one.
+enum class Source {
+  // Of the first step.
+  Value,
+  Reward,
+  Time,
+  Episode,
+  Stream,
+  EpisodeStart,   // the id of the episode's oldest held step
+  EpisodeLength,  // evicted steps included
+  // Of the last step.
+  NextObs,
+  NextValue,  // the successor's value of a field; zeros if there is none
+  Terminated,
+  Truncated,
+  NextKnown,
+};
+
+struct Output {
+  Source source;
+  size_t field;  // for Value, NextObs and NextValue
+  std::byte* data;
+};
+
+// The size of one row of an output. Throws InputError if the layout has no such field.
+size_t output_bytes(const Layout& layout, Source source, size_t field);
+
+// Rows whose id is kPadding are filled with zeros. Precondition: all other ids are held.
+void gather(const Store& store, std::span<const Output> outputs, std::span<const int64_t> firsts,
+            std::span<const int64_t> lasts);
+
+}  // namespace replaybank

@@ -1,0 +1,69 @@
+// Where each part of a step lives. Small fields share one row, so that a random read touches few
+// cache lines. Large ones get a column each, so that walking the rows stays cheap.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace replaybank {
+
+// How an episode stands after its last step. "Blind" means that the final observation is unknown.
+enum class End : int32_t {
+  Open = 0,
+  Truncated = -1,
+  Terminated = -2,
+  TruncatedBlind = -3,
+  TerminatedBlind = -4,
+};
+constexpr size_t kEndCount = 5;
+
+constexpr End end_of(bool terminated, bool truncated, bool next_known) {
+  if (terminated) return next_known ? End::Terminated : End::TerminatedBlind;
+  if (!next_known) return End::TruncatedBlind;
+  return truncated ? End::Truncated : End::Open;
+}
+constexpr bool is_terminated(End end) {
+  return end == End::Terminated || end == End::TerminatedBlind;
+}
+constexpr bool is_truncated(End end) { return end == End::Truncated || end == End::TruncatedBlind; }
+constexpr bool is_blind(End end) {
+  return end == End::TruncatedBlind || end == End::TerminatedBlind;
+}
+
+// The part of a row that every step has.
+struct Head {
+  int32_t link;      // above 0: successor's id minus this id. Otherwise an End.
+  uint32_t episode;  // index of the episode's record
+  uint32_t time;     // low bits of the step's time; the record supplies the rest
+  float reward;
+
+  bool has_successor() const { return link > 0; }
+  End end() const { return static_cast<End>(link > 0 ? 0 : link); }
+};
+
+// One array-valued leaf of a step. Its value for a slot is at offset + slot * stride.
+struct Field {
+  size_t bytes = 0;
+  size_t offset = 0;
+  size_t stride = 0;
+  size_t tail_offset = 0;  // observations only: its place in an episode's tail
+};
+
+struct Layout {
+  Layout() = default;
+  // The first `obs_count` of `field_bytes` are the observation's. Throws if the total is absurd.
+  Layout(size_t capacity, const std::vector<size_t>& field_bytes, size_t obs_count);
+
+  bool in_row(const Field& field) const { return field.offset < row_bytes; }
+
+  std::vector<Field> fields;
+  size_t obs_count = 0;
+  size_t head_offset = 0;
+  size_t row_bytes = sizeof(Head);
+  size_t step_bytes = sizeof(Head);  // a row and its share of every column
+  size_t tail_bytes = 0;
+  size_t total_bytes = 0;
+};
+
+}  // namespace replaybank

@@ -1,0 +1,194 @@
+#include "store/store.h"
+
+#include <algorithm>
+#include <string>
+
+#include "bytes.h"
+#include "errors.h"
+
+namespace replaybank {
+namespace {
+
+[[noreturn]] void throw_unknown(const Store& store, int64_t id) {
+  const bool evicted = id >= 0 && id < store.first_id();
+  std::string message = "step id " + std::to_string(id);
+  message += evicted ? " has been evicted; " : " was never given out by this buffer; ";
+  message += store.size() == 0 ? "the buffer is empty"
+                               : "it holds ids " + std::to_string(store.first_id()) + " to " +
+                                     std::to_string(store.next_id() - 1);
+  if (id >> 52 > 0) message += " (ids from a Mix go to the mix, or through mix.split)";
+  throw UnknownIdError(message);
+}
+
+}  // namespace
+
+Store::Store(int64_t capacity) : capacity_(capacity) {
+  require(capacity >= 1 && capacity <= INT32_MAX, "capacity out of range");
+}
+
+void Store::define(const std::vector<size_t>& field_bytes, size_t obs_count) {
+  require(next_id_ == 0, "the fields are fixed once a step has been written");
+  Layout layout(static_cast<size_t>(capacity_), field_bytes, obs_count);
+  steps_ = Region(layout.total_bytes);
+  episodes_ = Episodes(layout.tail_bytes);
+  layout_ = std::move(layout);
+}
+
+void Store::reserve_episodes(size_t count) {
+  episodes_.reserve(std::min(count, static_cast<size_t>(capacity_) + Episodes::kMostDormant + 1));
+}
+
+void Store::reserve_for_run(const Steps& steps) {
+  if (episodes_.spare() >= steps.count) return;
+  size_t starts = 1;
+  for (size_t i = 1; i < steps.count; ++i) {
+    starts += steps.end(i - 1) != End::Open || !leads_to(steps, i - 1, i);
+  }
+  reserve_episodes(starts);
+}
+
+int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
+  const uint32_t record = episode_for(stream, steps, i);
+  Episode& episode = episodes_[record];
+  const int64_t id = next_id_;
+
+  // Counting and linking the step first keeps eviction from taking its episode away.
+  if (episode.held == 0) {
+    episode.oldest_id = id;
+  } else {
+    head(episode.last_id).link = static_cast<int32_t>(id - episode.last_id);
+  }
+  ++episode.held;
+  ++episode.length;
+  episode.last_id = id;
+  if (size() == capacity_) evict_oldest();
+
+  const size_t slot = slot_of(id);
+  episode.end = steps.end(i);
+  head_at(slot) = {static_cast<int32_t>(episode.end), record,
+                   static_cast<uint32_t>(episode.length - 1), steps.reward[i]};
+  write_values(slot, record, steps, i);
+  whole_episodes_ += !episode.open() && episode.whole();
+  next_id_ = id + 1;
+  return id;
+}
+
+// The stream's open episode if the step continues it, and otherwise a new one.
+uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
+  const uint32_t latest = streams_.find(stream);
+  const bool was_open = latest != kNoRecord && episodes_[latest].open();
+  const bool joins = latest != kNoRecord && starts_at_tail(latest, steps, i);
+  mistakes.note_step(was_open && !joins);
+  if (was_open && joins) {
+    if (episodes_[latest].held == 0) episodes_.wake(latest);
+    return latest;
+  }
+  if (was_open) {
+    truncate(latest);
+  } else if (latest != kNoRecord && !is_blind(episodes_[latest].end)) {
+    mistakes.note_episode_start(joins && !leads_to(steps, i, i));
+  }
+  const uint32_t record = episodes_.acquire();
+  episodes_[record] = {next_serial_++, stream, 0, 0, 0, 0, End::Open, kNoRecord, kNoRecord};
+  streams_.set(stream, record);
+  return record;
+}
+
+bool Store::starts_at_tail(uint32_t record, const Steps& steps, size_t i) const {
+  const std::byte* const* obs = steps.values;
+  for (const Field& field : obs_fields()) {
+    const std::byte* tail = episodes_.tail(record) + field.tail_offset;
+    if (!same_bytes(tail, *obs++ + i * field.bytes, field.bytes)) return false;
+  }
+  return true;
+}
+
+bool Store::leads_to(const Steps& steps, size_t before, size_t after) const {
+  for (size_t f = 0; f < layout_.obs_count; ++f) {
+    const size_t bytes = layout_.fields[f].bytes;
+    if (!same_bytes(steps.next_obs[f] + before * bytes, steps.values[f] + after * bytes, bytes)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void Store::write_values(size_t slot, uint32_t record, const Steps& steps, size_t i) {
+  const std::byte* const* from = steps.values;
+  for (const Field& field : layout_.fields) {
+    copy_bytes(value(field, slot), *from++ + i * field.bytes, field.bytes);
+  }
+  from = is_blind(steps.end(i)) ? steps.values : steps.next_obs;
+  for (const Field& field : obs_fields()) {
+    copy_bytes(episodes_.tail(record) + field.tail_offset, *from++ + i * field.bytes, field.bytes);
+  }
+}
+
+void Store::cut(int64_t stream) {
+  const uint32_t record = streams_.find(stream);
+  if (record != kNoRecord && episodes_[record].open()) truncate(record);
+  streams_.erase(stream);
+}
+
+void Store::cut_all() {
+  for (int64_t stream : streams_.all()) cut(stream);
+}
+
+void Store::truncate(uint32_t record) {
+  Episode& episode = episodes_[record];
+  ++cuts_;
+  if (episode.held == 0) {
+    episodes_.wake(record);
+    return forget(record);
+  }
+  episode.end = End::Truncated;
+  head(episode.last_id).link = static_cast<int32_t>(End::Truncated);
+  whole_episodes_ += episode.whole();
+}
+
+void Store::evict_oldest() {
+  const Head& oldest = head(first_id_);
+  Episode& episode = episodes_[oldest.episode];
+  whole_episodes_ -= !episode.open() && episode.whole();
+  episode.oldest_id += oldest.link;
+  if (++first_id_ == lap_start_ + capacity_) lap_start_ = first_id_;
+  if (--episode.held > 0) return;
+  if (!episode.open()) return forget(oldest.episode);
+  if (const uint32_t excess = episodes_.put_to_sleep(oldest.episode); excess != kNoRecord) {
+    episodes_.wake(excess);
+    forget(excess);
+  }
+}
+
+void Store::forget(uint32_t record) {
+  const int64_t stream = episodes_[record].stream;
+  if (streams_.find(stream) == record) streams_.erase(stream);
+  episodes_.release(record);
+}
+
+void Store::clear() {
+  first_id_ = next_id_;
+  lap_start_ = first_id_ - first_id_ % capacity_;
+  whole_episodes_ = 0;
+  episodes_.clear();
+  streams_.clear();
+}
+
+size_t Store::bytes() const {
+  return static_cast<size_t>(std::min(next_id_, capacity_)) * layout_.step_bytes +
+         episodes_.bytes();
+}
+
+void Store::require_held(std::span<const int64_t> ids, bool allow_padding) const {
+  for (int64_t id : ids) {
+    if (!holds(id) && !(allow_padding && id == kPadding)) throw_unknown(*this, id);
+  }
+}
+
+void Store::require_issued(std::span<const int64_t> ids) const {
+  for (int64_t id : ids) {
+    if (id < 0 || id >= next_id_) throw_unknown(*this, id);
+  }
+}
+
+}  // namespace replaybank

@@ -1,0 +1,62 @@
+"""Checks of scalar arguments."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from replaybank._errors import InputError, InputTypeError
+
+LARGEST_COUNT = 2**31 - 1
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int = LARGEST_COUNT) -> int:
+    """`value` as an int. A float such as 1e6 is accepted if it is whole."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not (isinstance(value, numbers.Integral) or float(value).is_integer()):
+        raise InputTypeError(f"{name} must be a whole number, not {value!r}")
+    number = int(value)
+    if number < least:
+        raise InputError(f"{name} must be at least {least}, not {value}")
+    if number > most:
+        raise InputError(f"{name} must be at most {most:,}, not {value}")
+    return number
+
+
+def real_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise InputTypeError(f"{name} must be a number, not {value!r}")
+    number = float(value)
+    if not math.isfinite(number):
+        raise InputError(f"{name} must be finite, not {value}")
+    if not least <= number <= most:
+        bounds = f"at least {least:g}" if most == math.inf else f"between {least:g} and {most:g}"
+        raise InputError(f"{name} must be {bounds}, not {value}")
+    return number
+
+
+def truth_value(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputTypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def instance_of(name: str, value: Any, *kinds: type) -> None:
+    if isinstance(value, kinds):
+        return
+    wanted = " or ".join(kind.__name__ for kind in kinds)
+    if value in kinds if isinstance(value, type) else False:
+        raise InputTypeError(f"{name} must be an instance: write {value.__name__}(...)")
+    raise InputTypeError(f"{name} must be a {wanted}, not {type(value).__name__}")
+
+
+def seed_sequence(seed: Any) -> np.random.SeedSequence:
+    """Fresh entropy for None. No global generator is touched."""
+    return np.random.SeedSequence(None if seed is None else whole_number("seed", seed, 0, 2**128))

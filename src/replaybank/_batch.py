@@ -1,0 +1,144 @@
+"""The rows that every read and draw returns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from replaybank._errors import InputError
+from replaybank._nested import Fields, map_leaves, named_leaves
+from replaybank._optional import require
+
+# JAX would cut these to 32 bits, and they only ever come back to replaybank.
+_ID_FIELDS = ("id", "step_id")
+_HINTS = {
+    "discount": "give the view a gamma, as in Transition(gamma=0.99)",
+    "weight": "only Prioritized and Mix add importance weights",
+}
+
+
+class Batch(Mapping[str, Any]):
+    """A mapping from field names to arrays, with attribute access.
+
+    Rows run along axis 0. The arrays are contiguous, and the caller's to keep or change.
+
+    >>> batch = Batch({"reward": np.array([1.0, 2.0, 3.0])})
+    >>> batch.size, batch[1:].reward
+    (3, array([2., 3.]))
+    """
+
+    # The instance's own __dict__ holds the fields, which makes attribute access direct.
+    def __init__(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        self.__dict__.update(fields or {}, **named)
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return next((len(leaf) for _, leaf in named_leaves(self)), 0)
+
+    @overload
+    def __getitem__(self, key: str) -> Any: ...
+    @overload
+    def __getitem__(self, key: int | slice | list[int] | np.ndarray) -> "Batch": ...
+    def __getitem__(self, key: Any) -> Any:
+        """A field by name, or a Batch of the rows picked by a slice, indices or a mask."""
+        if isinstance(key, str):
+            return self.__dict__[key]
+        return self._converted(lambda leaf: _contiguous(leaf[key]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__dict__)
+
+    def __len__(self) -> int:
+        """The number of fields, as for any mapping; `size` counts rows."""
+        return len(self.__dict__)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.__dict__
+
+    def __getattr__(self, name: str) -> Any:
+        hint = _HINTS.get(name, f"it has {', '.join(self.__dict__)}")
+        raise AttributeError(f"this batch has no field {name!r}; {hint}")
+
+    if TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both have the same fields with equal values."""
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        own, others = dict(named_leaves(self)), dict(named_leaves(other))
+        return own.keys() == others.keys() and all(
+            np.array_equal(leaf, others[name]) for name, leaf in own.items()
+        )
+
+    def __repr__(self) -> str:
+        described = (
+            f"{name}: {leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "shape") else name
+            for name, leaf in named_leaves(self)
+        )
+        return f"Batch({', '.join(described)})"
+
+    def to_torch(self, device: Any = None) -> "Batch":
+        """The same fields as PyTorch tensors, sharing memory on the CPU. Ids stay NumPy."""
+        from_numpy = require("torch", extra="torch", purpose="to_torch").from_numpy
+
+        def convert(leaf: Any) -> Any:
+            tensor = from_numpy(leaf) if _is_numeric(leaf) else leaf
+            return tensor if device is None or not hasattr(tensor, "to") else tensor.to(device)
+
+        return self._converted(convert, keep=_ID_FIELDS)
+
+    def to_jax(self) -> "Batch":
+        """The same fields as JAX arrays, in JAX's default precision. Ids stay NumPy."""
+        jax = require("jax", extra="jax", purpose="to_jax")
+
+        def convert(leaf: Any) -> Any:
+            if not _is_numeric(leaf):
+                return leaf
+            if leaf.dtype.kind in "iu" and leaf.itemsize == 8 and not jax.config.jax_enable_x64:
+                leaf = _in_32_bits(leaf)
+            return jax.device_put(leaf)
+
+        return self._converted(convert, keep=_ID_FIELDS)
+
+    def _converted(self, convert: Callable[[Any], Any], keep: tuple[str, ...] = ()) -> "Batch":
+        fields = {}
+        for name, value in self.__dict__.items():
+            if name in keep:
+                fields[name] = value
+            elif type(value) is np.ndarray:
+                fields[name] = convert(value)
+            elif type(value) is Batch:
+                fields[name] = value._converted(convert)
+            else:
+                fields[name] = map_leaves(convert, value)
+        return adopt(fields)
+
+
+def adopt(fields: Fields) -> Batch:
+    """A Batch that takes over `fields` instead of copying it."""
+    batch = Batch.__new__(Batch)
+    if "one_step" in fields:
+        fields["one_step"] = Batch(fields["one_step"])
+    batch.__dict__ = fields
+    return batch
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
+
+
+def _contiguous(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.c_contiguous else leaf
+
+
+def _in_32_bits(integers: np.ndarray) -> np.ndarray:
+    narrowed = integers.astype(f"{integers.dtype.kind}4")
+    if (narrowed != integers).any():
+        raise InputError(
+            "this batch has integers beyond 32 bits, which JAX would change; "
+            "leave that field out with fields=, or set jax_enable_x64"
+        )
+    return narrowed

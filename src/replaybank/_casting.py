@@ -1,0 +1,98 @@
+"""Turns what callers pass into plain arrays, refusing any conversion that would change it."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaybank._errors import InputError, InputTypeError
+
+Ids: TypeAlias = NDArray[np.int64]
+
+BOOL: np.dtype[Any] = np.dtype(np.bool_)
+INT64: np.dtype[Any] = np.dtype(np.int64)
+FLOAT32: np.dtype[Any] = np.dtype(np.float32)
+NUMERIC_KINDS = "biufc"
+
+
+def as_numbers(name: str, value: Any) -> np.ndarray:
+    """A numeric NumPy array from an array of any framework, a list or a scalar."""
+    if type(value) is not np.ndarray:
+        value = _from_foreign(name, value)
+    if value.dtype.kind not in NUMERIC_KINDS:
+        found = repr(value.item())[:60] if value.ndim == 0 else f"an array of {value.dtype}"
+        raise InputTypeError(f"{name} must hold numbers or booleans, but is {found}")
+    array: np.ndarray = value
+    return array
+
+
+def _from_foreign(name: str, value: Any) -> np.ndarray:
+    if hasattr(value, "mask") and np.ma.is_masked(value):
+        raise InputError(f"{name} has masked entries; fill them first")
+    try:
+        if hasattr(value, "detach"):  # a PyTorch tensor, perhaps with a gradient or on a GPU
+            value = value.detach().cpu()
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputTypeError(f"{name} cannot be read as an array: {error}") from error
+
+
+def cast(name: str, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """A contiguous array of `dtype`. Floats may be rounded; nothing else may change."""
+    if array.dtype == dtype:
+        return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        raise InputError(f"{name} is complex, but is stored as {dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, order="C")
+        changed = _changed(array, converted)
+    if changed.any():
+        raise InputError(
+            f"{name} is stored as {dtype}, which cannot hold its value {array[changed].flat[0]}"
+        )
+    return converted
+
+
+def _changed(array: np.ndarray, converted: np.ndarray) -> np.ndarray:
+    if array.dtype.kind in "fc" and converted.dtype.kind in "fc":
+        return np.asarray(np.isinf(converted) & np.isfinite(array))
+    restored = converted.real.astype(array.dtype)
+    # A wrap between signed and unsigned survives the round trip, but not the sign test.
+    return np.asarray((restored != array) | ((converted.real < 0) != (array < 0)))
+
+
+def as_rewards(name: str, value: Any) -> np.ndarray:
+    array = as_numbers(name, value)
+    rewards = cast(name, array.astype(np.float64) if array.dtype.kind in "iu" else array, FLOAT32)
+    finite = np.isfinite(rewards)
+    if not finite.all():
+        where = f" at index {np.argmin(finite)}" if rewards.ndim else ""
+        raise InputError(f"{name} must be finite, but is {rewards[~finite].flat[0]}{where}")
+    return rewards
+
+
+def as_flags(name: str, value: Any) -> np.ndarray:
+    return cast(name, as_numbers(name, value), BOOL)
+
+
+def as_ids(value: Any, name: str = "ids") -> Ids:
+    """Step ids, keeping their shape; a lone id becomes an array of one."""
+    if type(value) is np.ndarray and value.dtype == INT64 and value.ndim:
+        return cast(name, value, INT64)
+    array = np.atleast_1d(as_numbers(name, value))
+    if array.size and array.dtype.kind not in "iu":
+        raise InputTypeError(f"{name} must be integers, as in batch.id, not {array.dtype}")
+    return cast(name, array, INT64)
+
+
+def require_shape(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if array.shape != shape:
+        raise InputError(f"{name} must have shape {shape}, not {array.shape}")
+    return array
+
+
+def one_per_row(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`array` in `shape`, dropping the trailing axis of 1 that networks tend to leave."""
+    if array.shape == (*shape, 1) or (array.ndim == 0 and shape == (1,)):
+        return array.reshape(shape)
+    return require_shape(name, array, shape)

@@ -1,0 +1,62 @@
+"""The errors and the warning. Each error also derives from the built-in that fits."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+
+class ReplayError(Exception):
+    """The base of every error that replaybank raises."""
+
+
+class InputError(ReplayError, ValueError):
+    """An argument or a written value does not fit. Nothing was changed."""
+
+
+class InputTypeError(InputError, TypeError):
+    """An argument is the wrong kind of object."""
+
+
+class UnknownIdError(InputError, LookupError):
+    """A step id was never given out, or its step is no longer held."""
+
+
+class NothingToSampleError(ReplayError, ValueError):
+    """No step is eligible for the draw."""
+
+
+class FormatError(ReplayError, ValueError):
+    """A file or a dict of arrays is damaged, foreign or ambiguous."""
+
+
+class FileAccessError(ReplayError, OSError):
+    """A file could not be read or written."""
+
+
+class MissingFileError(FileAccessError, FileNotFoundError):
+    """A path does not exist."""
+
+
+class MissingExtraError(ReplayError, ImportError):
+    """An optional package is not installed."""
+
+
+class OutOfMemoryError(ReplayError, MemoryError):
+    """The steps do not fit in the machine."""
+
+
+class ReplayWarning(UserWarning):
+    """The data was taken, but something about it looks wrong or had to be assumed."""
+
+
+_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the caller's own line however deep in the package this is."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ReplayWarning, stacklevel=level)

@@ -1,0 +1,63 @@
+"""Named arrays, whatever holds them, read a range of rows at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from replaybank._casting import as_numbers
+from replaybank._errors import FormatError, InputError
+from replaybank._nested import Fields, Nested, children, dotted
+from replaybank._store.schema import MOST_NESTING
+
+
+class Array(Protocol):
+    """Numbers. Ranges are asked for in order, and may overlap the last one by a row."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a member that cannot be stored."""
+
+    reason: str  # follows the member's name
+
+
+def arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
+    def convert(name: str, value: Any, depth: int) -> Nested:
+        pairs = children(value)
+        if pairs is None:
+            try:
+                return as_numbers(name, value)
+            except InputError:
+                return Unreadable("is not a rectangular array of numbers")
+        if depth > MOST_NESTING:
+            raise FormatError(f"it is nested more than {MOST_NESTING} deep")
+        members = {key: convert(dotted(name, key), child, depth + 1) for key, child in pairs}
+        return tuple(members.values()) if isinstance(value, tuple) else members
+
+    return {str(key): convert(str(key), value, 1) for key, value in data.items()}
+
+
+def nest_by_slashes(members: Mapping[str, Any]) -> Fields:
+    """{"a/b": x} as {"a": {"b": x}}."""
+    root: Fields = {}
+    for name, member in members.items():
+        *groups, last = name.split("/")
+        if len(groups) > MOST_NESTING:
+            raise FormatError(f"{name!r} is nested more than {MOST_NESTING} deep")
+        node = root
+        for group in groups:
+            node = node.setdefault(group, {}) if isinstance(node, dict) else node
+        if not isinstance(node, dict) or last in node:
+            raise FormatError(f"the name {name!r} clashes with another member's")
+        node[last] = member
+    return root

@@ -1,0 +1,171 @@
+"""Finds which of a file's arrays plays which part, by their usual names and by `columns=`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from replaybank._errors import FormatError, InputTypeError, warn
+from replaybank._formats.arrays import Unreadable
+from replaybank._nested import (
+    Fields,
+    Nested,
+    children,
+    dotted,
+    find_path,
+    get_at,
+    named_leaves,
+    with_value_at,
+)
+from replaybank._store.schema import is_reserved
+
+_UNAMBIGUOUS_TERMINATED = ("terminated", "terminations", "terminateds")
+_USUAL_NAMES = {
+    "obs": ("obs", "observations", "observation", "obs_old"),
+    "action": ("actions", "action", "acts", "act", "acs"),
+    "reward": ("rewards", "reward", "rews", "rew"),
+    "next_obs": (
+        *("next_obs", "next_observations", "next_observation"),
+        *("obs_new", "new_obs", "obs_next"),
+    ),
+    "terminated": (*_UNAMBIGUOUS_TERMINATED, "terminals", "terminal"),
+    "truncated": ("truncated", "truncations", "truncateds", "timeouts", "timeout"),
+    "done": ("dones", "done"),
+    "episode_start": ("episode_starts", "episode_start"),
+    "episode_end": ("episode_terminals", "episode_end"),
+    "episode": ("episode", "episode_id", "episode_ids", "episode_index", "eps_id"),
+}
+# Beside observations, "states" are the simulator's; they are the observations only by default.
+_STATE_NAMES = {"obs": ("states", "state"), "next_obs": ("next_states", "next_state")}
+
+
+@dataclass
+class Columns:
+    roles: Fields = field(default_factory=dict)  # keyed like _USUAL_NAMES
+    file_names: dict[str, str] = field(default_factory=dict)  # by role
+    named_extras: Fields = field(default_factory=dict)  # those that columns= asked for
+    others: Fields = field(default_factory=dict)
+
+    @property
+    def terminated_is_explicit(self) -> bool:
+        """Whether the terminated column's own name says that it leaves out time limits."""
+        return self.file_names.get("terminated", "").lower() in _UNAMBIGUOUS_TERMINATED
+
+    def extras(self, steps: int, wanted: Iterable[str] | None) -> Fields:
+        """The arrays with a row for each step that play no other part."""
+        others = self.others
+        if wanted is not None:
+            wanted = [name for name in wanted if name not in {*_USUAL_NAMES, *self.named_extras}]
+            others = {}
+            for name in wanted:
+                path = _path_of(self.others, name, "fields")
+                others = with_value_at(others, path, get_at(self.others, path))
+        extras = dict(self.named_extras)
+        for name, member in others.items():
+            kept = _per_step(name, member, steps)
+            if kept is not None:
+                extras[_free_name(name, extras.keys() | others.keys() - {name})] = kept
+        return extras
+
+
+def checked_columns(columns: Any) -> dict[str, str | None]:
+    if columns is None:
+        return {}
+    if not isinstance(columns, Mapping) or not all(
+        isinstance(ours, str) and isinstance(theirs, str | None) for ours, theirs in columns.items()
+    ):
+        raise InputTypeError('columns must map our field names to the file\'s, as {"obs": "s"}')
+    return dict(columns)
+
+
+def find_columns(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
+    columns = Columns(others=dict(arrays))
+    for ours, theirs in given.items():
+        if theirs is not None:
+            _take_given(columns, arrays, ours, theirs)
+    undecided = _USUAL_NAMES.keys() - {ours.partition(".")[0] for ours in given}
+    for role in filter(undecided.__contains__, _USUAL_NAMES):
+        _take_usual(columns, role, _USUAL_NAMES[role])
+    if "obs" not in columns.roles:
+        for role in filter(undecided.__contains__, _STATE_NAMES):
+            _take_usual(columns, role, _STATE_NAMES[role])
+    for role in (ours for ours, theirs in given.items() if theirs is None):
+        for name in _matches(columns.others, _USUAL_NAMES.get(role, (role,))):
+            del columns.others[name]
+    for role in ("obs", "action"):
+        if role not in columns.roles:
+            raise FormatError(
+                f"no array is named like {role!r} among {_listing(arrays)}; "
+                f'say which it is, with columns={{"{role}": ...}}'
+            )
+    for name, leaf in named_leaves({**columns.roles, **columns.named_extras}):
+        if isinstance(leaf, Unreadable):
+            raise FormatError(f"{columns.file_names.get(name, name)!r} {leaf.reason}")
+    return columns
+
+
+def _take_given(columns: Columns, arrays: Fields, ours: str, theirs: str) -> None:
+    path = _path_of(arrays, theirs, "columns")
+    place = tuple(ours.split("."))
+    if place[0] in _USUAL_NAMES:
+        columns.roles = with_value_at(columns.roles, place, get_at(arrays, path))
+    else:
+        columns.named_extras = with_value_at(columns.named_extras, place, get_at(arrays, path))
+    columns.file_names[ours] = theirs
+    columns.others = _without(columns.others, path)
+
+
+def _take_usual(columns: Columns, role: str, usual: tuple[str, ...]) -> None:
+    found = _matches(columns.others, usual)
+    if len(found) > 1:
+        raise FormatError(
+            f"{found[0]!r} and {found[1]!r} could each be {role!r}; "
+            f'choose with columns={{"{role}": "{found[0]}"}}'
+        )
+    for name in found:
+        columns.roles[role], columns.file_names[role] = columns.others.pop(name), name
+
+
+def _matches(arrays: Fields, usual: tuple[str, ...]) -> list[str]:
+    return [name for name in arrays if name.lower() in usual]
+
+
+def _path_of(arrays: Fields, name: str, argument: str) -> tuple[Any, ...]:
+    path = find_path(arrays, name) or find_path(arrays, name.strip("/").replace("/", "."))
+    if path is None:
+        raise FormatError(f"{argument}= names {name!r}, which is not among {_listing(arrays)}")
+    return path
+
+
+def _without(node: Nested, path: tuple[Any, ...]) -> Nested:
+    if not isinstance(node, dict) or path[0] not in node:
+        return node
+    rest = {key: child for key, child in node.items() if key != path[0]}
+    return rest if len(path) == 1 else {**node, path[0]: _without(node[path[0]], path[1:])}
+
+
+def _per_step(name: str, member: Nested, steps: int) -> Nested | None:
+    if isinstance(member, Unreadable):
+        warn(f"skipped {name!r}, which {member.reason}")
+        return None
+    pairs = children(member)
+    if pairs is None:
+        return member if member.shape[:1] == (steps,) else None
+    every = {key: _per_step(dotted(name, key), child, steps) for key, child in pairs}
+    kept = {key: child for key, child in every.items() if child is not None}
+    if isinstance(member, tuple) and len(kept) == len(member):
+        return tuple(kept.values()) or None
+    return kept or None
+
+
+def _free_name(name: str, taken: set[str]) -> str:
+    free = name
+    while not free or is_reserved(free) or free in taken:
+        free = f"file_{free}"
+    if free != name:
+        warn(f"the name {name!r} is taken, so that array is loaded as {free!r}")
+    return free
+
+
+def _listing(arrays: Fields) -> str:
+    names = [repr(name) for name in list(arrays)[:12]]
+    return f"its arrays ({', '.join(names) or 'none'}{', ...' if len(arrays) > 12 else ''})"

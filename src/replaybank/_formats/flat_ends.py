@@ -1,0 +1,125 @@
+"""Works out where and how episodes end from a flat file's flag columns."""
+
+import numpy as np
+
+from replaybank._errors import FormatError, warn
+from replaybank._formats.arrays import Array
+from replaybank._formats.columns import Columns
+from replaybank._formats.dataset import Ending
+
+_BOUNDARY_ROLES = ("episode_start", "episode_end", "episode")
+FLAG_ROLES = ("terminated", "truncated", "done", *_BOUNDARY_ROLES)
+_ROWS_AT_ONCE = 1 << 20
+
+
+def read_endings(columns: Columns, steps: int, time_limit: int | None) -> np.ndarray:
+    """An Ending for each step."""
+    ending = _flagged(columns, steps)
+    boundaries = _boundaries(columns, steps)
+    if boundaries is not None:
+        _report_inner_flags(ending, boundaries)
+        ending[~boundaries] = Ending.NONE
+        ending[boundaries & (ending == Ending.NONE)] = Ending.TRUNCATED
+        return ending
+    _report_runs(ending)
+    if not columns.roles.keys() & {"truncated", "next_obs"}:
+        _end_at_time_limit(ending, time_limit, flagged=bool(ending.any()))
+    ending[-1] = ending[-1] or Ending.TRUNCATED
+    return ending
+
+
+def read_flags(name: str, array: Array) -> np.ndarray:
+    flags = np.empty(array.shape[0], bool)
+    for start in range(0, len(flags), _ROWS_AT_ONCE):
+        values = array[start : start + _ROWS_AT_ONCE].reshape(-1)
+        chunk = flags[start : start + len(values)] = values != 0
+        if values.dtype != bool and (odd := np.flatnonzero(values != chunk)).size:
+            raise FormatError(
+                f"{name!r} must hold only 0 and 1, but row {start + odd[0]} is {values[odd[0]]}"
+            )
+    return flags
+
+
+def _flags(columns: Columns, role: str, steps: int) -> np.ndarray:
+    if role not in columns.roles:
+        return np.zeros(steps, bool)
+    return read_flags(columns.file_names[role], columns.roles[role])
+
+
+def _flagged(columns: Columns, steps: int) -> np.ndarray:
+    terminated, truncated, done = (_flags(columns, role, steps) for role in FLAG_ROLES[:3])
+    ending = np.zeros(steps, np.int8)
+    # Beside a column for one kind of end, `done` means the other kind.
+    if "terminated" in columns.roles:
+        ending[done] = Ending.TRUNCATED
+    else:
+        ending[done] = Ending.TERMINATED if "truncated" in columns.roles else Ending.DONE
+    ending[truncated] = Ending.TRUNCATED
+    certain = (
+        columns.terminated_is_explicit
+        or bool(columns.roles.keys() & {"truncated", "episode_end"})
+        # A `terminals` that merely repeats `dones` knows no more than it does.
+        or ("done" in columns.roles and (done != terminated).any())
+    )
+    ending[terminated] = Ending.TERMINATED if certain else Ending.DONE
+    return ending
+
+
+def _boundaries(columns: Columns, steps: int) -> np.ndarray | None:
+    """Which steps are last in their episodes, if the file says so apart from its flags."""
+    if not columns.roles.keys() & _BOUNDARY_ROLES:
+        return None
+    last = _flags(columns, "episode_end", steps)
+    last[:-1] |= _flags(columns, "episode_start", steps)[1:]
+    if "episode" in columns.roles:
+        numbers = columns.roles["episode"][:].reshape(-1)
+        changes = numbers[1:] != numbers[:-1]
+        last[:-1] |= changes
+        if changes.sum() >= len(np.unique(numbers)) and "next_obs" not in columns.roles:
+            warn(
+                f"values of {columns.file_names['episode']!r} come back after others; each "
+                "stretch was taken as an episode. If episodes are interleaved, sort the rows first"
+            )
+    last[-1] = True
+    return last
+
+
+def _report_inner_flags(ending: np.ndarray, boundaries: np.ndarray) -> None:
+    inner = np.flatnonzero((ending != Ending.NONE) & ~boundaries)
+    if inner.size:
+        warn(
+            f"{inner.size:,} end flags lie inside episodes, the first at row {inner[0]}; "
+            "the file's own episode boundaries were followed, and those flags ignored"
+        )
+
+
+def _report_runs(ending: np.ndarray) -> None:
+    terminal = ending >= Ending.TERMINATED
+    repeats = np.flatnonzero(terminal[1:] & terminal[:-1])
+    if repeats.size:
+        warn(
+            f"there is a run of terminal flags at row {repeats[0]} ({repeats.size:,} flags follow "
+            "another directly). Each flag was taken to end an episode, which makes one-step "
+            'episodes; if the flags mark success and not an end, pass columns={"terminated": None}'
+        )
+
+
+def _end_at_time_limit(ending: np.ndarray, time_limit: int | None, flagged: bool) -> None:
+    """With no timeouts and no next_obs, only counting steps can find the resets."""
+    if time_limit is None:
+        if not flagged:
+            warn(
+                "nothing marks where episodes end, so all steps were taken as one episode; "
+                "if they ended at a step limit, pass time_limit= or like=env"
+            )
+        return
+    stops = np.append(np.flatnonzero(ending[:-1]) + 1, len(ending))
+    starts = np.append(0, stops[:-1])
+    too_long = np.flatnonzero(stops - starts > time_limit)
+    for start, stop in zip(starts[too_long], stops[too_long], strict=True):
+        ending[start + time_limit - 1 : stop - 1 : time_limit] = Ending.TRUNCATED
+    if too_long.size:
+        warn(
+            f"the file has no timeouts, and runs past the time limit of {time_limit} steps with no "
+            f"flag at row {starts[too_long[0]] + time_limit - 1}; episodes were ended at the limit"
+        )

@@ -1,0 +1,106 @@
+"""NumPy's .npz: a zip of .npy members, each read as a stream. Pickled members are never opened."""
+
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from replaybank._casting import NUMERIC_KINDS
+from replaybank._errors import FormatError
+from replaybank._formats.arrays import Unreadable, nest_by_slashes
+from replaybank._nested import Fields
+
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError),
+    *(ValueError, TypeError, SyntaxError, tokenize.TokenError),
+    RuntimeError,  # an encrypted member, or a compression method that is not available
+)
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except FormatError:
+        raise
+    except _DAMAGE as error:
+        raise FormatError(f"{what} is damaged or cut off ({error}); fetch it again") from error
+
+
+class _Member:
+    def __init__(
+        self, name: str, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._name, self._stream, self._origin = name, stream, stream.tell()
+        self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        self._next_row, self._last_row = 0, b""
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        # Going back in a compressed stream means starting again, so the last row is kept.
+        kept = self._last_row if start == self._next_row - 1 and stop > start else b""
+        with _reading(f"the member {self._name!r}"):
+            if not kept and start != self._next_row:
+                self._stream.seek(self._origin + start * self._row_bytes)
+            data = kept + self._stream.read((stop - start) * self._row_bytes - len(kept))
+            array = np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
+        self._next_row, self._last_row = stop, data[len(data) - self._row_bytes :]
+        return array
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[Fields]:
+    with ExitStack() as stack:
+        with _reading("the zip file"):
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            _check_directory(archive)
+            entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
+            if not entries:
+                raise FormatError(_explain_foreign_zip(archive.namelist()))
+        members = {}
+        for entry in entries:
+            name = entry.filename.removesuffix(".npy")
+            with _reading(f"the member {name!r}"):
+                members[name] = _member(name, stack.enter_context(archive.open(entry)), entry)
+        yield nest_by_slashes(members)
+
+
+def _check_directory(archive: zipfile.ZipFile) -> None:
+    """A zip's directory has no checksum, and damage there could hide a member without a sign."""
+    for entry in archive.infolist():
+        archive.open(entry).close()  # compares the name with the member's own copy
+        if b"PK\x01\x02" in entry.comment + entry.extra:
+            raise ValueError("one directory entry runs into the next")
+
+
+def _member(name: str, stream: IO[bytes], entry: zipfile.ZipInfo) -> Any:
+    major, _ = npy.read_magic(stream)
+    read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+    shape, column_major, dtype = read_header(stream)
+    if dtype.hasobject:
+        return Unreadable("holds pickled objects, which are never loaded")
+    if dtype.kind not in NUMERIC_KINDS:
+        return Unreadable(f"holds {'text' if dtype.kind in 'SU' else dtype}, not numbers")
+    declared = math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or declared != entry.file_size - stream.tell():
+        raise ValueError(f"its size does not match its shape {shape}")
+    if column_major and len(shape) > 1:  # its rows are not contiguous, so it cannot be streamed
+        return np.frombuffer(stream.read(), dtype).reshape(shape, order="F")
+    return _Member(name, stream, shape, dtype)
+
+
+def _explain_foreign_zip(names: list[str]) -> str:
+    if any(name.endswith((".pkl", ".pth")) for name in names):
+        return (
+            "it is a zip of pickles, as PyTorch saves, and pickles are never loaded; "
+            "if you trust it, open it yourself and pass load a dict of arrays"
+        )
+    return "it is a zip file with no .npy members, so not a NumPy .npz"

@@ -1,0 +1,81 @@
+"""Nested dicts and tuples of leaves, the form that observations, actions and extras take."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+Nested: TypeAlias = Any
+Fields: TypeAlias = dict[str, Nested]
+
+
+def children(node: Nested) -> Iterator[tuple[Any, Nested]] | None:
+    """The (key, child) pairs of a dict or tuple; None for a leaf."""
+    if isinstance(node, Mapping):
+        return iter(node.items())
+    return enumerate(node) if isinstance(node, tuple) else None
+
+
+def named_leaves(node: Nested, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its dotted name, in order."""
+    pairs = children(node)
+    if pairs is None:
+        yield name, node
+        return
+    for key, child in pairs:
+        yield from named_leaves(child, dotted(name, key))
+
+
+def leaves(node: Nested) -> list[Any]:
+    return [leaf for _, leaf in named_leaves(node)]
+
+
+def dotted(name: str, key: Any) -> str:
+    return f"{name}.{key}" if name else str(key)
+
+
+def map_leaves(function: Callable[..., Any], node: Nested, *alike: Nested) -> Nested:
+    """Apply `function` to each leaf, together with its counterparts in `alike`."""
+    if isinstance(node, dict):
+        return {
+            key: map_leaves(function, child, *[other[key] for other in alike])
+            for key, child in node.items()
+        }
+    if isinstance(node, tuple):
+        return tuple(map_leaves(function, *group) for group in zip(node, *alike, strict=True))
+    return function(node, *alike)
+
+
+def map_named(function: Callable[[str, Any], Any], node: Nested, name: str = "") -> Nested:
+    """Apply `function` to each leaf's dotted name and value. Any mapping becomes a dict."""
+    pairs = children(node)
+    if pairs is None:
+        return function(name, node)
+    mapped = {key: map_named(function, child, dotted(name, key)) for key, child in pairs}
+    return tuple(mapped.values()) if isinstance(node, tuple) else mapped
+
+
+def find_path(node: Nested, name: str) -> tuple[Any, ...] | None:
+    """The keys that a dotted name stands for, or None. Keys may hold dots themselves."""
+    for key, child in children(node) or ():
+        if name == str(key):
+            return (key,)
+        if name.startswith(f"{key}."):
+            rest = find_path(child, name.removeprefix(f"{key}."))
+            if rest is not None:
+                return (key, *rest)
+    return None
+
+
+def get_at(node: Nested, path: tuple[Any, ...]) -> Nested:
+    for key in path:
+        node = node[key]
+    return node
+
+
+def with_value_at(node: Nested, path: tuple[Any, ...], value: Nested) -> Nested:
+    """A copy of `node` with one place set, sharing everything else. Missing dicts are made."""
+    if not path:
+        return value
+    key, rest = path[0], path[1:]
+    if isinstance(node, tuple):
+        return (*node[:key], with_value_at(node[key], rest, value), *node[key + 1 :])
+    return {**node, key: with_value_at(node.get(key, {}), rest, value)}

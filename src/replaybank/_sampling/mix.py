@@ -1,0 +1,247 @@
+"""Draws each batch from several samplers."""
+
+import math
+import threading
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from replaybank._arguments import LARGEST_COUNT, real_number, seed_sequence, whole_number
+from replaybank._batch import Batch, adopt
+from replaybank._casting import Ids, as_ids
+from replaybank._errors import InputError, InputTypeError, NothingToSampleError
+from replaybank._native import choose, spread
+from replaybank._nested import Fields
+from replaybank._sampling import mixed_ids
+from replaybank._sampling.merging import Merger, stand_in
+from replaybank._sampling.priorities import ids_and_errors
+from replaybank._sampling.sampler import row_ids
+from replaybank._sampling.shares import Shares
+from replaybank._sampling.source import Census, Source, random_from
+
+SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
+
+
+class Mix:
+    """Draws each batch from several named samplers, seeding those that have no seed.
+
+    With a dict of weights as `shares` (equal by default), every batch has exactly those shares,
+    interleaved, and a rounding remainder is carried to the next. A source with nothing eligible
+    yields its share. With `shares="priority"`, one distribution covers the steps of all sources.
+
+    `batch.source` indexes `names`. `batch.id` is opaque: pass it back to the mix, or to `split`.
+    """
+
+    def __init__(
+        self,
+        samplers: Mapping[str, Source],
+        shares: SharesArgument = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        _check_samplers(samplers)
+        self._names, self._sources = tuple(samplers), list(samplers.values())
+        self._prioritized = any(source._prioritized for source in self._sources)
+        self._merger = Merger(self._names)
+        self._lock = threading.Lock()  # guards the carried remainders
+        self._shares: Shares | None = None
+        own_seed, *source_seeds = seed_sequence(seed).spawn(len(samplers) + 1)
+        self.shares = shares
+        self._random = random_from(own_seed)
+        if seed is not None:
+            for source, source_seed in zip(self._sources, source_seeds, strict=True):
+                source._seed_if_unseeded(source_seed)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._names
+
+    @property
+    def samplers(self) -> Mapping[str, Any]:
+        return MappingProxyType(dict(zip(self._names, self._sources, strict=True)))
+
+    @property
+    def shares(self) -> SharesArgument:
+        """The weights by name, or "priority". Assign a new value to change them."""
+        if self._shares is None:
+            return "priority"
+        return MappingProxyType(dict(zip(self._names, self._shares.weights, strict=True)))
+
+    @shares.setter
+    def shares(self, shares: SharesArgument) -> None:
+        if isinstance(shares, str) and shares == "priority":
+            self._require_one_distribution()
+            self._shares = None
+            self._share_highest()
+            return
+        new = Shares(self._names, shares)
+        with self._lock:
+            # A schedule that assigns before every batch must not lose the remainders.
+            new.owed = new.owed if self._shares is None else self._shares.owed
+            self._shares = new
+
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+        """Draw rows. `beta` overrides that of every prioritized source."""
+        if type(batch_size) is not int or not 0 < batch_size <= LARGEST_COUNT:
+            batch_size = whole_number("batch_size", batch_size)
+        if beta is not None:
+            beta = real_number("beta", beta, 0)
+        shares = self._shares
+        censuses = [source._census() for source in self._sources]
+        sources, counts = self._assign_rows(shares, censuses, batch_size)
+        parts: list[Fields | None] = [None] * len(counts)
+        leasts = [census.least_mass for census in censuses]
+        for index, count in enumerate(counts):
+            if count:
+                parts[index], leasts[index] = self._sources[index]._draw(count, beta)
+        weights = [part.pop("weight", None) if part else None for part in parts]
+        fields = self._merged(parts, sources)
+        fields["weight"] = weight = np.empty(batch_size, np.float32)
+        if not self._prioritized:
+            weight.fill(1)
+            return adopt(fields)
+        for index, scale in enumerate(self._weight_scales(shares, censuses, counts, leasts, beta)):
+            if counts[index]:
+                own = weights[index]
+                weight[sources == index] = scale if own is None else own * scale
+        return adopt(fields)
+
+    def can_sample(self) -> bool:
+        """Whether any source that has a share can be drawn from."""
+        weights = self._shares.weights if self._shares else [1.0] * len(self._sources)
+        pairs = zip(weights, self._sources, strict=True)
+        return any(weight > 0 and source.can_sample() for weight, source in pairs)
+
+    def read(self, ids: Any) -> Batch:
+        """The rows for ids from this mix's batches, without importance weights."""
+        sources, own_ids = mixed_ids.untag(row_ids(ids), len(self._sources))
+        wanted = [own_ids[sources == index] for index in range(len(self._sources))]
+        parts = [
+            source._rows_for(part) if len(part) else None
+            for source, part in zip(self._sources, wanted, strict=True)
+        ]
+        return adopt(self._merged(parts, sources))
+
+    def update_priorities(self, ids: Any, errors: Any) -> int:
+        """As Sampler.update_priorities, for ids from this mix's batches."""
+        tagged, values = ids_and_errors(ids, errors)
+        sources, own_ids = mixed_ids.untag(tagged, len(self._sources))
+        updates = []
+        for index, source in enumerate(self._sources):
+            rows = sources == index
+            updates.append((source, own_ids[rows], values[rows]))
+        try:
+            for source, part_ids, part_errors in updates:
+                source._update(part_ids, part_errors, False)
+        except InputError:
+            _require_finite(values)  # to name the row by its place in the whole batch
+            raise
+        held = sum(source._update(part_ids, part, True) for source, part_ids, part in updates)
+        if self._shares is None:
+            self._share_highest()
+        return held
+
+    def split(self, ids: Any) -> dict[str, Ids]:
+        """Each source's own ids among these, in order, by the source's name."""
+        sources, own_ids = mixed_ids.untag(as_ids(ids), len(self._sources))
+        return {name: own_ids[sources == index] for index, name in enumerate(self._names)}
+
+    def __repr__(self) -> str:
+        shares = self.shares
+        return f"Mix({list(self._names)}, shares={dict(shares) if self._shares else shares!r})"  # type: ignore[arg-type]
+
+    def _assign_rows(
+        self, shares: Shares | None, censuses: list[Census], batch_size: int
+    ) -> tuple[Ids, list[int]]:
+        """Each row's source, and each source's number of rows."""
+        if shares is None:
+            self._share_highest()
+            masses = [census.total_mass for census in censuses]
+            if sum(masses) > 0:
+                return choose(self._random, masses, batch_size)
+        else:
+            with self._lock:
+                counts = shares.counts(batch_size, [census.total_mass > 0 for census in censuses])
+            if counts is not None:
+                return spread(counts), counts
+        reasons = (
+            f"{name!r}: {'its share is 0' if source.can_sample() else source._why_empty()}"
+            for name, source in zip(self._names, self._sources, strict=True)
+        )
+        raise NothingToSampleError(f"nothing to sample in any source. {'. '.join(reasons)}")
+
+    def _merged(self, parts: list[Fields | None], sources: Ids) -> Fields:
+        real = next(filter(None, parts), {})
+        whole = []
+        for index, part in enumerate(parts):
+            if part is None:
+                part = stand_in(self._sources[index]._template(), real)
+            else:
+                mixed_ids.tag(part, index)
+            whole.append(part)
+        fields = self._merger.merge(whole, sources)
+        fields["source"] = sources
+        return fields
+
+    def _weight_scales(
+        self,
+        shares: Shares | None,
+        censuses: list[Census],
+        counts: list[int],
+        leasts: list[float],
+        beta: float | None,
+    ) -> list[float]:
+        """Factors that turn weights normalised within each source into ones normalised once."""
+        largest = []  # the logarithm of each source's largest (N * P) ** -beta
+        for index, (source, census) in enumerate(zip(self._sources, censuses, strict=True)):
+            select = source._prioritized
+            if leasts[index] == math.inf or (shares and shares.weights[index] == 0):
+                largest.append(-math.inf)
+            elif select is None:
+                largest.append(0.0)
+            else:
+                # Over one distribution, N and the total mass are common to all and cancel.
+                mean = census.total_mass / census.steps if shares else 1.0
+                exponent = select.beta if beta is None else beta
+                largest.append(-exponent * math.log(leasts[index] / mean))
+        top = max(largest)
+        return [math.exp(own - top) for own in largest]
+
+    def _share_highest(self) -> None:
+        highests = [source._raise_highest(0.0) for source in self._sources]
+        top = max(highests)
+        for source, highest in zip(self._sources, highests, strict=True):
+            if highest < top:
+                source._raise_highest(top)
+
+    def _require_one_distribution(self) -> None:
+        selects = dict(zip(self._names, (s._prioritized for s in self._sources), strict=True))
+        for name, select in selects.items():
+            if select is None:
+                raise InputError(
+                    f'shares="priority" needs Prioritized in every source, also {name!r}'
+                )
+        for setting in ("alpha", "beta", "weights"):
+            values = {name: getattr(select, setting) for name, select in selects.items()}
+            if len(set(values.values())) > 1:
+                raise InputError(f'shares="priority" needs one {setting}, but they are {values}')
+
+
+def _check_samplers(samplers: Any) -> None:
+    if not isinstance(samplers, Mapping) or not all(isinstance(name, str) for name in samplers):
+        raise InputTypeError('samplers must be a dict by name, as in {"demo": Sampler(demos)}')
+    if not 1 <= len(samplers) <= mixed_ids.MOST_SOURCES:
+        raise InputError(f"a Mix takes 1 to {mixed_ids.MOST_SOURCES} samplers, not {len(samplers)}")
+    for name, sampler in samplers.items():
+        if not isinstance(sampler, Source):
+            raise InputTypeError(f"source {name!r} must be a Sampler, not {type(sampler).__name__}")
+
+
+def _require_finite(errors: np.ndarray) -> None:
+    for at in np.flatnonzero(~np.isfinite(errors))[:1]:
+        raise InputError(
+            f"errors[{at}] is {errors.flat[at]}, which is not usable as a priority; "
+            "no priority was changed"
+        ) from None

@@ -1,0 +1,73 @@
+"""A sampler's `reward=`: a constant, the name of a field, or a function of steps."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from replaybank._arguments import real_number
+from replaybank._batch import Batch
+from replaybank._casting import Ids, as_numbers, as_rewards, one_per_row
+from replaybank._errors import InputError, InputTypeError
+from replaybank._nested import Fields, leaves
+from replaybank._store.reading import Reader
+from replaybank._store.store import Store
+
+Reward: TypeAlias = float | str | Callable[[Batch], Any]
+Overwrite: TypeAlias = Callable[[np.ndarray, Ids], None]
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def checked_reward(reward: Any) -> Reward | None:
+    if reward is None or isinstance(reward, str) or callable(reward):
+        checked: Reward | None = reward
+        return checked
+    try:
+        return real_number("reward", reward, -_LARGEST, _LARGEST)
+    except InputTypeError:
+        raise InputTypeError(
+            f"reward must be a number, a field's name or a function, not {type(reward).__name__}"
+        ) from None
+
+
+def scalar_field(store: Store, name: str, role: str) -> Callable[[Ids], np.ndarray]:
+    """A function that reads a field with one number a step."""
+    reader = Reader(store, [name])
+
+    def read(ids: Ids) -> np.ndarray:
+        found = leaves(reader.read(ids, ids))
+        if len(found) != 1 or found[0].shape not in (ids.shape, (*ids.shape, 1)):
+            raise InputError(f"{role}={name!r} must name a field with one number for each step")
+        return as_numbers(name, found[0]).reshape(ids.shape)
+
+    return read
+
+
+def stored_overwrite(store: Store, reward: Reward | None) -> Overwrite | None:
+    """For a constant or a field: a function that replaces these steps' rewards in place."""
+    if reward is None or callable(reward):
+        return None
+    if not isinstance(reward, str):
+        return lambda rewards, _: rewards.fill(reward)
+    read = scalar_field(store, reward, "reward")
+
+    def overwrite(rewards: np.ndarray, ids: Ids) -> None:
+        rewards[...] = as_rewards(f"the reward field {reward!r}", read(ids))
+
+    return overwrite
+
+
+def computed_rewards(function: Callable[[Batch], Any], steps: Fields) -> np.ndarray:
+    name = "the reward function's result"
+    result = call_back("reward", function, Batch(steps))
+    return one_per_row(name, as_rewards(name, result), steps["id"].shape).copy()
+
+
+def call_back(role: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function. Its own exception passes through, with a note of where it ran."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        error.add_note(f"raised by the {role} function given to replaybank")
+        raise

@@ -1,0 +1,227 @@
+"""Draws batches from one buffer."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from replaybank._arguments import (
+    LARGEST_COUNT,
+    instance_of,
+    real_number,
+    seed_sequence,
+    whole_number,
+)
+from replaybank._batch import Batch, adopt
+from replaybank._casting import Ids, as_ids
+from replaybank._errors import InputError, NothingToSampleError
+from replaybank._nested import Fields
+from replaybank._sampling.priorities import InitialErrors, ids_and_errors
+from replaybank._sampling.rewards import Reward, checked_reward
+from replaybank._sampling.rows import Rows, RowSettings
+from replaybank._sampling.selectors import Prioritized, Selector, Uniform
+from replaybank._sampling.source import Census, Source, Template, random_from
+from replaybank._sampling.transforms import Transforms
+from replaybank._sampling.transition_rows import transition_rows
+from replaybank._sampling.views import Transition, View
+from replaybank._store.buffer import Buffer
+from replaybank._store.reading import field_names
+
+
+class Sampler(Source):
+    """Draws steps from `buffer` with `select`, and makes each a row with `view`.
+
+    A buffer can have many samplers, and stored data never changes. The same seed and calls give
+    the same batches.
+
+    Args:
+        reward: replaces the stored reward with a constant, the field of that name, or a function
+            from a Batch of steps to an array.
+        transform: functions for the finished rows, by field name. "obs" also covers `next_obs`,
+            and "action" `next_action`.
+        fields: the stored fields to gather, dotted when nested; all by default.
+
+    >>> buffer = Buffer(100)
+    >>> _ = buffer.extend([0, 1], [7, 7], [1.0, 2.0], [1, 2], [False, True], [False, False])
+    >>> Sampler(buffer, view=Transition(n_step=2, gamma=0.5)).read([0]).reward
+    array([2.], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        select: Selector | None = None,
+        view: View | None = None,
+        *,
+        reward: Reward | None = None,
+        transform: Mapping[str, Callable[[Any], Any]] | None = None,
+        fields: Iterable[str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        view = Transition() if view is None else view
+        select = Uniform() if select is None else select
+        instance_of("buffer", buffer, Buffer)
+        instance_of("select", select, *Selector.__subclasses__())
+        instance_of("view", view, *View.__subclasses__())
+        self._buffer, self._select, self._view = buffer, select, view
+        self._store, self._ring = buffer._store, buffer._store.ring
+        self._settings = RowSettings(self._store, field_names(fields), checked_reward(reward))
+        self._transforms = None if transform is None else Transforms(transform)
+        self._random, self._seeded = random_from(seed_sequence(seed)), seed is not None
+        self._prioritized = select if isinstance(select, Prioritized) else None
+        self._start_selection()
+        self._rows_version = self._template_version = -1
+
+    @property
+    def buffer(self) -> Buffer:
+        return self._buffer
+
+    @property
+    def select(self) -> Selector:
+        return self._select
+
+    @property
+    def view(self) -> View:
+        return self._view
+
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+        """Draw rows independently, with replacement. `beta` overrides the selector's."""
+        if type(batch_size) is not int or not 0 < batch_size <= LARGEST_COUNT:
+            batch_size = whole_number("batch_size", batch_size)
+        if beta is not None:
+            beta = real_number("beta", beta, 0)
+        return adopt(self._draw(batch_size, beta)[0])
+
+    def can_sample(self) -> bool:
+        """Whether any step can be drawn."""
+        return self._census().total_mass > 0
+
+    def read(self, ids: Any) -> Batch:
+        """The rows that drawing these ids would give, without importance weights."""
+        return adopt(self._rows_for(row_ids(ids).copy()))
+
+    def update_priorities(self, ids: Any, errors: Any) -> int:
+        """Set priorities from errors, and return how many of the ids were still held.
+
+        Evicted ids are skipped, and of repeated ids the last wins. An error that is not finite
+        raises and changes nothing. Without `Prioritized` the call only checks and counts.
+        """
+        return self._update(*ids_and_errors(ids, errors), True)
+
+    def __repr__(self) -> str:
+        return f"Sampler({self._buffer}, {self._select}, {self._view})"
+
+    def _start_selection(self) -> None:
+        self._selection = self._select._narrow(self._view._rule()).selection(self._ring)
+        self._initial_errors = None
+        if select := self._prioritized:
+            self._selection.prioritize(select.alpha, select.epsilon, select.weights == "buffer")
+            if select.initial is not None:
+                self._initial_errors = InitialErrors(self._store, self._selection, select.initial)
+
+    def _current_rows(self) -> Rows:
+        if self._rows_version != self._store.version:
+            assert isinstance(self._view, Transition)
+            self._rows = transition_rows(self._view, self._settings)
+            self._rows_version = self._store.version
+        return self._rows
+
+    def _draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
+        with self._ring:
+            if self._initial_errors:
+                self._initial_errors.admit_new_steps()
+            ids = self._selection.draw(self._random, count)
+            if ids is None:
+                raise NothingToSampleError(f"nothing to sample: {self._why_empty()}")
+            rows = self._current_rows()
+            fetched = rows.fetch(ids)
+            if select := self._prioritized:
+                weight, least = self._selection.weigh(ids, select.beta if beta is None else beta)
+        fields = self._finished(rows, fetched, ids)
+        if not select:
+            return fields, 1.0
+        fields["weight"] = weight
+        return fields, least
+
+    def _finished(self, rows: Rows, fetched: Any, ids: Ids) -> Fields:
+        fields = rows.finish(fetched)
+        fields["id"] = ids
+        return self._transforms.apply(fields) if self._transforms else fields
+
+    def _rows_for(self, ids: Ids) -> Fields:
+        with self._ring:
+            self._ring.require_held(ids)
+            served = self._selection.serves(ids)
+            if not served.all():
+                raise InputError(
+                    f"step {ids[~served][0]} has no row under {self._view}, "
+                    f"which needs {self._view._needs()}"
+                )
+            if self._store.schema is None:
+                return {"id": ids}
+            rows = self._current_rows()
+            fetched = rows.fetch(ids)
+        return self._finished(rows, fetched, ids)
+
+    def _template(self) -> Template:
+        with self._ring:
+            if self._template_version != self._store.version:
+                self._no_rows = self._fields_without_rows()
+                self._template_version = self._store.version
+            fields, started = self._no_rows, self._store.started
+        changed = frozenset(filter(self._transforms.touches, fields) if self._transforms else ())
+        known = {name: value for name, value in fields.items() if name not in changed}
+        return Template(known, changed if started and fields else None)
+
+    def _fields_without_rows(self) -> Fields:
+        if self._store.schema is None:
+            return {}
+        ids = np.empty(0, np.int64)
+        try:
+            rows = self._current_rows()
+            return {**rows.finish(rows.fetch(ids)), "id": ids}
+        except InputError:  # a field that the settings name may be yet to come
+            return {}
+
+    def _why_empty(self) -> str:
+        if len(self._buffer) == 0:
+            return "the buffer is empty"
+        if self._census().steps > 0:
+            return "every eligible step has priority 0; give Prioritized an epsilon above 0"
+        if self._view._rule().selection(self._ring).draw(random_from(seed_sequence(0)), 1) is None:
+            return f"{self._view} needs {self._view._needs()}, and the buffer has none"
+        return f"{self._select} covers none of the steps that {self._view} can serve"
+
+    def _census(self) -> Census:
+        selection = self._selection
+        with self._ring:
+            if self._initial_errors:
+                self._initial_errors.admit_new_steps()
+            tracks_least = self._prioritized and self._prioritized.weights == "buffer"
+            least = selection.least_mass() if tracks_least else math.inf
+            return Census(selection.count(), selection.total_mass(), least)
+
+    def _update(self, ids: Ids, errors: np.ndarray, apply: bool) -> int:
+        if not self._initial_errors:
+            return self._selection.update(ids, errors, apply)
+        with self._ring:
+            self._initial_errors.admit_new_steps()
+            return self._selection.update(ids, errors, apply)
+
+    def _raise_highest(self, mass: float) -> float:
+        with self._ring:
+            if self._initial_errors:
+                self._initial_errors.admit_new_steps()
+            return self._selection.raise_highest(mass)
+
+    def _seed_if_unseeded(self, seed: np.random.SeedSequence) -> None:
+        if not self._seeded:
+            self._random, self._seeded = random_from(seed), True
+
+
+def row_ids(ids: Any) -> Ids:
+    checked = as_ids(ids)
+    if checked.ndim != 1:
+        raise InputError(f"ids must be one-dimensional, one for each row, not {checked.shape}")
+    return checked

@@ -1,0 +1,64 @@
+"""What a Mix asks of each of its sources."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from replaybank._casting import Ids
+from replaybank._native import Random
+from replaybank._nested import Fields
+from replaybank._sampling.selectors import Prioritized
+
+
+class Census(NamedTuple):
+    """A source's eligible steps. A mass is priority ** alpha, and 1 without priorities."""
+
+    steps: int
+    total_mass: float
+    least_mass: float  # infinite unless weights are normalised over the buffer
+
+
+class Template(NamedTuple):
+    """A source's fields with no rows, for the batches to which it gives none."""
+
+    fields: Fields
+    unknown: frozenset[str] | None  # fields whose form cannot be told yet; None for any others
+
+
+class Source(ABC):
+    _prioritized: Prioritized | None
+
+    @abstractmethod
+    def can_sample(self) -> bool: ...
+
+    @abstractmethod
+    def _why_empty(self) -> str: ...
+
+    @abstractmethod
+    def _census(self) -> Census: ...
+
+    @abstractmethod
+    def _draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
+        """The rows, and the mass whose importance weight is 1 in them."""
+
+    @abstractmethod
+    def _rows_for(self, ids: Ids) -> Fields: ...
+
+    @abstractmethod
+    def _template(self) -> Template: ...
+
+    @abstractmethod
+    def _update(self, ids: Ids, errors: np.ndarray, apply: bool) -> int:
+        """Set priorities, or without `apply` only raise what doing so would."""
+
+    @abstractmethod
+    def _raise_highest(self, mass: float) -> float:
+        """Let steps added from now on start at no less than `mass`; return where they start."""
+
+    @abstractmethod
+    def _seed_if_unseeded(self, seed: np.random.SeedSequence) -> None: ...
+
+
+def random_from(seed: np.random.SeedSequence) -> Random:
+    return Random(seed.generate_state(4, np.uint64).tolist())

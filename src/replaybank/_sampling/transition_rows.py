@@ -1,0 +1,105 @@
+"""The rows of a Transition view."""
+
+import numpy as np
+
+from replaybank._casting import Ids
+from replaybank._native import fold
+from replaybank._nested import Fields, Nested
+from replaybank._sampling.revision import Revision, Windows
+from replaybank._sampling.rewards import stored_overwrite
+from replaybank._sampling.rows import Rows, RowSettings
+from replaybank._sampling.views import Transition
+from replaybank._store.reading import Reader
+
+_OF_LAST_STEP = ("next_obs", "next_action", "next_known", "terminated", "truncated")
+
+
+def transition_rows(view: Transition, settings: RowSettings) -> Rows:
+    return (_RevisedRows if settings.has_callbacks else _StoredRows)(view, settings)
+
+
+class _Folding:
+    def __init__(self, view: Transition, settings: RowSettings) -> None:
+        self._view, self._ring = view, settings.store.ring
+        self._gamma = 1.0 if view.gamma is None else view.gamma
+        names = settings.names if view.require_next else (*settings.names, "next_known")
+        self._row = Reader(settings.store, names, view.next_action)
+        next_obs_names = [name for name in names if name.partition(".")[0] == "next_obs"]
+        self._one_step = Reader(settings.store, (*next_obs_names, "terminated", "reward"))
+
+    def _with_sums(self, fields: Fields, reward: np.ndarray, discount: np.ndarray) -> Fields:
+        if "reward" in fields:
+            fields["reward"] = reward
+        if self._view.gamma is not None:
+            fields["discount"] = discount
+        return fields
+
+
+class _StoredRows(_Folding):
+    """With no callbacks, only each window's first and last step are gathered."""
+
+    def __init__(self, view: Transition, settings: RowSettings) -> None:
+        super().__init__(view, settings)
+        self._read = self._row.read
+        self._overwrite = stored_overwrite(settings.store, settings.reward)
+        self._folds = view.gamma is not None or view.one_step
+
+    def fetch(self, ids: Ids) -> Fields:
+        if not self._folds:
+            fields = self._read(ids, ids)
+            if self._overwrite and "reward" in fields:
+                self._overwrite(fields["reward"], ids)
+            return fields
+        n_step = self._view.n_step
+        step_ids, rewards, stops = self._ring.follow(ids, n_step, True)
+        if self._overwrite:
+            self._overwrite(rewards, step_ids)
+        lasts, reward, discount = fold(step_ids, rewards, stops, self._gamma, n_step)
+        fields = self._with_sums(self._read(ids, lasts), reward, discount)
+        if self._view.one_step:
+            _, reward, discount = fold(step_ids, rewards, stops, self._gamma, 1)
+            fields["one_step"] = self._with_sums(self._one_step.read(ids, ids), reward, discount)
+        return fields
+
+    def finish(self, fetched: Fields) -> Fields:
+        return fetched
+
+
+class _RevisedRows(_Folding):
+    """Callbacks need every step of a window, so all are gathered and then folded."""
+
+    def __init__(self, view: Transition, settings: RowSettings) -> None:
+        super().__init__(view, settings)
+        self._revision = Revision(settings, view.next_action)
+
+    def fetch(self, ids: Ids) -> Windows:
+        return self._revision.fetch(self._ring.follow(ids, self._view.n_step, True)[0])
+
+    def finish(self, windows: Windows) -> Fields:
+        self._revision.revise(windows)
+        fields = self._folded(windows, self._row.nesting, self._view.n_step)
+        if self._view.one_step:
+            fields["one_step"] = self._folded(windows, self._one_step.nesting, 1)
+        return fields
+
+    def _folded(self, windows: Windows, nesting: Fields, most: int) -> Fields:
+        steps, places = windows.steps, windows.places
+        stops = steps["terminated"] | ~steps["next_known"]
+        lasts, reward, discount = fold(
+            places, steps["reward"][places], stops[places], self._gamma, most
+        )
+        firsts = places[:, 0]
+        fields = {
+            name: take_rows(wanted, steps[name], lasts if name in _OF_LAST_STEP else firsts)
+            for name, wanted in nesting.items()
+        }
+        return self._with_sums(fields, reward, discount)
+
+
+def take_rows(nesting: Nested, values: Nested, places: Ids) -> Nested:
+    """These rows of the leaves that `nesting` has."""
+    if isinstance(nesting, dict):
+        return {key: take_rows(child, values[key], places) for key, child in nesting.items()}
+    if isinstance(nesting, tuple):
+        return tuple(take_rows(child, values[i], places) for i, child in enumerate(nesting))
+    return values.take(places, axis=0)

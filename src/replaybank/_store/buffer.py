@@ -1,0 +1,187 @@
+"""The public face of the store."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from replaybank._arguments import whole_number
+from replaybank._batch import Batch, adopt
+from replaybank._casting import Ids, as_ids
+from replaybank._errors import InputError
+from replaybank._store import writing
+from replaybank._store.episodes import EpisodeIndex, Episodes
+from replaybank._store.reading import Reader, all_names, field_names
+from replaybank._store.schema import Schema
+from replaybank._store.spaces import schema_of
+from replaybank._store.store import Store
+from replaybank._store.streams import Stream, as_stream
+from replaybank._store.writing import Steps
+
+_MOST_READERS = 32
+
+
+class Buffer:
+    """Holds the newest `capacity` steps, each knowing its episode. It is thread-safe.
+
+    Observations, actions and extra fields are arrays, scalars, or nested dicts and tuples of
+    them. Their shapes and dtypes come from `like` (a Gymnasium environment, a pair of spaces or
+    a Buffer), and otherwise from the first step, which also fixes the extra fields.
+
+    >>> buffer = Buffer(1000)
+    >>> buffer.add([0.0], 1, 0.5, [1.0], False, False)
+    0
+    >>> buffer.read().next_obs
+    array([[1.]])
+    """
+
+    def __init__(self, capacity: int, *, like: Any = None) -> None:
+        self._store = Store(whole_number("capacity", capacity), schema_like(like))
+        self._ring = self._store.ring
+        self._episode_index = EpisodeIndex(self._store)
+        self._readers: dict[tuple[int, tuple[str, ...] | None], Reader] = {}
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        stream: Stream = 0,
+        **extras: Any,
+    ) -> int:
+        """Add one step to `stream`, and return its id.
+
+        Either flag ends the episode, and `terminated` wins if both are set. If `obs` is not the
+        stream's previous `next_obs`, the previous step becomes truncated and a new episode starts.
+        On an episode's last step, `next_obs=None` says that the final observation is unknown.
+        """
+        step_id = self._ring.add(
+            obs, action, reward, next_obs, terminated, truncated, extras, stream
+        )
+        if step_id is not None:
+            return step_id
+        steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
+        return writing.add(self._store, steps, stream)
+
+    def add_vector(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        streams: Iterable[Stream] | None = None,
+        where: Any = None,
+        **extras: Any,
+    ) -> Ids:
+        """Add one step for each stream along axis 0, and return the ids of those added.
+
+        `streams` names the rows, 0, 1, 2... by default. Rows outside the mask `where` are ignored.
+        """
+        ids = self._ring.add_vector(
+            obs, action, reward, next_obs, terminated, truncated, extras, None, streams, where
+        )
+        if ids is not None:
+            return ids
+        steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
+        return writing.add_vector(self._store, steps, streams, where)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        stream: Stream = 0,
+        **extras: Any,
+    ) -> Ids:
+        """Add consecutive steps of one stream, which may span episodes, and return their ids.
+
+        With `next_obs=None` each step leads to the following row, every episode's final
+        observation is unknown, and the last row must end an episode.
+        """
+        steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
+        ids = self._ring.extend(*steps, None, stream)
+        return writing.extend(self._store, steps, stream) if ids is None else ids
+
+    def cut(self, stream: Stream | None = None) -> None:
+        """End the open episode of `stream`, or of every stream, as truncated."""
+        if stream is None:
+            self._ring.cut(None)
+            return
+        with self._ring:
+            code = self._store.streams.code(as_stream(stream))
+            if code is not None:
+                self._ring.cut(code)
+
+    def clear(self) -> None:
+        """Drop all steps. The fields stay fixed, and ids are not reused."""
+        self._ring.clear()
+
+    def __len__(self) -> int:
+        return self._ring.size
+
+    @property
+    def capacity(self) -> int:
+        """The most steps that it holds."""
+        return self._store.capacity
+
+    @property
+    def ids(self) -> Ids:
+        """The ids of the steps held, oldest first."""
+        return self._store.ids()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory in use. It grows as the buffer fills."""
+        return self._ring.nbytes
+
+    @property
+    def episodes(self) -> Sequence[Batch]:
+        """The finished episodes that are held whole, by first step; each a Batch along time."""
+        return Episodes(self._store, self._episode_index, self.read)
+
+    def read(self, ids: Any = None, fields: Iterable[str] | None = None) -> Batch:
+        """These steps as stored, or all of them.
+
+        `fields` picks fields, dotted when nested, and can also ask for `episode`, `t` and `stream`.
+        """
+        names = field_names(fields)
+        wanted = None if ids is None else as_ids(ids).copy()
+        with self._ring:
+            if wanted is None:
+                wanted = self._store.ids()
+            else:
+                self._ring.require_held(wanted)
+            values = self._reader(names).read(wanted, wanted)
+        values["id"] = wanted
+        return adopt(values)
+
+    def __repr__(self) -> str:
+        return f"<Buffer of {len(self):,} steps, capacity {self.capacity:,}>"
+
+    def _reader(self, names: tuple[str, ...] | None) -> Reader:
+        key = (self._store.version, names)
+        if key not in self._readers:
+            if len(self._readers) >= _MOST_READERS:
+                self._readers.clear()
+            chosen = (*all_names(self._store), "next_known") if names is None else names
+            self._readers[key] = Reader(self._store, chosen)
+        return self._readers[key]
+
+
+def schema_like(like: Any) -> Schema | None:
+    if like is None:
+        return None
+    if not isinstance(like, Buffer):
+        return schema_of(like)
+    if like._store.schema is None:
+        raise InputError("like is a buffer with no shapes yet; add a step to it first")
+    return like._store.schema

@@ -1,0 +1,115 @@
+"""Reads a fixed choice of fields for any ids."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from replaybank._casting import BOOL, FLOAT32, INT64, Ids
+from replaybank._errors import InputError, InputTypeError
+from replaybank._native import Gather, Source
+from replaybank._nested import Fields, find_path, get_at, map_leaves, with_value_at
+from replaybank._store.schema import STEP_FIELDS, Spec
+from replaybank._store.store import Store
+
+
+class _Output:
+    """A leaf of the result, and where the ring finds it."""
+
+    def __init__(self, source: Source, spec: Spec, field: int = 0) -> None:
+        self.description = (source, field, spec.no_rows())
+
+
+_SCALARS = {
+    "reward": _Output(Source.REWARD, Spec((), FLOAT32)),
+    "terminated": _Output(Source.TERMINATED, Spec((), BOOL)),
+    "truncated": _Output(Source.TRUNCATED, Spec((), BOOL)),
+    "next_known": _Output(Source.NEXT_KNOWN, Spec((), BOOL)),
+    "episode": _Output(Source.EPISODE, Spec((), INT64)),
+    "t": _Output(Source.TIME, Spec((), INT64)),
+    "stream": _Output(Source.STREAM, Spec((), INT64)),
+}
+
+
+class Reader:
+    """Valid while `store.version` stays the same.
+
+    `read(firsts, lasts)` takes the ids of each row's first and last step, in any shape, with -1
+    for rows of zeros. `next_obs`, `next_action`, `next_known` and the flags are the last step's;
+    everything else is the first's.
+    """
+
+    def __init__(self, store: Store, names: Iterable[str], next_action: bool = False) -> None:
+        self._store = store
+        chosen = _choose(_outputs(store), names)
+        if next_action:
+            chosen["next_action"] = _leaf_outputs(store, "action", Source.NEXT_VALUE)
+        descriptions: list[tuple[Source, int, np.ndarray]] = []
+
+        def number(output: _Output) -> int:
+            descriptions.append(output.description)
+            return len(descriptions) - 1
+
+        self.nesting: Fields = map_leaves(number, chosen)
+        self._gather = Gather(store.ring, descriptions, self.nesting)
+        self.read: Callable[[Ids, Ids], Fields] = self._gather.run
+        if "stream" in chosen:
+            self.read = _Completed(store, self._gather)
+
+
+class _Completed:
+    """Adds what the ring does not hold itself."""
+
+    def __init__(self, store: Store, gather: Gather) -> None:
+        self._store, self._gather = store, gather
+
+    def __call__(self, firsts: Ids, lasts: Ids) -> Fields:
+        with self._store.ring:
+            fields: Fields = self._gather.run(firsts, lasts)
+            fields["stream"] = self._store.streams.names(fields["stream"])
+        return fields
+
+
+def field_names(fields: Any) -> tuple[str, ...] | None:
+    """A caller's `fields=` argument. Every batch has `id`, so asking for it changes nothing."""
+    if fields is None:
+        return None
+    names = (
+        [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else list(fields)
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise InputTypeError(f"fields must be a list of field names, not {fields!r}")
+    return tuple(name for name in names if name != "id")
+
+
+def all_names(store: Store) -> tuple[str, ...]:
+    """The fields that are read unless others are asked for."""
+    if store.schema is None:
+        return ("reward", "terminated", "truncated")
+    return (*STEP_FIELDS, *store.schema.extras)
+
+
+def _leaf_outputs(store: Store, name: str, source: Source) -> Any:
+    assert store.schema is not None
+    return map_leaves(
+        lambda spec, number: _Output(source, spec, number),
+        store.schema.stored[name],
+        store.field_numbers[name],
+    )
+
+
+def _outputs(store: Store) -> Fields:
+    if store.schema is None:
+        return dict(_SCALARS)
+    stored = {name: _leaf_outputs(store, name, Source.VALUE) for name in store.schema.stored}
+    return {**stored, "next_obs": _leaf_outputs(store, "obs", Source.NEXT_OBS), **_SCALARS}
+
+
+def _choose(available: Fields, names: Iterable[str]) -> Fields:
+    chosen: Fields = {}
+    for name in names:
+        path = find_path(available, name)
+        if path is None:
+            raise InputError(f"the buffer has no field {name!r}; it has {', '.join(available)}")
+        chosen = with_value_at(chosen, path, get_at(available, path))
+    return chosen

@@ -1,0 +1,62 @@
+"""Reads `like=`: Gymnasium environments and spaces, told by their attributes and not imported."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaybank._casting import NUMERIC_KINDS
+from replaybank._errors import InputTypeError
+from replaybank._nested import Nested, dotted, map_named
+from replaybank._store.schema import Schema, Spec
+
+
+def spaces_of(like: Any) -> tuple[Nested, Nested]:
+    """One environment's observation and action spaces, as nested dicts and tuples of leaves."""
+    if isinstance(like, tuple | list) and len(like) == 2:
+        pair = tuple(like)
+    elif hasattr(like, "single_observation_space"):
+        pair = (like.single_observation_space, like.single_action_space)
+    elif hasattr(like, "observation_space") and not callable(like.observation_space):
+        pair = (like.observation_space, like.action_space)
+    else:
+        raise InputTypeError(
+            "like must be a Gymnasium environment, an (observation_space, action_space) pair "
+            f"or a Buffer, not {type(like).__name__}"
+        )
+    return _unfold("obs", pair[0]), _unfold("action", pair[1])
+
+
+def schema_of(like: Any) -> Schema:
+    def spec(_: str, space: Any) -> Spec:
+        return Spec(tuple(map(int, space.shape)), np.dtype(space.dtype).newbyteorder("="))
+
+    obs_space, action_space = spaces_of(like)
+    return Schema(map_named(spec, obs_space), map_named(spec, action_space))
+
+
+def time_limit_of(like: Any) -> int | None:
+    """The step limit of an environment, or of a vector environment's members."""
+    members = getattr(getattr(like, "unwrapped", None), "envs", None)
+    env = members[0] if members else like
+    limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+    # A TimeLimit put on by hand leaves no trace in an unregistered environment's spec.
+    while limit is None and env is not None:
+        limit = getattr(env, "__dict__", {}).get("_max_episode_steps")
+        env = getattr(env, "__dict__", {}).get("env")
+    return None if limit is None else int(limit)
+
+
+def _unfold(name: str, space: Any) -> Nested:
+    members = getattr(space, "spaces", None)
+    if isinstance(members, Mapping):
+        return {key: _unfold(dotted(name, key), member) for key, member in members.items()}
+    if members is not None and hasattr(space, "__getitem__") and type(space).__name__ != "OneOf":
+        return tuple(_unfold(dotted(name, i), member) for i, member in enumerate(members))
+    dtype = getattr(space, "dtype", None)
+    if getattr(space, "shape", None) is None or dtype is None or dtype.kind not in NUMERIC_KINDS:
+        raise InputTypeError(
+            f"the space of {name} is a {type(space).__name__}, which has no fixed numeric shape; "
+            "wrap the environment so that it gives arrays"
+        )
+    return space

@@ -1,0 +1,63 @@
+"""Stream names, and the integer codes under which the ring knows them."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from replaybank._casting import Ids
+from replaybank._errors import InputError, InputTypeError
+
+Stream: TypeAlias = int | str
+
+# An int is its own code. Strings get the codes below this, which ints may not use.
+LOWEST_INT = -(2**62)
+_FEWEST_TO_PRUNE = 1024
+
+
+def as_stream(name: Any) -> Stream:
+    if isinstance(name, str):
+        return "".join(name)  # a plain str, even from NumPy or an enum
+    if not isinstance(name, numbers.Integral):
+        raise InputTypeError(f"a stream is named by an int or a string, not {name!r}")
+    if not LOWEST_INT <= int(name) < 2**63:
+        raise InputError(f"stream {name} is out of range; name it with a string")
+    return int(name)
+
+
+class StreamNames:
+    """Used under the ring's lock."""
+
+    def __init__(self) -> None:
+        self.codes: dict[str, int] = {}  # the ring reads this very dict
+        self._names: dict[int, str] = {}
+        self._next_code = LOWEST_INT - 1
+        self._prune_at = _FEWEST_TO_PRUNE
+
+    def code(self, stream: Stream) -> int | None:
+        return self.codes.get(stream) if isinstance(stream, str) else stream
+
+    def register(self, streams: Iterable[Stream]) -> None:
+        for stream in streams:
+            if isinstance(stream, str) and stream not in self.codes:
+                self._names[self._next_code] = stream
+                self.codes[stream] = self._next_code
+                self._next_code -= 1
+
+    @property
+    def crowded(self) -> bool:
+        return len(self.codes) >= self._prune_at
+
+    def keep_only(self, codes_in_use: Ids) -> None:
+        for code in self._names.keys() - set(codes_in_use.tolist()):
+            del self.codes[self._names.pop(code)]
+        # Finding the codes in use reads every episode, so the next time must be as far off.
+        self._prune_at = len(self.codes) + max(_FEWEST_TO_PRUNE, len(codes_in_use))
+
+    def names(self, codes: Ids) -> np.ndarray:
+        """The codes themselves if only ints were ever used, and otherwise an array of objects."""
+        if self._next_code == LOWEST_INT - 1:
+            return codes
+        names = [self._names.get(code, code) for code in codes.ravel().tolist()]
+        return np.array(names, dtype=object).reshape(codes.shape)
