@@ -32,10 +32,9 @@ nb::object merge_arrays(const std::vector<nb::object>& parts, const Places& plac
   for (npy_intp length : trailing) bytes *= static_cast<size_t>(length);
   std::byte* to = bytes_of(merged);
   for (size_t source = 0; source < parts.size(); ++source) {
-    const std::byte* from = bytes_of(parts[source]);
-    with_copier(bytes, [&](auto copy) {
-      for (size_t place : places[source])
-        copy(to + place * bytes, std::exchange(from, from + bytes));
+    const std::span<const size_t> own = places[source];
+    with_copier(bytes, [=, start = bytes_of(parts[source])](auto copy) {
+      for (size_t i = 0; i < own.size(); ++i) copy(to + own[i] * bytes, start + i * bytes);
     });
   }
   return merged;

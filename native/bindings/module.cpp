@@ -30,4 +30,5 @@ NB_MODULE(_native, module) {
   replaybank::bind_store(module);
   replaybank::bind_sampling(module);
   replaybank::bind_interleave(module);
+  replaybank::bind_mixed_ids(module);
 }

@@ -77,5 +77,6 @@ class Ring {
 void bind_store(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_interleave(nb::module_& module);
+void bind_mixed_ids(nb::module_& module);
 
 }  // namespace replaybank

@@ -9,7 +9,7 @@
 namespace replaybank {
 namespace {
 
-constexpr size_t kBlockRows = 64;
+constexpr size_t kBlockRows = 16;
 constexpr size_t kNoSlot = SIZE_MAX;
 
 // The part of a row that the outputs read.
@@ -122,13 +122,13 @@ class Gatherer {
   void copy_values(const Block& block, const size_t* slots, const Output& output) const {
     const Field field = store_.layout().fields[output.field];
     const std::byte* column = store_.value(field, 0);
-    std::byte* to = output.data + block.begin * field.bytes;
-    with_copier(field.bytes, [&](auto copy) {
-      for (size_t i = 0, count = block.count; i < count; ++i, to += field.bytes) {
-        if (slots[i] == kNoSlot) {
-          std::memset(to, 0, field.bytes);
+    std::byte* start = output.data + block.begin * field.bytes;
+    with_copier(field.bytes, [=, count = block.count](auto copy) {
+      for (size_t i = 0; i < count; ++i) {
+        if (slots[i] == kNoSlot) [[unlikely]] {
+          std::memset(start + i * field.bytes, 0, field.bytes);
         } else {
-          copy(to, column + slots[i] * field.stride);
+          copy(start + i * field.bytes, column + slots[i] * field.stride);
         }
       }
     });

@@ -33,10 +33,10 @@ constexpr bool is_blind(End end) {
 
 // The part of a row that every step has.
 struct Head {
-  int32_t link;      // above 0: successor's id minus this id. Otherwise an End.
+  int32_t link;  // above 0: successor's id minus this id. Otherwise an End.
+  float reward;
   uint32_t episode;  // index of the episode's record
   uint32_t time;     // low bits of the step's time; the record supplies the rest
-  float reward;
 
   bool has_successor() const { return link > 0; }
   End end() const { return static_cast<End>(link > 0 ? 0 : link); }

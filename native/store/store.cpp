@@ -16,7 +16,7 @@ namespace {
   message += store.size() == 0 ? "the buffer is empty"
                                : "it holds ids " + std::to_string(store.first_id()) + " to " +
                                      std::to_string(store.next_id() - 1);
-  if (id >> 52 > 0) message += " (ids from a Mix go to the mix, or through mix.split)";
+  if (id >> kIdBits > 0) message += " (ids from a Mix go to the mix, or through mix.split)";
   throw UnknownIdError(message);
 }
 
@@ -65,8 +65,8 @@ int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
 
   const size_t slot = slot_of(id);
   episode.end = steps.end(i);
-  head_at(slot) = {static_cast<int32_t>(episode.end), record,
-                   static_cast<uint32_t>(episode.length - 1), steps.reward[i]};
+  head_at(slot) = {static_cast<int32_t>(episode.end), steps.reward[i], record,
+                   static_cast<uint32_t>(episode.length - 1)};
   write_values(slot, record, steps, i);
   whole_episodes_ += !episode.open() && episode.whole();
   next_id_ = id + 1;
@@ -180,6 +180,10 @@ size_t Store::bytes() const {
 }
 
 void Store::require_held(std::span<const int64_t> ids, bool allow_padding) const {
+  uint64_t signs = 0;  // a sign bit stays set if any id is out of range; this loop vectorises
+  const auto first = static_cast<uint64_t>(first_id_), last = static_cast<uint64_t>(next_id_ - 1);
+  for (uint64_t id : ids) signs |= (id - first) | (last - id) | id;
+  if (signs >> 63 == 0) return;
   for (int64_t id : ids) {
     if (!holds(id) && !(allow_padding && id == kPadding)) throw_unknown(*this, id);
   }

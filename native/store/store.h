@@ -17,6 +17,7 @@
 
 namespace replaybank {
 
+constexpr int kIdBits = 52;       // the bits above these are left to a Mix
 constexpr int64_t kPadding = -1;  // the id of a step that is not there
 
 // Steps to be written, as one contiguous array for each field.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "bytes.h"
+
 namespace replaybank {
 
 // All rows advance together, so that their cache misses overlap.
@@ -9,7 +11,7 @@ void follow(const Store& store, const int64_t* starts, bool for_targets, const W
   const auto [rows, width, ids, rewards, stops] = windows;
   auto place = [&](size_t at, int64_t id) {
     ids[at] = id;
-    if (id != kPadding) __builtin_prefetch(&store.head(id));
+    if (id != kPadding) prefetch(&store.head(id), offsetof(Head, episode));
   };
   if (width == 0) return;
   for (size_t row = 0; row < rows; ++row) place(row * width, starts[row]);

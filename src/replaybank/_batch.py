@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from replaybank._errors import InputError
-from replaybank._nested import Fields, map_leaves, named_leaves
+from replaybank._nested import Fields, map_leaves, map_named, named_leaves
 from replaybank._optional import require
 
-# JAX would cut these to 32 bits, and they only ever come back to replaybank.
-_ID_FIELDS = ("id", "step_id")
+# These only ever come back to replaybank. JAX would cut ids to 32 bits, and names can be strings.
+_STAY_NUMPY = frozenset(("id", "step_id", "stream"))
 _HINTS = {
     "discount": "give the view a gamma, as in Transition(gamma=0.99)",
     "weight": "only Prioritized and Mix add importance weights",
@@ -44,7 +44,7 @@ class Batch(Mapping[str, Any]):
         """A field by name, or a Batch of the rows picked by a slice, indices or a mask."""
         if isinstance(key, str):
             return self.__dict__[key]
-        return self._converted(lambda leaf: _contiguous(leaf[key]))
+        return adopt(map_named(lambda _, leaf: _contiguous(leaf[key]), self))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.__dict__)
@@ -83,38 +83,37 @@ class Batch(Mapping[str, Any]):
     def to_torch(self, device: Any = None) -> "Batch":
         """The same fields as PyTorch tensors, sharing memory on the CPU. Ids stay NumPy."""
         from_numpy = require("torch", extra="torch", purpose="to_torch").from_numpy
-
-        def convert(leaf: Any) -> Any:
-            tensor = from_numpy(leaf) if _is_numeric(leaf) else leaf
-            return tensor if device is None or not hasattr(tensor, "to") else tensor.to(device)
-
-        return self._converted(convert, keep=_ID_FIELDS)
+        if device is None:
+            return self._converted(from_numpy)
+        return self._converted(lambda array: from_numpy(array).to(device))
 
     def to_jax(self) -> "Batch":
         """The same fields as JAX arrays, in JAX's default precision. Ids stay NumPy."""
         jax = require("jax", extra="jax", purpose="to_jax")
 
-        def convert(leaf: Any) -> Any:
-            if not _is_numeric(leaf):
-                return leaf
-            if leaf.dtype.kind in "iu" and leaf.itemsize == 8 and not jax.config.jax_enable_x64:
-                leaf = _in_32_bits(leaf)
-            return jax.device_put(leaf)
+        def convert(array: np.ndarray) -> Any:
+            if array.dtype.kind in "iu" and array.itemsize == 8 and not jax.config.jax_enable_x64:
+                array = _in_32_bits(array)
+            return jax.device_put(array)
 
-        return self._converted(convert, keep=_ID_FIELDS)
+        return self._converted(convert)
 
-    def _converted(self, convert: Callable[[Any], Any], keep: tuple[str, ...] = ()) -> "Batch":
-        fields = {}
-        for name, value in self.__dict__.items():
-            if name in keep:
-                fields[name] = value
-            elif type(value) is np.ndarray:
+    def _converted(self, convert: Callable[[np.ndarray], Any]) -> "Batch":
+        fields = self.__dict__.copy()
+        for name, value in fields.items():
+            if name in _STAY_NUMPY:
+                continue
+            if type(value) is np.ndarray:
                 fields[name] = convert(value)
             elif type(value) is Batch:
                 fields[name] = value._converted(convert)
             else:
-                fields[name] = map_leaves(convert, value)
-        return adopt(fields)
+                fields[name] = map_leaves(
+                    lambda leaf: convert(leaf) if isinstance(leaf, np.ndarray) else leaf, value
+                )
+        batch = Batch.__new__(Batch)
+        batch.__dict__ = fields
+        return batch
 
 
 def adopt(fields: Fields) -> Batch:
@@ -124,10 +123,6 @@ def adopt(fields: Fields) -> Batch:
         fields["one_step"] = Batch(fields["one_step"])
     batch.__dict__ = fields
     return batch
-
-
-def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
 
 
 def _contiguous(leaf: Any) -> Any:

@@ -77,8 +77,8 @@ def as_flags(name: str, value: Any) -> np.ndarray:
 
 def as_ids(value: Any, name: str = "ids") -> Ids:
     """Step ids, keeping their shape; a lone id becomes an array of one."""
-    if type(value) is np.ndarray and value.dtype == INT64 and value.ndim:
-        return cast(name, value, INT64)
+    if type(value) is np.ndarray and value.dtype is INT64 and value.ndim and value.flags.carray:
+        return value
     array = np.atleast_1d(as_numbers(name, value))
     if array.size and array.dtype.kind not in "iu":
         raise InputTypeError(f"{name} must be integers, as in batch.id, not {array.dtype}")

@@ -18,7 +18,9 @@ def stand_in(template: Template, real: Fields) -> Fields:
     """A source's part of no rows. What it cannot tell of its own fields follows another's."""
     unknown = real.keys() - template.fields.keys() if template.unknown is None else template.unknown
     borrowed = {
-        name: map_leaves(lambda leaf: leaf[:0], real[name]) for name in unknown & real.keys()
+        name: map_leaves(lambda leaf: leaf[:0], value)
+        for name, value in real.items()
+        if name in unknown or name == "weight"
     }
     return {**template.fields, **borrowed}
 

@@ -11,15 +11,14 @@ import numpy as np
 from replaybank._arguments import LARGEST_COUNT, real_number, seed_sequence, whole_number
 from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_ids
-from replaybank._errors import InputError, InputTypeError, NothingToSampleError
-from replaybank._native import choose, spread
+from replaybank._errors import InputError, InputTypeError, NothingToSampleError, UnknownIdError
+from replaybank._native import MOST_SOURCES, choose, split_ids, spread, tag_ids
 from replaybank._nested import Fields
-from replaybank._sampling import mixed_ids
 from replaybank._sampling.merging import Merger, stand_in
 from replaybank._sampling.priorities import ids_and_errors
 from replaybank._sampling.sampler import row_ids
 from replaybank._sampling.shares import Shares
-from replaybank._sampling.source import Census, Source, random_from
+from replaybank._sampling.source import Source, random_from
 
 SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
 
@@ -89,23 +88,18 @@ class Mix:
         if beta is not None:
             beta = real_number("beta", beta, 0)
         shares = self._shares
-        censuses = [source._census() for source in self._sources]
-        sources, counts = self._assign_rows(shares, censuses, batch_size)
+        sources, counts = self._assign_rows(shares, batch_size)
         parts: list[Fields | None] = [None] * len(counts)
-        leasts = [census.least_mass for census in censuses]
+        leasts = {}
         for index, count in enumerate(counts):
             if count:
                 parts[index], leasts[index] = self._sources[index]._draw(count, beta)
-        weights = [part.pop("weight", None) if part else None for part in parts]
+        if self._prioritized:
+            self._normalise_once(parts, self._weight_scales(shares, leasts, beta))
         fields = self._merged(parts, sources)
-        fields["weight"] = weight = np.empty(batch_size, np.float32)
         if not self._prioritized:
-            weight.fill(1)
-            return adopt(fields)
-        for index, scale in enumerate(self._weight_scales(shares, censuses, counts, leasts, beta)):
-            if counts[index]:
-                own = weights[index]
-                weight[sources == index] = scale if own is None else own * scale
+            fields["weight"] = np.empty(batch_size, np.float32)
+            fields["weight"].fill(1)
         return adopt(fields)
 
     def can_sample(self) -> bool:
@@ -116,22 +110,20 @@ class Mix:
 
     def read(self, ids: Any) -> Batch:
         """The rows for ids from this mix's batches, without importance weights."""
-        sources, own_ids = mixed_ids.untag(row_ids(ids), len(self._sources))
-        wanted = [own_ids[sources == index] for index in range(len(self._sources))]
+        sources, groups = split_ids(row_ids(ids), len(self._sources))
+        if (sources < 0).any():
+            raise UnknownIdError("id -1 is padding, which has no row")
         parts = [
-            source._rows_for(part) if len(part) else None
-            for source, part in zip(self._sources, wanted, strict=True)
+            source._rows_for(own_ids) if len(own_ids) else None
+            for source, (_, own_ids) in zip(self._sources, groups, strict=True)
         ]
         return adopt(self._merged(parts, sources))
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As Sampler.update_priorities, for ids from this mix's batches."""
         tagged, values = ids_and_errors(ids, errors)
-        sources, own_ids = mixed_ids.untag(tagged, len(self._sources))
-        updates = []
-        for index, source in enumerate(self._sources):
-            rows = sources == index
-            updates.append((source, own_ids[rows], values[rows]))
+        groups = zip(self._sources, split_ids(tagged, len(self._sources))[1], strict=True)
+        updates = [(source, own_ids, values.take(rows)) for source, (rows, own_ids) in groups]
         try:
             for source, part_ids, part_errors in updates:
                 source._update(part_ids, part_errors, False)
@@ -145,25 +137,23 @@ class Mix:
 
     def split(self, ids: Any) -> dict[str, Ids]:
         """Each source's own ids among these, in order, by the source's name."""
-        sources, own_ids = mixed_ids.untag(as_ids(ids), len(self._sources))
-        return {name: own_ids[sources == index] for index, name in enumerate(self._names)}
+        groups = split_ids(as_ids(ids), len(self._sources))[1]
+        return {name: own_ids for name, (_, own_ids) in zip(self._names, groups, strict=True)}
 
     def __repr__(self) -> str:
         shares = self.shares
-        return f"Mix({list(self._names)}, shares={dict(shares) if self._shares else shares!r})"  # type: ignore[arg-type]
+        return f"Mix({self._names}, {dict(shares) if isinstance(shares, Mapping) else shares!r})"
 
-    def _assign_rows(
-        self, shares: Shares | None, censuses: list[Census], batch_size: int
-    ) -> tuple[Ids, list[int]]:
+    def _assign_rows(self, shares: Shares | None, batch_size: int) -> tuple[Ids, list[int]]:
         """Each row's source, and each source's number of rows."""
+        masses = [source._total_mass() for source in self._sources]
         if shares is None:
             self._share_highest()
-            masses = [census.total_mass for census in censuses]
-            if sum(masses) > 0:
+            if any(masses):
                 return choose(self._random, masses, batch_size)
         else:
             with self._lock:
-                counts = shares.counts(batch_size, [census.total_mass > 0 for census in censuses])
+                counts = shares.counts(batch_size, list(map(bool, masses)))
             if counts is not None:
                 return spread(counts), counts
         reasons = (
@@ -179,35 +169,38 @@ class Mix:
             if part is None:
                 part = stand_in(self._sources[index]._template(), real)
             else:
-                mixed_ids.tag(part, index)
+                tag_ids(part["id"], index)
             whole.append(part)
         fields = self._merger.merge(whole, sources)
         fields["source"] = sources
         return fields
 
     def _weight_scales(
-        self,
-        shares: Shares | None,
-        censuses: list[Census],
-        counts: list[int],
-        leasts: list[float],
-        beta: float | None,
+        self, shares: Shares | None, leasts: dict[int, float], beta: float | None
     ) -> list[float]:
         """Factors that turn weights normalised within each source into ones normalised once."""
         largest = []  # the logarithm of each source's largest (N * P) ** -beta
-        for index, (source, census) in enumerate(zip(self._sources, censuses, strict=True)):
-            select = source._prioritized
-            if leasts[index] == math.inf or (shares and shares.weights[index] == 0):
+        for index, source in enumerate(self._sources):
+            census = source._census()
+            least = leasts.get(index, census.least_mass)
+            if least == math.inf or (shares and shares.weights[index] == 0):
                 largest.append(-math.inf)
-            elif select is None:
+            elif (select := source._prioritized) is None:
                 largest.append(0.0)
             else:
                 # Over one distribution, N and the total mass are common to all and cancel.
-                mean = census.total_mass / census.steps if shares else 1.0
-                exponent = select.beta if beta is None else beta
-                largest.append(-exponent * math.log(leasts[index] / mean))
+                mean = census.total_mass / census.steps if shares and census.total_mass else 1.0
+                largest.append(-(select.beta if beta is None else beta) * math.log(least / mean))
         top = max(largest)
         return [math.exp(own - top) for own in largest]
+
+    @staticmethod
+    def _normalise_once(parts: list[Fields | None], scales: list[float]) -> None:
+        for part, scale in zip(parts, scales, strict=True):
+            if part and "weight" not in part:
+                part["weight"] = np.full(len(part["id"]), scale, np.float32)
+            elif part and scale != 1:
+                part["weight"] *= scale
 
     def _share_highest(self) -> None:
         highests = [source._raise_highest(0.0) for source in self._sources]
@@ -232,8 +225,8 @@ class Mix:
 def _check_samplers(samplers: Any) -> None:
     if not isinstance(samplers, Mapping) or not all(isinstance(name, str) for name in samplers):
         raise InputTypeError('samplers must be a dict by name, as in {"demo": Sampler(demos)}')
-    if not 1 <= len(samplers) <= mixed_ids.MOST_SOURCES:
-        raise InputError(f"a Mix takes 1 to {mixed_ids.MOST_SOURCES} samplers, not {len(samplers)}")
+    if not 1 <= len(samplers) <= MOST_SOURCES:
+        raise InputError(f"a Mix takes 1 to {MOST_SOURCES} samplers, not {len(samplers)}")
     for name, sampler in samplers.items():
         if not isinstance(sampler, Source):
             raise InputTypeError(f"source {name!r} must be a Sampler, not {type(sampler).__name__}")

@@ -71,6 +71,7 @@ class Sampler(Source):
         self._random, self._seeded = random_from(seed_sequence(seed)), seed is not None
         self._prioritized = select if isinstance(select, Prioritized) else None
         self._start_selection()
+        self._rows: Rows
         self._rows_version = self._template_version = -1
 
     @property
@@ -92,10 +93,6 @@ class Sampler(Source):
         if beta is not None:
             beta = real_number("beta", beta, 0)
         return adopt(self._draw(batch_size, beta)[0])
-
-    def can_sample(self) -> bool:
-        """Whether any step can be drawn."""
-        return self._census().total_mass > 0
 
     def read(self, ids: Any) -> Batch:
         """The rows that drawing these ids would give, without importance weights."""
@@ -134,7 +131,7 @@ class Sampler(Source):
             ids = self._selection.draw(self._random, count)
             if ids is None:
                 raise NothingToSampleError(f"nothing to sample: {self._why_empty()}")
-            rows = self._current_rows()
+            rows = self._rows if self._rows_version == self._store.version else self._current_rows()
             fetched = rows.fetch(ids)
             if select := self._prioritized:
                 weight, least = self._selection.weigh(ids, select.beta if beta is None else beta)
@@ -192,6 +189,9 @@ class Sampler(Source):
         if self._view._rule().selection(self._ring).draw(random_from(seed_sequence(0)), 1) is None:
             return f"{self._view} needs {self._view._needs()}, and the buffer has none"
         return f"{self._select} covers none of the steps that {self._view} can serve"
+
+    def _total_mass(self) -> float:
+        return self._census().total_mass if self._initial_errors else self._selection.total_mass()
 
     def _census(self) -> Census:
         selection = self._selection

@@ -29,8 +29,12 @@ class Template(NamedTuple):
 class Source(ABC):
     _prioritized: Prioritized | None
 
+    def can_sample(self) -> bool:
+        """Whether any step can be drawn."""
+        return self._total_mass() > 0
+
     @abstractmethod
-    def can_sample(self) -> bool: ...
+    def _total_mass(self) -> float: ...
 
     @abstractmethod
     def _why_empty(self) -> str: ...
