@@ -1,0 +1,27 @@
+"""Runs replaybank beside its peers on one thread. Exits with 1 if a floor is missed."""
+
+import argparse
+import os
+import sys
+import warnings
+
+
+def main() -> int:
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ[variable] = "1"
+    warnings.filterwarnings("ignore", module="torchrl")
+    from benchmarks import memory, speed  # only now, so that the libraries see the thread limits
+
+    workloads = {**speed.WORKLOADS, **memory.WORKLOADS}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(workloads)}")
+    names = parser.parse_args().names or list(workloads)
+    for name in set(names) - workloads.keys():
+        parser.error(f"no workload {name!r}")
+    missed = [name for name in names if not workloads[name]()]
+    print(f"\nMissed a floor: {', '.join(missed)}" if missed else "\nEvery floor was reached.")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

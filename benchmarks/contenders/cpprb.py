@@ -1,0 +1,50 @@
+"""cpprb. Its n-step returns are folded when written, for one stream, so they are not compared."""
+
+from typing import Any
+
+import numpy as np
+from cpprb import PrioritizedReplayBuffer, ReplayBuffer
+
+from benchmarks.steps import ACTIONS, BATCH, ERRORS, HELD, OBS, Steps
+from benchmarks.timing import Adds, Draws
+
+NAME = "cpprb"
+_FIELDS = {
+    "obs": {"shape": OBS},
+    "action": {"shape": ACTIONS},
+    "reward": {},
+    "next_obs": {"shape": OBS},
+    "terminated": {"dtype": np.bool_},
+}
+
+
+def _keywords(steps: Steps) -> dict[str, np.ndarray]:
+    return {name: getattr(steps, name) for name in _FIELDS}
+
+
+def filled(steps: Steps, kind: Any = ReplayBuffer, capacity: int = HELD) -> Any:
+    buffer = kind(capacity, _FIELDS)
+    buffer.add(**{name: rows[-capacity:] for name, rows in _keywords(steps.flat()).items()})
+    return buffer
+
+
+def _adds(buffer: Any, steps: Steps) -> Adds:
+    return Adds(buffer.add, map(_keywords, steps.feed()))
+
+
+def add(steps: Steps) -> Adds:
+    return _adds(filled(steps), steps)
+
+
+def uniform(steps: Steps) -> list[Draws]:
+    buffer = filled(steps)
+    return [Draws(lambda: buffer.sample(BATCH), _adds(buffer, steps))]
+
+
+def prioritized(steps: Steps) -> list[Draws]:
+    buffer = filled(steps, PrioritizedReplayBuffer)
+
+    def draw() -> None:
+        buffer.update_priorities(buffer.sample(BATCH)["indexes"], ERRORS)
+
+    return [Draws(draw, _adds(buffer, steps))]

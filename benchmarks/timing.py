@@ -1,0 +1,72 @@
+"""Times contenders in turn, round after round, so that a machine's moods hit them all alike."""
+
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+ROUNDS, ROUND_SECONDS = 21, 0.03
+Timer = Callable[[int], float]  # the seconds that so many calls take
+
+
+@dataclass
+class Draws:
+    """A contender in a drawing workload."""
+
+    draw: Callable[[], Any]
+    add: Callable[[], Any]  # one time step
+    tensors: bool = False
+
+    def timer(self, adding: bool) -> Timer:
+        """Adds are not timed, but whatever they leave for the draw to do is."""
+
+        def run(calls: int) -> float:
+            draw, clock, total = self.draw, time.perf_counter, 0.0
+            for _ in range(calls):
+                if adding:
+                    self.add()
+                start = clock()
+                draw()
+                total += clock() - start
+            return total
+
+        return run
+
+
+class Adds:
+    """A function with its arguments for each time step of an episode, already in its own form."""
+
+    def __init__(self, function: Callable[..., Any], feed: Iterable[Any]) -> None:
+        self._function, self._feed = function, itertools.cycle(list(feed))
+
+    def __call__(self) -> None:
+        self.timer(1)
+
+    def timer(self, calls: int) -> float:
+        function, feed = self._function, list(itertools.islice(self._feed, calls))
+        start = time.perf_counter()
+        if isinstance(feed[0], dict):
+            for keywords in feed:
+                function(**keywords)
+        else:
+            for arguments in feed:
+                function(*arguments)
+        return time.perf_counter() - start
+
+
+def median_microseconds(timers: dict[str, Timer]) -> dict[str, float]:
+    calls = {}
+    for name, timer in timers.items():
+        timer(3)  # compiles and catches up
+        start = time.perf_counter()
+        timer(5)
+        calls[name] = max(3, round(5 * ROUND_SECONDS / (time.perf_counter() - start)))
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    gc.collect()
+    for _ in range(ROUNDS):
+        for name, timer in timers.items():
+            samples[name].append(timer(calls[name]) / calls[name] * 1e6)
+    return {name: statistics.median(values) for name, values in samples.items()}
