@@ -55,3 +55,24 @@ def chi_square(drawn, probabilities):
 
 def assert_drawn_as(drawn, probabilities):
     assert chi_square(drawn, probabilities) > 1e-3
+
+
+def goal_obs(achieved, desired=-1):
+    return {"achieved_goal": np.float32([achieved]), "desired_goal": np.float32([desired])}
+
+
+def add_goal_episode(buffer, start, length, end="truncated", **options):
+    """It achieves start, start + 1... while it desires -1, and is rewarded -1 throughout."""
+    for t in range(length):
+        last = t == length - 1
+        next_obs = None if last and end == "unknown" else goal_obs(start + t + 1)
+        flags = (last and end == "terminated", last and end is not None)
+        buffer.add(goal_obs(start + t), start + t, -1, next_obs, *flags, **options)
+
+
+def reached(achieved, desired, info):
+    return (achieved == desired).all(axis=-1)
+
+
+def sparse_reward(achieved, desired, info):
+    return reached(achieved, desired, info) - 1.0

@@ -29,6 +29,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   replaybank::bind_store(module);
   replaybank::bind_sampling(module);
+  replaybank::bind_windows(module);
   replaybank::bind_interleave(module);
   replaybank::bind_mixed_ids(module);
 }

@@ -19,7 +19,7 @@ inline void acquire(Lock& lock) {
 
 class Locked {
  public:
-  explicit Locked(Store& store) : lock_(store.lock) { acquire(lock_); }
+  explicit Locked(const Store& store) : lock_(store.lock) { acquire(lock_); }
   Locked(const Locked&) = delete;
   ~Locked() { lock_.unlock(); }
 
@@ -75,6 +75,7 @@ class Ring {
 };
 
 void bind_store(nb::module_& module);
+void bind_windows(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_interleave(nb::module_& module);
 void bind_mixed_ids(nb::module_& module);

@@ -10,25 +10,20 @@ namespace {
 using namespace nb::literals;
 
 // Every call holds the store's lock, which thereby guards the selection too.
-class Held : Locked {
- public:
-  explicit Held(const Selection& selection) : Locked(const_cast<Store&>(selection.store())) {}
-};
-
 template <auto Method>
 auto held_call(Selection& selection) {
-  const Held held(selection);
+  const Locked locked(selection.store());
   return (selection.*Method)();
 }
 
 nb::object draw(Selection& self, Random& random, size_t count) {
   const auto ids = Array<int64_t>::of({count});
-  const Held held(self);
+  const Locked locked(self.store());
   return self.draw(random, ids.span()) ? ids.object() : nb::none();
 }
 
 nb::object list_ids(Selection& self) {
-  const Held held(self);
+  const Locked locked(self.store());
   const auto ids = Array<int64_t>::of({static_cast<size_t>(self.count())});
   self.list(ids.span());
   return ids.object();
@@ -37,7 +32,7 @@ nb::object list_ids(Selection& self) {
 nb::object serves(Selection& self, nb::handle step_ids) {
   const Array<int64_t> ids(step_ids);
   const Array<uint8_t> served(ids.shape());
-  const Held held(self);
+  const Locked locked(self.store());
   const Store& store = self.store();
   std::ranges::transform(ids.span(), served.data(), [&](int64_t id) {
     if (!store.holds(id)) return false;
@@ -50,7 +45,7 @@ nb::object serves(Selection& self, nb::handle step_ids) {
 nb::tuple weigh(Selection& self, nb::handle step_ids, double beta) {
   const Array<int64_t> ids(step_ids);
   const Array<float> weights(ids.shape());
-  const Held held(self);
+  const Locked locked(self.store());
   self.store().require_held(ids.span());
   return nb::make_tuple(weights.object(), self.weigh(ids.span(), beta, weights.data()));
 }
@@ -59,17 +54,33 @@ int64_t update(Selection& self, nb::handle step_ids, nb::handle step_errors, boo
   const Array<int64_t> ids(step_ids);
   const Array<double> errors(step_errors);
   require(ids.size() == errors.size(), "ids and errors differ in number");
-  const Held held(self);
+  const Locked locked(self.store());
   return self.update(ids.span(), errors.data(), apply);
 }
 
 int64_t step_at(Selection& self, double mass) {
-  const Held held(self);
+  const Locked locked(self.store());
   const SumTree& tree = self.priorities().tree;
   require(tree.total() > 0, "no step has mass");
   int64_t slot;
   tree.find({&mass, 1}, &slot);
   return self.store().id_at(static_cast<size_t>(slot));
+}
+
+// In place.
+void shuffle(Random& random, nb::handle step_ids) {
+  const std::span<int64_t> ids = Array<int64_t>(step_ids).span();
+  for (size_t left = ids.size(); left > 1; --left)
+    std::swap(ids[left - 1], ids[random.below(left)]);
+}
+
+// A mask of rows * share rows, all such masks alike. A fraction of a row is rounded at random.
+nb::object pick_rows(Random& random, size_t rows, double share) {
+  require(share >= 0 && share <= 1, "the share must be between 0 and 1");
+  const auto mask = Array<uint8_t>::of({rows});
+  auto wanted = static_cast<int64_t>(static_cast<double>(rows) * share + random.unit());
+  for (uint8_t& picked : mask.span()) wanted -= picked = random.below(rows--) < wanted;
+  return mask.object();
 }
 
 void make_selection(Selection* self, Ring& ring, std::array<int64_t, kEndCount> holdback,
@@ -89,18 +100,15 @@ void bind_sampling(nb::module_& module) {
              new (self) Random{state};
            })
       .def_ro("state", &Random::state)
-      .def("units", [](Random& self, size_t count) {
-        const auto values = Array<double>::of({count});
-        for (double& value : values.span()) value = self.unit();
-        return values.object();
-      });
+      .def("shuffle", shuffle)
+      .def("pick_rows", pick_rows);
 
   nb::class_<Selection>(module, "Selection")
       .def("__init__", make_selection, "ring"_a, "holdback"_a, "needs_whole"_a, "stride"_a,
            "within"_a, "newest"_a, "earliest"_a, nb::keep_alive<1, 2>())
       .def("prioritize",
            [](Selection& self, double alpha, double epsilon, bool track_least) {
-             const Held held(self);
+             const Locked locked(self.store());
              self.prioritize(alpha, epsilon, track_least);
            })
       .def("first_unseen", held_call<&Selection::first_unseen>)
@@ -109,7 +117,7 @@ void bind_sampling(nb::module_& module) {
       .def("least_mass", held_call<&Selection::least_mass>)
       .def("raise_highest",
            [](Selection& self, float mass) {
-             const Held held(self);
+             const Locked locked(self.store());
              float& highest = self.priorities().highest;
              return highest = std::isfinite(mass) ? std::max(highest, mass) : highest;
            })

@@ -2,8 +2,8 @@
 #include <nanobind/stl/optional.h>
 
 #include "bindings/ring.h"
+#include "bytes.h"
 #include "store/gather.h"
-#include "store/windows.h"
 
 namespace replaybank {
 namespace {
@@ -58,37 +58,28 @@ class Gather {
   int64_t checked_definition_ = -1;
 };
 
-nb::tuple follow_steps(Ring& ring, nb::handle start_ids, size_t width, bool for_targets) {
-  const Array<int64_t> starts(start_ids);
-  const auto ids = Array<int64_t>::of({starts.size(), width});
-  const Array<float> rewards(ids.shape());
-  const Array<uint8_t> stops(ids.shape());
-  {
-    const Locked locked(ring.store);
-    ring.store.require_held(starts.span());
-    follow(ring.store, starts.data(), for_targets,
-           {starts.size(), width, ids.data(), rewards.data(), stops.data()});
-  }
-  return nb::make_tuple(ids.object(), rewards.object(), stops.object());
-}
-
-nb::tuple fold_windows(nb::handle step_ids, nb::handle step_rewards, nb::handle step_stops,
-                       double gamma, size_t most) {
+// Sets one field of held steps, in order, so that of repeated ids the last wins.
+void overwrite(Ring& ring, std::optional<size_t> field, nb::handle step_ids, nb::handle values) {
   const Array<int64_t> ids(step_ids);
-  const Array<float> rewards(step_rewards);
-  const Array<uint8_t> stops(step_stops);
-  require(ids.shape().size() == 2 && rewards.size() == ids.size() && stops.size() == ids.size(),
-          "windows must be two-dimensional and alike");
-  const auto rows = static_cast<size_t>(ids.shape()[0]),
-             width = static_cast<size_t>(ids.shape()[1]);
-  const auto lasts = Array<int64_t>::of({rows});
-  const Array<float> sums(lasts.shape()), discounts(lasts.shape());
-  fold({rows, width, ids.data(), rewards.data(), stops.data()}, gamma, most, lasts.data(),
-       sums.data(), discounts.data());
-  return nb::make_tuple(lasts.object(), sums.object(), discounts.object());
+  const Locked locked(ring.store);
+  const Store& store = ring.store;
+  require(!field || *field >= store.layout().obs_count, "observations cannot be changed");
+  const size_t bytes =
+      output_bytes(store.layout(), field ? Source::Value : Source::Reward, field.value_or(0));
+  PyArrayObject* array = plain_array(values.ptr());
+  require(array && PyArray_ISNUMBER(array) &&
+              static_cast<size_t>(PyArray_NBYTES(array)) == bytes * ids.size(),
+          "the values do not match the field");
+  store.require_held(ids.span());
+  const std::byte* from = bytes_of(values);
+  for (int64_t id : ids.span()) {
+    std::byte* to = field ? store.value(store.layout().fields[*field], store.slot_of(id))
+                          : reinterpret_cast<std::byte*>(&store.head(id).reward);
+    copy_bytes(to, std::exchange(from, from + bytes), bytes);
+  }
 }
 
-// One row for each record in use: oldest id, steps held, length, end, stream.
+// One row for each record in use: oldest id, last id, steps held, length, end, stream.
 nb::object episode_table(Ring& ring) {
   std::vector<int64_t> cells;
   {
@@ -97,10 +88,11 @@ nb::object episode_table(Ring& ring) {
     for (uint32_t record = 0; record < episodes.extent(); ++record) {
       const Episode& e = episodes[record];
       if (e.serial < 0) continue;
-      cells.insert(cells.end(), {e.oldest_id, e.held, e.length, static_cast<int>(e.end), e.stream});
+      cells.insert(cells.end(),
+                   {e.oldest_id, e.last_id, e.held, e.length, static_cast<int>(e.end), e.stream});
     }
   }
-  const auto table = Array<int64_t>::of({cells.size() / 5, 5});
+  const auto table = Array<int64_t>::of({cells.size() / 6, 6});
   std::ranges::copy(cells, table.data());
   return table.object();
 }
@@ -155,7 +147,6 @@ void bind_writes(nb::class_<Ring>& ring) {
            })
       .def("mute_mistakes", [](Ring& self, bool muted) {
         const Locked locked(self.store);
-        self.store.mistakes = {};
         self.store.mistakes.muted = muted;
       });
 }
@@ -199,14 +190,18 @@ void bind_store(nb::module_& module) {
              const Locked locked(self.store);
              self.store.require_held(Array<int64_t>(ids).span());
            })
-      .def("follow", follow_steps)
+      .def("require_issued",
+           [](Ring& self, nb::handle ids) {
+             const Locked locked(self.store);
+             self.store.require_issued(Array<int64_t>(ids).span());
+           })
+      .def("overwrite", overwrite, nb::arg().none(), nb::arg(), nb::arg())
       .def("episode_table", episode_table);
   bind_writes(ring);
 
   nb::class_<Gather>(module, "Gather")
       .def(nb::init<Ring&, nb::list, nb::handle>(), nb::keep_alive<1, 2>())
       .def("run", &Gather::run);
-  module.def("fold", fold_windows);
 }
 
 }  // namespace replaybank

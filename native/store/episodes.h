@@ -24,6 +24,7 @@ struct Episode {
 
   bool open() const { return end == End::Open; }
   bool whole() const { return held == length; }
+  int64_t oldest_time() const { return length - held; }
   int64_t time_of(const Head& head) const {
     return length - 1 - static_cast<uint32_t>(static_cast<uint32_t>(length - 1) - head.time);
   }

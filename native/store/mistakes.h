@@ -12,7 +12,7 @@ class Mistakes {
  public:
   // The lead of cut steps over others climbs only while most steps are cut.
   void note_step(bool cut_previous) {
-    if (!cut_previous) {
+    if (!cut_previous || muted) {
       cut_lead_ -= cut_lead_ > 0;
     } else if (++cut_lead_ >= kCutLead) {
       cut_lead_ = 0;
@@ -22,7 +22,7 @@ class Mistakes {
 
   // Small discrete spaces repeat an observation by chance, so only an unbroken run counts.
   void note_episode_start(bool at_previous_final) {
-    restarts_ = at_previous_final ? restarts_ + 1 : 0;
+    restarts_ = at_previous_final && !muted ? restarts_ + 1 : 0;
     if (restarts_ == kRestarts) note(kRestartsAtFinal);
   }
 

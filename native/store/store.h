@@ -85,7 +85,7 @@ class Store {
     return steps_.data() + field.offset + slot * field.stride;
   }
 
-  Lock lock;
+  mutable Lock lock;
   Mistakes mistakes;
 
  private:

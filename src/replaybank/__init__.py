@@ -19,19 +19,28 @@ from replaybank._errors import (
 )
 from replaybank._formats.load import load
 from replaybank._recipes import dqfd, sqil
+from replaybank._recording.record import record
+from replaybank._sampling.hindsight import Hindsight
+from replaybank._sampling.hindsight_copies import add_hindsight
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
-from replaybank._sampling.selectors import Prioritized, Uniform
-from replaybank._sampling.views import Transition
+from replaybank._sampling.selectors import Earliest, Initial, Prioritized, Recent, Uniform
+from replaybank._sampling.views import Episode, Sequence, Transition
 from replaybank._store.buffer import Buffer
+from replaybank._store.stats import Stats
+from replaybank._targets import advantages, returns
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
     "Buffer",
+    "Earliest",
+    "Episode",
     "FileAccessError",
     "FormatError",
+    "Hindsight",
+    "Initial",
     "InputError",
     "InputTypeError",
     "MissingExtraError",
@@ -40,13 +49,20 @@ __all__ = [
     "NothingToSampleError",
     "OutOfMemoryError",
     "Prioritized",
+    "Recent",
     "ReplayError",
     "ReplayWarning",
     "Sampler",
+    "Sequence",
+    "Stats",
     "Transition",
     "Uniform",
     "UnknownIdError",
+    "add_hindsight",
+    "advantages",
     "dqfd",
     "load",
+    "record",
+    "returns",
     "sqil",
 ]

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaybank._errors import InputError, InputTypeError
+from replaybank._nested import Nested, map_named
 
 Ids: TypeAlias = NDArray[np.int64]
 
@@ -96,3 +97,16 @@ def one_per_row(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndar
     if array.shape == (*shape, 1) or (array.ndim == 0 and shape == (1,)):
         return array.reshape(shape)
     return require_shape(name, array, shape)
+
+
+def pick_rows(name: str, value: Nested, mask: np.ndarray) -> Nested:
+    """The rows under a mask over the leading axes. The others may hold anything."""
+
+    def pick(leaf_name: str, leaf: Any) -> np.ndarray:
+        array = as_numbers(leaf_name, leaf)
+        rows: np.ndarray = require_shape(leaf_name, array, mask.shape + array.shape[mask.ndim :])[
+            mask
+        ]
+        return rows
+
+    return map_named(pick, value, name)

@@ -79,3 +79,12 @@ def with_value_at(node: Nested, path: tuple[Any, ...], value: Nested) -> Nested:
     if isinstance(node, tuple):
         return (*node[:key], with_value_at(node[key], rest, value), *node[key + 1 :])
     return {**node, key: with_value_at(node.get(key, {}), rest, value)}
+
+
+def take_rows(nesting: Nested, values: Nested, places: Any) -> Nested:
+    """These rows of the leaves that `nesting` has; for None, all rows and no copy."""
+    if isinstance(nesting, dict):
+        return {key: take_rows(child, values[key], places) for key, child in nesting.items()}
+    if isinstance(nesting, tuple):
+        return tuple(take_rows(child, values[i], places) for i, child in enumerate(nesting))
+    return values if places is None else values.take(places, axis=0)

@@ -14,6 +14,7 @@ class ModelBuffer:
         self.episodes = []  # lists of steps
         self.open = {}  # by stream
         self.cleared_below = 0
+        self.annotated = ()
 
     @property
     def held(self):

@@ -1,25 +1,13 @@
 """A sampler done the slow and obvious way, straight from the documented rules."""
 
-import numpy as np
-
-from replaybank import Prioritized
-from replaybank._nested import map_leaves
-
-STORED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "bonus")
-
-
-def zeros_like(value):
-    return map_leaves(np.zeros_like, value)
-
-
-def blind(step):
-    """Nothing may bootstrap from it, and it has no termination to make up for that."""
-    return not step["next_known"] and not step["terminated"]
+from model.rows import STORED, blind, relabelled, sequence_row, transition_row
+from replaybank import Earliest, Episode, Initial, Prioritized, Recent, Sequence, Transition
 
 
 class ModelSampler:
-    def __init__(self, buffer, select, view, reward):
-        self.buffer, self.select, self.view, self.reward = buffer, select, view, reward
+    def __init__(self, buffer, select, view, reward, hindsight):
+        self.buffer, self.select, self.view = buffer, select, view
+        self.reward, self.hindsight = reward, hindsight
         self.highest = 1.0
         self.priorities = {}
         self.note_new_steps()
@@ -45,55 +33,80 @@ class ModelSampler:
 
     def masses(self):
         """By id, for the steps that may be drawn."""
-        ids = [step["id"] for step in self.buffer.held if self.serves(step)]
+        ids = [step["id"] for step in self.buffer.held if self.serves(step) and self.covers(step)]
         if not isinstance(self.select, Prioritized):
             return dict.fromkeys(ids, 1.0)
         return {step_id: self.priorities[step_id] ** self.select.alpha for step_id in ids}
 
-    def serves(self, step):
-        if blind(step) and self.view.require_next:
-            return False
-        last = self.window(step)[-1]
-        return not self.view.next_action or last["terminated"] or self.successor(last) is not None
+    def covers(self, step):
+        match self.select:
+            case Initial(within=within):
+                return step["t"] < within
+            case Recent(steps=steps):
+                return step["id"] >= len(self.buffer.steps) - steps
+            case Earliest(steps=steps):
+                return step["id"] < steps
+        return True
 
-    def successor(self, step):
-        return next(iter(self.buffer.episode_of(step)[step["t"] + 1 :]), None)
+    def serves(self, step):
+        view, episode = self.view, self.buffer.episode_of(step)
+        finished = self.buffer.finished(episode)
+        if self.hindsight and self.hindsight.strategy == "final" and not finished:
+            return False
+        if isinstance(view, Episode):
+            return finished and self.buffer.holds(episode[0])
+        if isinstance(view, Sequence):
+            fits = view.pad is not None or step["t"] + view.length <= len(episode)
+            return fits and step["t"] % view.stride == 0
+        if blind(step) and view.require_next:
+            return False
+        last = self.window(step)[0][-1]
+        return not view.next_action or last["terminated"] or last is not episode[-1]
 
     def window(self, step):
-        later = self.buffer.episode_of(step)[step["t"] + 1 : step["t"] + self.view.n_step]
-        return [step, *(other for other in later if not blind(other))]
+        """The row's real steps, and the drawn one's place among them."""
+        view, episode, t = self.view, self.buffer.episode_of(step), step["t"]
+        if isinstance(view, Episode):
+            return episode, 0
+        if isinstance(view, Sequence):
+            before = [s for s in episode[max(0, t - view.burn_in) : t] if self.buffer.holds(s)]
+            return before + episode[t : t + view.length], len(before)
+        return [step, *(s for s in episode[t + 1 : t + view.n_step] if not blind(s))], 0
 
-    def reward_of(self, step):
+    def goals(self, step):
+        """The goals that the step's row may be given."""
+        window, drawn = self.window(step)
+        ends_unknowably = getattr(self.view, "next_action", False) and self.hindsight.terminated
+        if not window[drawn]["next_known"] or (
+            ends_unknowably and window[-1]["terminated"] and window[-1]["next_known"]
+        ):
+            return []
+        known = [other for other in self.buffer.held if other["next_known"]]
+        own = [other for other in known if other["episode"] == step["episode"]]
+        sources = {
+            "future": [other for other in own if other["t"] >= step["t"]],
+            "final": own[-1:],
+            "episode": own,
+            "random": known,
+        }[self.hindsight.strategy]
+        return [source["next_obs"]["achieved_goal"] for source in sources]
+
+    def rewarded(self, step):
         if callable(self.reward):
-            return step["reward"] + step["bonus"]
+            return {**step, "reward": step["reward"] + step["bonus"]}
         if isinstance(self.reward, str):
-            return step[self.reward]
-        return step["reward"] if self.reward is None else self.reward
+            return {**step, "reward": step[self.reward]}
+        return step if self.reward is None else {**step, "reward": self.reward}
 
-    def folded(self, window):
-        last, gamma = window[-1], self.view.gamma
-        row = {name: last[name] for name in ("next_obs", "terminated")}
-        row["reward"] = sum(
-            (1 if gamma is None else gamma) ** k * self.reward_of(step)
-            for k, step in enumerate(window)
-        )
-        if gamma is not None:
-            row["discount"] = 0 if last["terminated"] or blind(last) else gamma ** len(window)
-        return row
-
-    def row(self, step_id):
+    def row(self, step_id, goal=None, width=None):
+        """`width` is the batch's, for whole episodes."""
         step = self.buffer.steps[step_id]
-        window = self.window(step)
-        last = window[-1]
-        row = {name: step[name] for name in STORED}
-        row.update(self.folded(window), truncated=last["truncated"])
-        if not self.view.require_next:
-            row["next_known"] = last["next_known"]
-        if self.view.next_action:
-            ended = last["terminated"]
-            row["next_action"] = (
-                zeros_like(step["action"]) if ended else self.successor(last)["action"]
-            )
-        if self.view.one_step:
-            row["one_step"] = self.folded([step])
-        return row
+        window, drawn = self.window(step)
+        if goal is not None:
+            window, drawn = relabelled(window, drawn, goal, self.hindsight)
+        window = [self.rewarded(other) for other in window]
+        names = (*STORED, *self.buffer.annotated)
+        if isinstance(self.view, Transition):
+            return transition_row(self.view, window, self.buffer.episode_of(step), names)
+        view = Sequence(width) if isinstance(self.view, Episode) else self.view
+        return sequence_row(view, window, drawn, names)

@@ -1,12 +1,15 @@
 """A real buffer and its model, written to together, and comparisons of what they give back."""
 
 import itertools
+from contextlib import contextmanager
 
 import numpy as np
 
 from model.buffer import ModelBuffer
-from replaybank import Buffer
-from replaybank._nested import map_leaves, named_leaves
+from model.rows import stack
+from model.targets import model_advantage, model_return
+from replaybank import Buffer, advantages, returns
+from replaybank._nested import named_leaves
 
 
 def observation(form, number):
@@ -14,13 +17,16 @@ def observation(form, number):
     if form == "flat":
         return np.array([number, -number], np.float32)
     return {
+        "achieved_goal": np.int64(number),
+        "desired_goal": np.int64(-1),
         "pair": (np.int16(number), np.array([number % 2 == 0])),
         "wide": np.arange(number, number + 80, dtype=np.float32),
     }
 
 
-def stack(values):
-    return map_leaves(lambda *parts: np.stack(parts), *values)
+def value_of(obs):
+    """Of one observation or of many."""
+    return (obs["achieved_goal"] if isinstance(obs, dict) else obs[..., 0]) % 11
 
 
 def assert_row(batch, index, expected, ignore=()):
@@ -86,14 +92,60 @@ class World:
         ids = self.real.extend(**stack(steps), stream=stream)
         assert ids.tolist() == [self.model.add(**step, stream=stream) for step in steps]
 
+    def update(self, ids, field, values):
+        pairs = [
+            (self.model.steps[i], value) for i, value in zip(ids, values, strict=True) if i >= 0
+        ]
+        held = [(step, value) for step, value in pairs if self.model.holds(step)]
+        for step, value in held:
+            step[field] = value
+        assert self.real.update(ids, **{field: values}) == len(held)
+
+    @contextmanager
+    def annotation(self, wanted):
+        if wanted and self.model.held:
+            self.real.annotate("note", lambda steps: steps.action[:, None] * [2, 3])
+            for step in self.model.held:
+                step["note"] = step["action"] * np.array([2, 3])
+            self.model.annotated = ("note",)
+        yield
+        self.real.annotate("note", None)
+        self.model.annotated = ()
+
+    def check_targets(self):
+        model, held = self.model, self.model.held
+        pair = [[value_of(step[name]) for step in held] for name in ("obs", "next_obs")]
+        for value, modelled in ((None, None), (value_of, value_of), (pair, value_of)):
+            expected = [model_return(model, step, 0.9, modelled) for step in held]
+            np.testing.assert_allclose(returns(self.real, 0.9, value=value), expected, atol=1e-4)
+            if value is not None:
+                expected = [model_advantage(model, step, 0.9, 0.8, modelled) for step in held]
+                np.testing.assert_allclose(
+                    advantages(self.real, value, 0.9, 0.8), expected, atol=1e-4
+                )
+
+    def check_subset_and_stats(self):
+        steps = [step for episode in self.model.whole_episodes()[::-2] for step in episode]
+        if not steps:
+            return
+        subset = self.real.subset(indices=slice(None, None, -2))
+        names = [name for name in steps[0] if name not in ("id", "episode", "note")]
+        copied = subset.read(fields=names)
+        assert copied.size == len(steps)
+        for index, step in enumerate(steps):
+            assert_row(copied, index, {name: step[name] for name in names}, ignore=("id",))
+        actions, stats = [step["action"] for step in steps], subset.stats("action")
+        np.testing.assert_allclose((stats.mean, stats.std), (np.mean(actions), np.std(actions)))
+
     def check(self):
         held = self.model.held
         assert len(self.real) == len(held)
         assert self.real.ids.tolist() == [step["id"] for step in held]
         if held:
-            batch = self.real.read(fields=list(held[0]))
+            names = [name for name in held[0] if name != "note"]
+            batch = self.real.read(fields=names)
             for index, step in enumerate(held):
-                assert_row(batch, index, step)
+                assert_row(batch, index, {name: step[name] for name in names})
         whole = [[step["id"] for step in episode] for episode in self.model.whole_episodes()]
         assert len(self.real.episodes) == len(whole)
         assert [episode.id.tolist() for episode in self.real.episodes] == whole

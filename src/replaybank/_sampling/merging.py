@@ -8,9 +8,10 @@ import numpy as np
 from replaybank._casting import FLOAT32, Ids
 from replaybank._errors import InputError, warn
 from replaybank._native import interleave
-from replaybank._nested import Fields, Nested, children, dotted, map_leaves
+from replaybank._nested import Fields, Nested, children, dotted, map_leaves, map_named
 from replaybank._sampling.source import Template
 
+_PER_ROW = ("id", "weight", "relabeled")
 _CURE = "give the buffers the same like=, or leave it out with fields="
 
 
@@ -23,6 +24,27 @@ def stand_in(template: Template, real: Fields) -> Fields:
         if name in unknown or name == "weight"
     }
     return {**template.fields, **borrowed}
+
+
+def fill_relabeled(parts: list[Fields]) -> None:
+    """A source without hindsight has relabelled none of its rows."""
+    lacking = [part for part in parts if "relabeled" not in part]
+    for part in lacking if len(lacking) < len(parts) else ():
+        part["relabeled"] = np.zeros(len(part["id"]), bool)
+
+
+def padded_alike(parts: list[Fields]) -> list[Fields]:
+    """Parts of whole episodes, each padded to the longest of all."""
+    longest = max((part["mask"].shape[1] for part in parts if "mask" in part), default=0)
+
+    def padded(name: str, leaf: np.ndarray) -> np.ndarray:
+        if name in _PER_ROW or leaf.ndim < 2 or leaf.shape[1] >= longest:
+            return leaf
+        wider = np.full((len(leaf), longest, *leaf.shape[2:]), -(name == "step_id"), leaf.dtype)
+        wider[:, : leaf.shape[1]] = leaf
+        return wider
+
+    return [map_named(padded, part) for part in parts]
 
 
 class Merger:

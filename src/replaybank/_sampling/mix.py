@@ -10,11 +10,11 @@ import numpy as np
 
 from replaybank._arguments import LARGEST_COUNT, real_number, seed_sequence, whole_number
 from replaybank._batch import Batch, adopt
-from replaybank._casting import Ids, as_ids
+from replaybank._casting import Ids, as_ids, pick_rows
 from replaybank._errors import InputError, InputTypeError, NothingToSampleError, UnknownIdError
 from replaybank._native import MOST_SOURCES, choose, split_ids, spread, tag_ids
 from replaybank._nested import Fields
-from replaybank._sampling.merging import Merger, stand_in
+from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, stand_in
 from replaybank._sampling.priorities import ids_and_errors
 from replaybank._sampling.sampler import row_ids
 from replaybank._sampling.shares import Shares
@@ -30,7 +30,7 @@ class Mix:
     interleaved, and a rounding remainder is carried to the next. A source with nothing eligible
     yields its share. With `shares="priority"`, one distribution covers the steps of all sources.
 
-    `batch.source` indexes `names`. `batch.id` is opaque: pass it back to the mix, or to `split`.
+    `batch.source` indexes `names`. `id` and `step_id` are opaque: pass them to the mix or `split`.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Mix:
         _check_samplers(samplers)
         self._names, self._sources = tuple(samplers), list(samplers.values())
         self._prioritized = any(source._prioritized for source in self._sources)
+        self._ragged = all(source._ragged for source in self._sources)
         self._merger = Merger(self._names)
         self._lock = threading.Lock()  # guards the carried remainders
         self._shares: Shares | None = None
@@ -110,9 +111,7 @@ class Mix:
 
     def read(self, ids: Any) -> Batch:
         """The rows for ids from this mix's batches, without importance weights."""
-        sources, groups = split_ids(row_ids(ids), len(self._sources))
-        if (sources < 0).any():
-            raise UnknownIdError("id -1 is padding, which has no row")
+        sources, groups = self._split_real(row_ids(ids))
         parts = [
             source._rows_for(own_ids) if len(own_ids) else None
             for source, (_, own_ids) in zip(self._sources, groups, strict=True)
@@ -122,7 +121,7 @@ class Mix:
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As Sampler.update_priorities, for ids from this mix's batches."""
         tagged, values = ids_and_errors(ids, errors)
-        groups = zip(self._sources, split_ids(tagged, len(self._sources))[1], strict=True)
+        groups = zip(self._sources, self._split_real(tagged)[1], strict=True)
         updates = [(source, own_ids, values.take(rows)) for source, (rows, own_ids) in groups]
         try:
             for source, part_ids, part_errors in updates:
@@ -135,14 +134,30 @@ class Mix:
             self._share_highest()
         return held
 
+    def update(self, ids: Any, **fields: Any) -> int:
+        """As Buffer.update, for `id` or `step_id` from this mix's batches."""
+        sources, groups = split_ids(as_ids(ids), len(self._sources))
+        writes = [
+            source._checked_write_back(own_ids, pick_rows("", fields, sources == index))
+            for index, (source, (_, own_ids)) in enumerate(zip(self._sources, groups, strict=True))
+            if len(own_ids)
+        ]
+        return sum(write() for write in writes)
+
     def split(self, ids: Any) -> dict[str, Ids]:
-        """Each source's own ids among these, in order, by the source's name."""
+        """Each source's own ids among these, in order, by its name. Padding is left out."""
         groups = split_ids(as_ids(ids), len(self._sources))[1]
         return {name: own_ids for name, (_, own_ids) in zip(self._names, groups, strict=True)}
 
     def __repr__(self) -> str:
         shares = self.shares
         return f"Mix({self._names}, {dict(shares) if isinstance(shares, Mapping) else shares!r})"
+
+    def _split_real(self, ids: Ids) -> tuple[Ids, list[tuple[Ids, Ids]]]:
+        sources, groups = split_ids(ids, len(self._sources))
+        if sum(len(rows) for rows, _ in groups) < ids.size:
+            raise UnknownIdError("id -1 is padding, and not a step")
+        return sources, groups
 
     def _assign_rows(self, shares: Shares | None, batch_size: int) -> tuple[Ids, list[int]]:
         """Each row's source, and each source's number of rows."""
@@ -170,7 +185,12 @@ class Mix:
                 part = stand_in(self._sources[index]._template(), real)
             else:
                 tag_ids(part["id"], index)
+                if "step_id" in part:
+                    tag_ids(part["step_id"], index)
             whole.append(part)
+        if self._ragged:
+            whole = padded_alike(whole)
+        fill_relabeled(whole)
         fields = self._merger.merge(whole, sources)
         fields["source"] = sources
         return fields

@@ -4,39 +4,98 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replaybank._batch import Batch
+from replaybank._callbacks import finite_numbers
 from replaybank._casting import Ids
-from replaybank._nested import Fields
-from replaybank._sampling.rewards import computed_rewards
+from replaybank._native import Random
+from replaybank._nested import Fields, get_at
+from replaybank._sampling.hindsight import Relabeller
+from replaybank._sampling.rewards import stored_overwrite
 from replaybank._sampling.rows import RowSettings
-from replaybank._store.reading import Reader
-from replaybank._store.schema import STEP_FIELDS
+from replaybank._store.reading import Reader, written_names
 
 
 @dataclass
 class Windows:
     """The real steps of each row's window, laid end to end."""
 
+    step_ids: Ids  # (rows, width)
+    places: Ids  # the same shape: each step's index in `steps`, or -1
     steps: Fields
-    places: Ids  # (rows, width): each step's index in `steps`, or -1
+    own_rewards: np.ndarray | None = None  # of `steps`, from a constant or a field
+    relabeled: np.ndarray | None = None  # by row
+    goals: np.ndarray | None = None  # by row
 
 
 class Revision:
-    def __init__(self, settings: RowSettings, next_action: bool = False) -> None:
-        store = settings.store
+    """`drawn` is the column that holds each window's drawn step."""
+
+    def __init__(self, settings: RowSettings, drawn: int = 0, next_action: bool = False) -> None:
+        store, self._goals = settings.store, settings.goals
         assert store.schema is not None
         # Callbacks see the whole step, whatever the batch is to hold.
-        names = (*settings.names, *STEP_FIELDS, *store.schema.extras, "next_known")
+        names = (*settings.names, *written_names(store), "next_known")
         self._read = Reader(store, names, next_action).read
-        self._reward = settings.reward
+        self._reward, self._overwrite = settings.reward, stored_overwrite(store, settings.reward)
+        self._drawn, self._next_action = drawn, next_action
+        if self._goals:
+            hindsight = self._goals.hindsight
+            self._relabeller = Relabeller(hindsight, store.schema)
+            self._read_goals = Reader(store, [f"next_obs.{hindsight.achieved}"]).read
+            self._recomputes_ends = hindsight.terminated is not None
 
-    def fetch(self, step_ids: Ids) -> Windows:
+    def fetch(self, ids: Ids, step_ids: Ids, random: Random) -> Windows:
         real = step_ids >= 0
-        ids = step_ids[real]
-        places = np.full(step_ids.shape, -1, np.int64)
-        places[real] = np.arange(len(ids))
-        return Windows({**self._read(ids, ids), "id": ids}, places)
+        flat = step_ids[real]
+        places = np.arange(len(flat), dtype=np.int64)
+        if len(flat) < real.size:
+            places = np.where(real.ravel(), real.cumsum() - 1, -1)
+        windows = Windows(
+            step_ids, places.reshape(real.shape), {**self._read(flat, flat), "id": flat}
+        )
+        if self._overwrite:
+            windows.own_rewards = np.empty(len(flat), np.float32)
+            self._overwrite(windows.own_rewards, flat)
+        if self._goals:
+            windows.relabeled, windows.goals = np.zeros(0, bool), None
+        if self._goals and len(ids):
+            sources = self._goals.steps_for(ids, random)
+            windows.relabeled = self._goals.pick_rows(len(ids), random) & (sources >= 0)
+            sources = np.where(windows.relabeled, sources, -1)
+            found = self._read_goals(sources, sources)["next_obs"]
+            windows.goals = get_at(found, self._relabeller.achieved)
+        return windows
 
     def revise(self, windows: Windows) -> None:
+        """Relabel, then reward, then end windows where the new goals end them."""
         steps = windows.steps
-        if callable(self._reward) and len(steps["id"]):
-            steps["reward"] = computed_rewards(self._reward, steps)
+        if windows.goals is not None and windows.relabeled is not None:
+            self._relabel(windows, windows.relabeled, windows.goals)
+        if windows.own_rewards is not None:
+            steps["reward"] = windows.own_rewards
+        elif callable(self._reward) and len(steps["id"]):
+            steps["reward"] = finite_numbers("reward", self._reward, len(steps["id"]), Batch(steps))
+
+    def _relabel(self, windows: Windows, relabeled: np.ndarray, goals: np.ndarray) -> None:
+        steps, places = windows.steps, windows.places
+        if not steps["next_known"].all():
+            # What a step with an unknown outcome would earn for another goal cannot be known.
+            blind = ~steps["next_known"][places] & (places >= 0)
+            relabeled &= ~blind[:, self._drawn]
+            places[blind & relabeled[:, None]] = -1
+        if self._next_action and self._recomputes_ends:
+            # No action followed a stored termination, and another goal could need one.
+            relabeled &= ~(steps["terminated"][places] & (places >= 0)).any(axis=1)
+        rows, columns = np.nonzero((places >= 0) & relabeled[:, None])
+        if len(rows) == 0:
+            return
+        self._relabeller.relabel(steps, places[rows, columns], goals.take(rows, axis=0))
+        if self._recomputes_ends and places.shape[1] > 1:
+            self._stop_at_terminations(places, steps["terminated"][places] & (places >= 0))
+
+    def _stop_at_terminations(self, places: Ids, terminated: np.ndarray) -> None:
+        """Keeps only the stretch around the drawn step in which no episode ends and goes on."""
+        drawn = self._drawn
+        places[:, drawn + 1 :][np.logical_or.accumulate(terminated[:, drawn:-1], axis=1)] = -1
+        earlier = terminated[:, :drawn][:, ::-1]
+        places[:, :drawn][np.logical_or.accumulate(earlier, axis=1)[:, ::-1]] = -1

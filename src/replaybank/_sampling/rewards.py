@@ -7,9 +7,9 @@ import numpy as np
 
 from replaybank._arguments import real_number
 from replaybank._batch import Batch
-from replaybank._casting import Ids, as_numbers, as_rewards, one_per_row
+from replaybank._casting import Ids, as_numbers, as_rewards
 from replaybank._errors import InputError, InputTypeError
-from replaybank._nested import Fields, leaves
+from replaybank._nested import leaves
 from replaybank._store.reading import Reader
 from replaybank._store.store import Store
 
@@ -56,18 +56,3 @@ def stored_overwrite(store: Store, reward: Reward | None) -> Overwrite | None:
         rewards[...] = as_rewards(f"the reward field {reward!r}", read(ids))
 
     return overwrite
-
-
-def computed_rewards(function: Callable[[Batch], Any], steps: Fields) -> np.ndarray:
-    name = "the reward function's result"
-    result = call_back("reward", function, Batch(steps))
-    return one_per_row(name, as_rewards(name, result), steps["id"].shape).copy()
-
-
-def call_back(role: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a user's function. Its own exception passes through, with a note of where it ran."""
-    try:
-        return function(*arguments)
-    except Exception as error:
-        error.add_note(f"raised by the {role} function given to replaybank")
-        raise

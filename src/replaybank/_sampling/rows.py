@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from replaybank._casting import Ids
+from replaybank._native import Random, Timeline
 from replaybank._nested import Fields
+from replaybank._sampling.goals import Goals
 from replaybank._sampling.rewards import Reward
 from replaybank._store.reading import all_names
 from replaybank._store.store import Store
@@ -15,6 +17,8 @@ class RowSettings:
     store: Store
     fields: tuple[str, ...] | None
     reward: Reward | None
+    timeline: Timeline  # costs nothing until it is used
+    goals: Goals | None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -22,7 +26,7 @@ class RowSettings:
 
     @property
     def has_callbacks(self) -> bool:
-        return callable(self.reward)
+        return callable(self.reward) or self.goals is not None
 
 
 class Rows(Protocol):
@@ -31,7 +35,7 @@ class Rows(Protocol):
     It is built for one version of the store's fields.
     """
 
-    def fetch(self, ids: Ids, /) -> Any:
+    def fetch(self, ids: Ids, random: Random, /) -> Any:
         """Copy out all that the rows need. The caller holds the lock."""
 
     def finish(self, fetched: Any, /) -> Fields:

@@ -1,7 +1,7 @@
 """Draws batches from one buffer."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,28 @@ from replaybank._arguments import (
 from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_ids
 from replaybank._errors import InputError, NothingToSampleError
+from replaybank._native import Timeline
 from replaybank._nested import Fields
+from replaybank._sampling.goals import Goals
+from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.priorities import InitialErrors, ids_and_errors
 from replaybank._sampling.rewards import Reward, checked_reward
 from replaybank._sampling.rows import Rows, RowSettings
-from replaybank._sampling.selectors import Prioritized, Selector, Uniform
+from replaybank._sampling.selectors import SELECTORS, Initial, Prioritized, Selector, Uniform
+from replaybank._sampling.sequence_rows import episode_rows, sequence_rows
 from replaybank._sampling.source import Census, Source, Template, random_from
 from replaybank._sampling.transforms import Transforms
 from replaybank._sampling.transition_rows import transition_rows
-from replaybank._sampling.views import Transition, View
+from replaybank._sampling.views import VIEWS, Episode, Sequence, Transition, View
 from replaybank._store.buffer import Buffer
 from replaybank._store.reading import field_names
+from replaybank._store.revising import checked_update
+
+_ROW_MAKERS: tuple[tuple[type, Callable[[Any, RowSettings], Rows]], ...] = (
+    (Transition, transition_rows),
+    (Sequence, sequence_rows),
+    (Episode, episode_rows),
+)
 
 
 class Sampler(Source):
@@ -38,6 +49,7 @@ class Sampler(Source):
     Args:
         reward: replaces the stored reward with a constant, the field of that name, or a function
             from a Batch of steps to an array.
+        hindsight: relabels goals; `batch.relabeled` marks the rows.
         transform: functions for the finished rows, by field name. "obs" also covers `next_obs`,
             and "action" `next_action`.
         fields: the stored fields to gather, dotted when nested; all by default.
@@ -55,18 +67,27 @@ class Sampler(Source):
         view: View | None = None,
         *,
         reward: Reward | None = None,
+        hindsight: Hindsight | None = None,
         transform: Mapping[str, Callable[[Any], Any]] | None = None,
         fields: Iterable[str] | None = None,
         seed: int | None = None,
     ) -> None:
         view = Transition() if view is None else view
-        select = Uniform() if select is None else select
+        if select is None:
+            select = Initial() if isinstance(view, Episode) else Uniform()
         instance_of("buffer", buffer, Buffer)
-        instance_of("select", select, *Selector.__subclasses__())
-        instance_of("view", view, *View.__subclasses__())
+        instance_of("select", select, *SELECTORS)
+        instance_of("view", view, *VIEWS)
+        if hindsight is not None:
+            instance_of("hindsight", hindsight, Hindsight)
         self._buffer, self._select, self._view = buffer, select, view
         self._store, self._ring = buffer._store, buffer._store.ring
-        self._settings = RowSettings(self._store, field_names(fields), checked_reward(reward))
+        timeline = Timeline(self._ring)
+        goals = None if hindsight is None else Goals(hindsight, self._ring, timeline)
+        names = field_names(fields)
+        self._settings = RowSettings(self._store, names, checked_reward(reward), timeline, goals)
+        self._rule = view._rule() if hindsight is None else hindsight._narrow(view._rule())
+        self._ragged = isinstance(view, Episode)
         self._transforms = None if transform is None else Transforms(transform)
         self._random, self._seeded = random_from(seed_sequence(seed)), seed is not None
         self._prioritized = select if isinstance(select, Prioritized) else None
@@ -94,6 +115,21 @@ class Sampler(Source):
             beta = real_number("beta", beta, 0)
         return adopt(self._draw(batch_size, beta)[0])
 
+    def epoch(self, batch_size: int) -> Iterator[Batch]:
+        """Everything that the selector covers now, once and shuffled. The last batch may be short.
+
+        Steps that are evicted on the way are left out.
+        """
+        batch_size = whole_number("batch_size", batch_size)
+        if self._prioritized:
+            raise InputError("epoch visits every step alike, so it cannot be Prioritized")
+        with self._ring:
+            ids = self._selection.list()
+            if len(ids) == 0:
+                raise NothingToSampleError(f"nothing to go through: {self._why_empty()}")
+            self._random.shuffle(ids)
+        return self._batches_of(ids, batch_size)
+
     def read(self, ids: Any) -> Batch:
         """The rows that drawing these ids would give, without importance weights."""
         return adopt(self._rows_for(row_ids(ids).copy()))
@@ -110,7 +146,7 @@ class Sampler(Source):
         return f"Sampler({self._buffer}, {self._select}, {self._view})"
 
     def _start_selection(self) -> None:
-        self._selection = self._select._narrow(self._view._rule()).selection(self._ring)
+        self._selection = self._select._narrow(self._rule).selection(self._ring)
         self._initial_errors = None
         if select := self._prioritized:
             self._selection.prioritize(select.alpha, select.epsilon, select.weights == "buffer")
@@ -119,8 +155,8 @@ class Sampler(Source):
 
     def _current_rows(self) -> Rows:
         if self._rows_version != self._store.version:
-            assert isinstance(self._view, Transition)
-            self._rows = transition_rows(self._view, self._settings)
+            make = next(make for kind, make in _ROW_MAKERS if isinstance(self._view, kind))
+            self._rows = make(self._view, self._settings)
             self._rows_version = self._store.version
         return self._rows
 
@@ -132,7 +168,7 @@ class Sampler(Source):
             if ids is None:
                 raise NothingToSampleError(f"nothing to sample: {self._why_empty()}")
             rows = self._rows if self._rows_version == self._store.version else self._current_rows()
-            fetched = rows.fetch(ids)
+            fetched = rows.fetch(ids, self._random)
             if select := self._prioritized:
                 weight, least = self._selection.weigh(ids, select.beta if beta is None else beta)
         fields = self._finished(rows, fetched, ids)
@@ -140,6 +176,17 @@ class Sampler(Source):
             return fields, 1.0
         fields["weight"] = weight
         return fields, least
+
+    def _batches_of(self, ids: Ids, batch_size: int) -> Iterator[Batch]:
+        for start in range(0, len(ids), batch_size):
+            part = ids[start : start + batch_size]
+            with self._ring:
+                part = part[self._selection.serves(part)]
+                if len(part) == 0:
+                    continue
+                rows = self._current_rows()
+                fetched = rows.fetch(part, self._random)
+            yield adopt(self._finished(rows, fetched, part))
 
     def _finished(self, rows: Rows, fetched: Any, ids: Ids) -> Fields:
         fields = rows.finish(fetched)
@@ -151,14 +198,11 @@ class Sampler(Source):
             self._ring.require_held(ids)
             served = self._selection.serves(ids)
             if not served.all():
-                raise InputError(
-                    f"step {ids[~served][0]} has no row under {self._view}, "
-                    f"which needs {self._view._needs()}"
-                )
+                raise InputError(f"step {ids[~served][0]} has no row: {self._needs()}")
             if self._store.schema is None:
                 return {"id": ids}
             rows = self._current_rows()
-            fetched = rows.fetch(ids)
+            fetched = rows.fetch(ids, self._random)
         return self._finished(rows, fetched, ids)
 
     def _template(self) -> Template:
@@ -177,7 +221,7 @@ class Sampler(Source):
         ids = np.empty(0, np.int64)
         try:
             rows = self._current_rows()
-            return {**rows.finish(rows.fetch(ids)), "id": ids}
+            return {**rows.finish(rows.fetch(ids, self._random)), "id": ids}
         except InputError:  # a field that the settings name may be yet to come
             return {}
 
@@ -186,9 +230,14 @@ class Sampler(Source):
             return "the buffer is empty"
         if self._census().steps > 0:
             return "every eligible step has priority 0; give Prioritized an epsilon above 0"
-        if self._view._rule().selection(self._ring).draw(random_from(seed_sequence(0)), 1) is None:
-            return f"{self._view} needs {self._view._needs()}, and the buffer has none"
+        if self._rule.selection(self._ring).count() == 0:
+            return f"{self._needs()}, and the buffer has none"
         return f"{self._select} covers none of the steps that {self._view} can serve"
+
+    def _needs(self) -> str:
+        waits = self._rule != self._view._rule()
+        finished = ', in a finished episode for strategy="final"' if waits else ""
+        return f"{self._view} needs {self._view._needs()}{finished}"
 
     def _total_mass(self) -> float:
         return self._census().total_mass if self._initial_errors else self._selection.total_mass()
@@ -208,6 +257,9 @@ class Sampler(Source):
         with self._ring:
             self._initial_errors.admit_new_steps()
             return self._selection.update(ids, errors, apply)
+
+    def _checked_write_back(self, ids: Ids, fields: Fields) -> Callable[[], int]:
+        return checked_update(self._store, ids, fields)
 
     def _raise_highest(self, mass: float) -> float:
         with self._ring:

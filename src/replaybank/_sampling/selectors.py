@@ -1,10 +1,10 @@
 """Which steps are drawn. Selectors are immutable settings; the state is the sampler's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from replaybank._arguments import instance_of, one_of, real_number
-from replaybank._sampling.rule import Rule
+from replaybank._arguments import instance_of, one_of, real_number, whole_number
+from replaybank._sampling.rule import UNLIMITED, Rule
 
 
 class Selector:
@@ -39,3 +39,43 @@ class Prioritized(Selector):
         one_of("weights", self.weights, ("batch", "buffer"))
         if self.initial is not None:
             instance_of("initial", self.initial, str)
+
+
+@dataclass(frozen=True)
+class Initial(Selector):
+    """Draws the first `within` steps of episodes, whatever their lengths."""
+
+    within: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "within", whole_number("within", self.within, most=UNLIMITED))
+
+    def _narrow(self, rule: Rule) -> Rule:
+        return replace(rule, within=self.within)
+
+
+@dataclass(frozen=True)
+class _BySteps(Selector):
+    steps: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "steps", whole_number("steps", self.steps, most=UNLIMITED))
+
+
+@dataclass(frozen=True)
+class Recent(_BySteps):
+    """Draws from the newest `steps` steps."""
+
+    def _narrow(self, rule: Rule) -> Rule:
+        return replace(rule, newest=self.steps)
+
+
+@dataclass(frozen=True)
+class Earliest(_BySteps):
+    """Draws from what is left of the first `steps` steps ever added, such as a warm-up phase."""
+
+    def _narrow(self, rule: Rule) -> Rule:
+        return replace(rule, earliest=self.steps)
+
+
+SELECTORS = (Uniform, Prioritized, Initial, Recent, Earliest)

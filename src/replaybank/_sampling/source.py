@@ -1,6 +1,7 @@
 """What a Mix asks of each of its sources."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class Template(NamedTuple):
 
 class Source(ABC):
     _prioritized: Prioritized | None
+    _ragged: bool  # whether its batches' time axis varies in length
 
     def can_sample(self) -> bool:
         """Whether any step can be drawn."""
@@ -55,6 +57,10 @@ class Source(ABC):
     @abstractmethod
     def _update(self, ids: Ids, errors: np.ndarray, apply: bool) -> int:
         """Set priorities, or without `apply` only raise what doing so would."""
+
+    @abstractmethod
+    def _checked_write_back(self, ids: Ids, fields: Fields) -> Callable[[], int]:
+        """Check a Buffer.update, and return the function that makes it."""
 
     @abstractmethod
     def _raise_highest(self, mass: float) -> float:

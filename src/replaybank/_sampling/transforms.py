@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from replaybank._callbacks import call_back
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Fields, Nested, find_path, get_at, map_named, with_value_at
-from replaybank._sampling.rewards import call_back
 
 # A field's function also serves these, unless they are given one of their own.
 _COVERS = {

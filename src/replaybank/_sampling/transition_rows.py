@@ -3,8 +3,8 @@
 import numpy as np
 
 from replaybank._casting import Ids
-from replaybank._native import fold
-from replaybank._nested import Fields, Nested
+from replaybank._native import Random, fold, follow
+from replaybank._nested import Fields, leaves, take_rows
 from replaybank._sampling.revision import Revision, Windows
 from replaybank._sampling.rewards import stored_overwrite
 from replaybank._sampling.rows import Rows, RowSettings
@@ -44,20 +44,20 @@ class _StoredRows(_Folding):
         self._overwrite = stored_overwrite(settings.store, settings.reward)
         self._folds = view.gamma is not None or view.one_step
 
-    def fetch(self, ids: Ids) -> Fields:
+    def fetch(self, ids: Ids, _: Random) -> Fields:
         if not self._folds:
             fields = self._read(ids, ids)
             if self._overwrite and "reward" in fields:
                 self._overwrite(fields["reward"], ids)
             return fields
         n_step = self._view.n_step
-        step_ids, rewards, stops = self._ring.follow(ids, n_step, True)
+        step_ids, rewards, stops = follow(self._ring, ids, n_step, True)
         if self._overwrite:
             self._overwrite(rewards, step_ids)
         lasts, reward, discount = fold(step_ids, rewards, stops, self._gamma, n_step)
         fields = self._with_sums(self._read(ids, lasts), reward, discount)
         if self._view.one_step:
-            _, reward, discount = fold(step_ids, rewards, stops, self._gamma, 1)
+            reward, discount = fold(step_ids, rewards, stops, self._gamma, 1)[1:]
             fields["one_step"] = self._with_sums(self._one_step.read(ids, ids), reward, discount)
         return fields
 
@@ -70,36 +70,35 @@ class _RevisedRows(_Folding):
 
     def __init__(self, view: Transition, settings: RowSettings) -> None:
         super().__init__(view, settings)
-        self._revision = Revision(settings, view.next_action)
+        self._revision = Revision(settings, next_action=view.next_action)
 
-    def fetch(self, ids: Ids) -> Windows:
-        return self._revision.fetch(self._ring.follow(ids, self._view.n_step, True)[0])
+    def fetch(self, ids: Ids, random: Random) -> Windows:
+        n_step = self._view.n_step
+        step_ids = ids[:, None] if n_step == 1 else follow(self._ring, ids, n_step, True)[0]
+        return self._revision.fetch(ids, step_ids, random)
 
     def finish(self, windows: Windows) -> Fields:
         self._revision.revise(windows)
-        fields = self._folded(windows, self._row.nesting, self._view.n_step)
+        for actions in leaves(windows.steps.get("next_action", ())):
+            actions[windows.steps["terminated"]] = 0  # a new goal may have ended the episode
+        if self._view.gamma is None:  # one step a row, already in order
+            fields: Fields = take_rows(self._row.nesting, windows.steps, None)
+        else:
+            fields = self._folded(windows, self._row.nesting, self._view.n_step)
         if self._view.one_step:
             fields["one_step"] = self._folded(windows, self._one_step.nesting, 1)
+        if windows.relabeled is not None:
+            fields["relabeled"] = windows.relabeled
         return fields
 
     def _folded(self, windows: Windows, nesting: Fields, most: int) -> Fields:
         steps, places = windows.steps, windows.places
         stops = steps["terminated"] | ~steps["next_known"]
-        lasts, reward, discount = fold(
-            places, steps["reward"][places], stops[places], self._gamma, most
-        )
-        firsts = places[:, 0]
+        rewards = steps["reward"].take(places)
+        lasts, reward, discount = fold(places, rewards, stops.take(places), self._gamma, most)
+        firsts = places[:, 0].copy()
         fields = {
             name: take_rows(wanted, steps[name], lasts if name in _OF_LAST_STEP else firsts)
             for name, wanted in nesting.items()
         }
         return self._with_sums(fields, reward, discount)
-
-
-def take_rows(nesting: Nested, values: Nested, places: Ids) -> Nested:
-    """These rows of the leaves that `nesting` has."""
-    if isinstance(nesting, dict):
-        return {key: take_rows(child, values[key], places) for key, child in nesting.items()}
-    if isinstance(nesting, tuple):
-        return tuple(take_rows(child, values[i], places) for i, child in enumerate(nesting))
-    return values.take(places, axis=0)

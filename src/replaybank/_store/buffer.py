@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from replaybank._arguments import whole_number
+from replaybank._arguments import instance_of, whole_number
 from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_ids
 from replaybank._errors import InputError
-from replaybank._store import writing
-from replaybank._store.episodes import EpisodeIndex, Episodes
+from replaybank._store import revising, writing
+from replaybank._store.episodes import EpisodeIndex, Episodes, step_ids
 from replaybank._store.reading import Reader, all_names, field_names
 from replaybank._store.schema import Schema
 from replaybank._store.spaces import schema_of
+from replaybank._store.stats import Stats, stats_of
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream, as_stream
+from replaybank._store.subsets import choose_episodes, copy_episodes
 from replaybank._store.writing import Steps
 
 _MOST_READERS = 32
@@ -122,8 +124,8 @@ class Buffer:
                 self._ring.cut(code)
 
     def clear(self) -> None:
-        """Drop all steps. The fields stay fixed, and ids are not reused."""
-        self._ring.clear()
+        """Drop all steps and annotations. The other fields stay fixed, and ids are not reused."""
+        self._store.clear()
 
     def __len__(self) -> int:
         return self._ring.size
@@ -141,7 +143,7 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         """The memory in use. It grows as the buffer fills."""
-        return self._ring.nbytes
+        return self._store.nbytes
 
     @property
     def episodes(self) -> Sequence[Batch]:
@@ -163,6 +165,56 @@ class Buffer:
             values = self._reader(names).read(wanted, wanted)
         values["id"] = wanted
         return adopt(values)
+
+    def subset(
+        self,
+        *,
+        count: int | None = None,
+        indices: Any = None,
+        where: Any = None,
+        seed: int | None = None,
+        capacity: int | None = None,
+    ) -> "Buffer":
+        """A new buffer of whole episodes, with their extra fields and annotations.
+
+        `indices` picks from `episodes`, `where` (a function of an episode, or a mask over
+        `episodes`) filters those, and `count` of the rest are drawn at random. Without a
+        `capacity` the new buffer refuses additions.
+        """
+        starts, lengths = self._episode_index.current()
+
+        def read(position: int) -> Batch:
+            return self.read(step_ids(self._store, int(starts[position]), int(lengths[position])))
+
+        chosen = choose_episodes(len(starts), read, count, indices, where, seed)
+        steps = int(lengths[chosen].sum())
+        size = steps if capacity is None else whole_number("capacity", capacity, steps)
+        subset = Buffer(size, like=self)
+        with self._ring:
+            copy_episodes(self._store, starts[chosen], lengths[chosen], subset._store)
+        subset._ring.sealed = capacity is None
+        return subset
+
+    def annotate(self, name: str, values: Any) -> None:
+        """Set a derived field, which batches then carry like any other; None removes it.
+
+        `values` is an array aligned with `ids`, or a function that is run once over large Batch
+        chunks. Steps added later lack the field, and reading it for them raises.
+        """
+        revising.annotate(self._store, name, values)
+
+    def update(self, ids: Any, **fields: Any) -> int:
+        """Write back rewards, extra fields or annotations; return how many ids were still held.
+
+        `ids` may have any shape, as `step_id` has. Padding (-1) and evicted ids are skipped, and of
+        repeated ids the last wins.
+        """
+        return revising.checked_update(self._store, ids, fields)()
+
+    def stats(self, field: str = "obs") -> Stats:
+        """The field's statistics over the steps held now. It can be dotted when nested."""
+        instance_of("field", field, str)
+        return stats_of(self._store, field)
 
     def __repr__(self) -> str:
         return f"<Buffer of {len(self):,} steps, capacity {self.capacity:,}>"

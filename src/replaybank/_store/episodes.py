@@ -9,7 +9,8 @@ import numpy as np
 from replaybank._batch import Batch
 from replaybank._casting import Ids
 from replaybank._errors import InputTypeError, ReplayError
-from replaybank._store.store import Store
+from replaybank._native import Gather, Source, follow
+from replaybank._store.store import End, Store
 
 
 class EpisodeIndexError(ReplayError, IndexError):
@@ -30,7 +31,7 @@ class EpisodeIndex:
             state = (ring.first_id, ring.next_id, ring.cuts, self._store.version)
             if state != self._state:
                 table = self._store.episode_table()
-                whole = np.flatnonzero((table.end != 0) & (table.held == table.length))
+                whole = np.flatnonzero((table.end != End.OPEN) & (table.held == table.length))
                 whole = whole[np.argsort(table.oldest_id[whole])]
                 self._starts, self._lengths = table.oldest_id[whole], table.length[whole]
                 self._state = state
@@ -38,8 +39,15 @@ class EpisodeIndex:
 
 
 def step_ids(store: Store, start: int, length: int) -> Ids:
-    ids: Ids = store.ring.follow(np.array([start], np.int64), length, False)[0][0]
+    ids: Ids = follow(store.ring, np.array([start], np.int64), length, False)[0][0]
     return ids
+
+
+def extent_reader(store: Store) -> Callable[[Ids], tuple[Ids, Ids]]:
+    """A function from steps to their episodes' oldest held ids and lengths."""
+    sources = (Source.EPISODE_START, Source.EPISODE_LENGTH)
+    gather = Gather(store.ring, [(source, 0, np.empty(0, np.int64)) for source in sources], (0, 1))
+    return lambda ids: gather.run(ids, ids)
 
 
 class Episodes(Sequence[Batch]):

@@ -1,5 +1,6 @@
 """Reads a fixed choice of fields for any ids."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from replaybank._casting import BOOL, FLOAT32, INT64, Ids
 from replaybank._errors import InputError, InputTypeError
 from replaybank._native import Gather, Source
-from replaybank._nested import Fields, find_path, get_at, map_leaves, with_value_at
+from replaybank._nested import Fields, find_path, get_at, map_leaves, take_rows, with_value_at
 from replaybank._store.schema import STEP_FIELDS, Spec
 from replaybank._store.store import Store
 
@@ -40,34 +41,34 @@ class Reader:
     """
 
     def __init__(self, store: Store, names: Iterable[str], next_action: bool = False) -> None:
-        self._store = store
-        chosen = _choose(_outputs(store), names)
+        self.nesting = _choose(_outputs(store), names)
         if next_action:
-            chosen["next_action"] = _leaf_outputs(store, "action", Source.NEXT_VALUE)
+            self.nesting["next_action"] = _leaf_outputs(store, "action", Source.NEXT_VALUE)
         descriptions: list[tuple[Source, int, np.ndarray]] = []
 
         def number(output: _Output) -> int:
             descriptions.append(output.description)
             return len(descriptions) - 1
 
-        self.nesting: Fields = map_leaves(number, chosen)
-        self._gather = Gather(store.ring, descriptions, self.nesting)
-        self.read: Callable[[Ids, Ids], Fields] = self._gather.run
-        if "stream" in chosen:
-            self.read = _Completed(store, self._gather)
+        derived = {name: own for name, own in self.nesting.items() if name in store.annotations}
+        in_ring = {name: own for name, own in self.nesting.items() if name not in derived}
+        numbers = map_leaves(number, in_ring)
+        gather = Gather(store.ring, descriptions, numbers)
+        self.read: Callable[[Ids, Ids], Fields] = gather.run
+        if derived or "stream" in in_ring:
+            self.read = functools.partial(_read_beyond_ring, store, gather, derived)
 
 
-class _Completed:
-    """Adds what the ring does not hold itself."""
-
-    def __init__(self, store: Store, gather: Gather) -> None:
-        self._store, self._gather = store, gather
-
-    def __call__(self, firsts: Ids, lasts: Ids) -> Fields:
-        with self._store.ring:
-            fields: Fields = self._gather.run(firsts, lasts)
-            fields["stream"] = self._store.streams.names(fields["stream"])
-        return fields
+def _read_beyond_ring(
+    store: Store, gather: Gather, derived: Fields, firsts: Ids, lasts: Ids
+) -> Fields:
+    with store.ring:
+        fields: Fields = gather.run(firsts, lasts)
+        if "stream" in fields:
+            fields["stream"] = store.streams.names(fields["stream"])
+        for name, wanted in derived.items():
+            fields[name] = take_rows(wanted, store.annotations[name].read(firsts), None)
+    return fields
 
 
 def field_names(fields: Any) -> tuple[str, ...] | None:
@@ -82,11 +83,15 @@ def field_names(fields: Any) -> tuple[str, ...] | None:
     return tuple(name for name in names if name != "id")
 
 
-def all_names(store: Store) -> tuple[str, ...]:
-    """The fields that are read unless others are asked for."""
+def written_names(store: Store) -> tuple[str, ...]:
     if store.schema is None:
         return ("reward", "terminated", "truncated")
     return (*STEP_FIELDS, *store.schema.extras)
+
+
+def all_names(store: Store) -> tuple[str, ...]:
+    """The fields that are read unless others are asked for."""
+    return (*written_names(store), *store.annotations)
 
 
 def _leaf_outputs(store: Store, name: str, source: Source) -> Any:
@@ -102,7 +107,9 @@ def _outputs(store: Store) -> Fields:
     if store.schema is None:
         return dict(_SCALARS)
     stored = {name: _leaf_outputs(store, name, Source.VALUE) for name in store.schema.stored}
-    return {**stored, "next_obs": _leaf_outputs(store, "obs", Source.NEXT_OBS), **_SCALARS}
+    derived = {name: annotation.specs for name, annotation in store.annotations.items()}
+    next_obs = _leaf_outputs(store, "obs", Source.NEXT_OBS)
+    return {**stored, "next_obs": next_obs, **_SCALARS, **derived}
 
 
 def _choose(available: Fields, names: Iterable[str]) -> Fields:

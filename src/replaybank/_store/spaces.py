@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._casting import NUMERIC_KINDS
-from replaybank._errors import InputTypeError
+from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Nested, dotted, map_named
 from replaybank._store.schema import Schema, Spec
 
@@ -19,9 +19,11 @@ def spaces_of(like: Any) -> tuple[Nested, Nested]:
         pair = (like.single_observation_space, like.single_action_space)
     elif hasattr(like, "observation_space") and not callable(like.observation_space):
         pair = (like.observation_space, like.action_space)
+    elif getattr(like, "possible_agents", None):
+        pair = _shared_by_agents(like)
     else:
         raise InputTypeError(
-            "like must be a Gymnasium environment, an (observation_space, action_space) pair "
+            "like must be an environment, an (observation_space, action_space) pair "
             f"or a Buffer, not {type(like).__name__}"
         )
     return _unfold("obs", pair[0]), _unfold("action", pair[1])
@@ -45,6 +47,21 @@ def time_limit_of(like: Any) -> int | None:
         limit = getattr(env, "__dict__", {}).get("_max_episode_steps")
         env = getattr(env, "__dict__", {}).get("env")
     return None if limit is None else int(limit)
+
+
+def _shared_by_agents(env: Any) -> tuple[Any, ...]:
+    pairs = {
+        agent: (env.observation_space(agent), env.action_space(agent))
+        for agent in env.possible_agents
+    }
+    (first, pair), *others = pairs.items()
+    for agent, own in others:
+        if schema_of(own) != schema_of(pair):
+            raise InputError(
+                f"the agents {first!r} and {agent!r} differ in shapes or dtypes, so one buffer "
+                "cannot hold both; pad their spaces to match, or give each kind a buffer"
+            )
+    return pair
 
 
 def _unfold(name: str, space: Any) -> Nested:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from replaybank._casting import Ids, as_flags, as_numbers, as_rewards, require_shape
+from replaybank._casting import Ids, as_flags, as_numbers, as_rewards, pick_rows, require_shape
 from replaybank._errors import InputError, InputTypeError
-from replaybank._nested import Fields, Nested, leaves, map_leaves, map_named
+from replaybank._nested import Fields, Nested, leaves, map_leaves
 from replaybank._store.schema import Schema, conform, infer_specs, require_free_name
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream, as_stream
@@ -165,16 +165,11 @@ def _stream_names(streams: Any, count: int) -> list[Stream]:
 
 
 def _rows_of(given: Steps, mask: np.ndarray) -> Steps:
-    """The masked rows. The others may hold anything, such as a filler step's NaN."""
-
-    def pick(name: str, leaf: Any) -> Any:
-        if leaf is None:
-            return None
-        array = as_numbers(name, leaf)
-        return require_shape(name, array, (len(mask), *array.shape[1:]))[mask]
-
-    names = (*Steps._fields[:-1], "")
-    return Steps(*(map_named(pick, value, name) for name, value in zip(names, given, strict=True)))
+    """The other rows may hold anything, such as a filler step's NaN."""
+    pairs = zip((*Steps._fields[:-1], ""), given, strict=True)
+    return Steps._make(
+        None if value is None else pick_rows(name, value, mask) for name, value in pairs
+    )
 
 
 def _same_arrays(obs: Nested, next_obs: Nested) -> bool:

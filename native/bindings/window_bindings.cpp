@@ -1,0 +1,98 @@
+// Loops along episodes: windows, folds, scans and looking up steps by time.
+#include <nanobind/stl/optional.h>
+
+#include "bindings/ring.h"
+#include "sampling/timeline.h"
+#include "store/scans.h"
+#include "store/windows.h"
+
+namespace replaybank {
+namespace {
+
+nb::tuple follow_steps(Ring& ring, nb::handle start_ids, size_t width, bool for_targets) {
+  const Array<int64_t> starts(start_ids);
+  const auto ids = Array<int64_t>::of({starts.size(), width});
+  const Array<float> rewards(ids.shape());
+  const Array<uint8_t> stops(ids.shape());
+  {
+    const Locked locked(ring.store);
+    ring.store.require_held(starts.span());
+    follow(ring.store, starts.data(), for_targets,
+           {starts.size(), width, ids.data(), rewards.data(), stops.data()});
+  }
+  return nb::make_tuple(ids.object(), rewards.object(), stops.object());
+}
+
+nb::tuple fold_windows(nb::handle step_ids, nb::handle step_rewards, nb::handle step_stops,
+                       double gamma, size_t most) {
+  const Array<int64_t> ids(step_ids);
+  const Array<float> rewards(step_rewards);
+  const Array<uint8_t> stops(step_stops);
+  require(ids.shape().size() == 2 && rewards.size() == ids.size() && stops.size() == ids.size(),
+          "windows must be two-dimensional and alike");
+  const auto rows = static_cast<size_t>(ids.shape()[0]),
+             width = static_cast<size_t>(ids.shape()[1]);
+  const auto lasts = Array<int64_t>::of({rows});
+  const Array<float> sums(lasts.shape()), discounts(lasts.shape());
+  fold({rows, width, ids.data(), rewards.data(), stops.data()}, gamma, most, lasts.data(),
+       sums.data(), discounts.data());
+  return nb::make_tuple(lasts.object(), sums.object(), discounts.object());
+}
+
+// Without `lambda` it gives returns, and otherwise advantages. Arrays may be None as in Scan.
+nb::object scan(Ring& ring, int64_t first_id, size_t count, double gamma, nb::handle rewards,
+                nb::handle values, nb::handle next_values, std::optional<double> lambda,
+                bool chained) {
+  auto aligned = [&](nb::handle array) -> const float* {
+    if (array.is_none()) return nullptr;
+    require(Array<float>(array).size() == count, "an array is not aligned with the steps");
+    return Array<float>(array).data();
+  };
+  const auto out = Array<float>::of({count});
+  const Scan scan{first_id,         out.span(),      gamma,
+                  aligned(rewards), aligned(values), aligned(next_values)};
+  require(!scan.values == !scan.next_values && (scan.values || !lambda), "values are missing");
+  if (count == 0) return out.object();
+  const Locked locked(ring.store);
+  ring.store.require_held({&first_id, 1});
+  require(count <= static_cast<size_t>(ring.store.next_id() - first_id), "too many steps");
+  lambda ? scan_advantages(ring.store, scan, *lambda, chained) : scan_returns(ring.store, scan);
+  return out.object();
+}
+
+nb::object preceding(Timeline& self, nb::handle step_ids, size_t width) {
+  const Array<int64_t> ids(step_ids);
+  const auto found = Array<int64_t>::of({ids.size(), width});
+  const Locked locked(self.store);
+  self.store.require_held(ids.span());
+  self.preceding(ids.span(), width, found.data());
+  return found.object();
+}
+
+nb::object goals(Timeline& self, nb::handle step_ids, Strategy strategy, Random& random) {
+  const Array<int64_t> ids(step_ids), found(ids.shape());
+  const Locked locked(self.store);
+  self.store.require_held(ids.span());
+  self.goals(ids.span(), strategy, random, found.data());
+  return found.object();
+}
+
+}  // namespace
+
+void bind_windows(nb::module_& module) {
+  const auto any = nb::arg().none();
+  module.def("follow", follow_steps).def("fold", fold_windows);
+  module.def("scan", scan, any, any, any, any, any, any, any, any, any);
+  nb::enum_<Strategy>(module, "Strategy")
+      .value("FUTURE", Strategy::Future)
+      .value("FINAL", Strategy::Final)
+      .value("EPISODE", Strategy::Episode);
+  nb::class_<Timeline>(module, "Timeline")
+      .def(
+          "__init__", [](Timeline* self, Ring& ring) { new (self) Timeline(ring.store); },
+          nb::keep_alive<1, 2>())
+      .def("preceding", preceding)
+      .def("goals", goals);
+}
+
+}  // namespace replaybank

@@ -1,0 +1,52 @@
+#include "store/scans.h"
+
+#include <vector>
+
+namespace replaybank {
+namespace {
+
+constexpr size_t kRowsAhead = 48;
+
+// Calls target(i, head, reward, follows, later): `follows` says whether the step's successor is in
+// the scan, and `later` is that one's result, kept in double precision so that error cannot grow.
+template <class Target>
+void scan_backwards(const Store& store, const Scan& scan, Target target) {
+  std::vector<double> later(store.episodes().extent());
+  const size_t count = scan.out.size();
+  for (size_t i = count; i-- > 0;) {
+    const int64_t id = scan.first_id + static_cast<int64_t>(i);
+    if (i >= kRowsAhead) __builtin_prefetch(&store.head(id - kRowsAhead));
+    const Head head = store.head(id);
+    const bool follows = head.has_successor() && i + head.link < count;
+    const double reward = scan.rewards ? scan.rewards[i] : head.reward;
+    const double result = later[head.episode] =
+        target(i, head, reward, follows, later[head.episode]);
+    scan.out[i] = static_cast<float>(result);
+  }
+}
+
+}  // namespace
+
+void scan_returns(const Store& store, const Scan& scan) {
+  scan_backwards(store, scan, [=](size_t i, Head head, double reward, bool follows, double later) {
+    if (follows) return reward + scan.gamma * later;
+    if (!scan.values || is_terminated(head.end())) return reward;
+    if (is_blind(head.end())) return static_cast<double>(scan.values[i]);
+    return reward + scan.gamma * scan.next_values[i];
+  });
+}
+
+void scan_advantages(const Store& store, const Scan& scan, double lambda, bool chained) {
+  const double decay = scan.gamma * lambda;
+  scan_backwards(store, scan, [=](size_t i, Head head, double reward, bool follows, double later) {
+    const double surplus = reward - scan.values[i];
+    if (follows) {
+      const double next_value = chained ? scan.values[i + head.link] : scan.next_values[i];
+      return (surplus + scan.gamma * next_value) + decay * later;
+    }
+    if (is_terminated(head.end())) return surplus;
+    return is_blind(head.end()) ? 0.0 : surplus + scan.gamma * scan.next_values[i];
+  });
+}
+
+}  // namespace replaybank

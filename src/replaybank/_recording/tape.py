@@ -1,0 +1,51 @@
+"""What every recorder needs: streams of its own, copies of values, and the chosen info keys."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from replaybank._casting import as_numbers
+from replaybank._errors import InputError, InputTypeError
+from replaybank._nested import Fields, Nested, map_named
+from replaybank._store.buffer import Buffer
+from replaybank._store.schema import require_free_name
+
+_REQUIRED = object()
+
+
+class Tape:
+    def __init__(self, buffer: Buffer, info_keys: Iterable[str] | Mapping[str, Any]) -> None:
+        if isinstance(info_keys, str) or not isinstance(info_keys, Iterable):
+            raise InputTypeError(f"info_keys must be a list or a dict of keys, not {info_keys!r}")
+        self.buffer = buffer
+        self.defaults = (
+            dict(info_keys)
+            if isinstance(info_keys, Mapping)
+            else dict.fromkeys(info_keys, _REQUIRED)
+        )
+        for key in self.defaults:
+            require_free_name(key)
+        self.name = f"recorder {buffer._store.new_recorder_number()}"
+
+    def stream(self, member: Any) -> str:
+        """The stream of one agent, or of one member of a vector environment."""
+        return f"{self.name}/{member}"
+
+    def extras(self, info: Mapping[str, Any]) -> Fields:
+        extras = {key: info.get(key, default) for key, default in self.defaults.items()}
+        for key in (key for key, value in extras.items() if value is _REQUIRED):
+            raise InputError(
+                f"a step's info has no {key!r}, only {list(info)}; "
+                f"give it a default, as in info_keys={{{key!r}: 0.0}}"
+            )
+        return extras
+
+
+def copied(name: str, value: Nested) -> Nested:
+    """Environments reuse their arrays, and some change the action that they are given."""
+    return map_named(lambda leaf_name, leaf: as_numbers(leaf_name, leaf).copy(), value, name)
+
+
+def step_before_reset() -> InputError:
+    return InputError(
+        "call reset on the recorder before step, so that it sees the first observation"
+    )

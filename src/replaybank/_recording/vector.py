@@ -1,0 +1,105 @@
+"""Records a Gymnasium vector environment, in any autoreset mode."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
+
+from replaybank._casting import as_flags
+from replaybank._errors import InputError
+from replaybank._nested import Fields, Nested, leaves, map_leaves
+from replaybank._recording.tape import Tape, copied, step_before_reset
+
+
+class VectorRecorder(VectorWrapper):
+    def __init__(self, env: VectorEnv, tape: Tape) -> None:
+        super().__init__(env)
+        self._tape = tape
+        self._streams = [tape.stream(index) for index in range(env.num_envs)]
+        # Before Gymnasium 1.2 the metadata was shared by every vector of the same environment.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._obs: Nested = None
+        self._ended = np.zeros(env.num_envs, bool)  # whose next step will not be a real one
+        # Such workers carry out a pending autoreset even after a manual reset.
+        self._reset_leaves_filler = (
+            self._mode == AutoresetMode.NEXT_STEP
+            and isinstance(env.unwrapped, AsyncVectorEnv)
+            and not env.unwrapped.shared_memory
+        )
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        mask = (options or {}).get("reset_mask")  # read first, since reset may pop it
+        obs, info = self.env.reset(seed=seed, options=options)
+        before, self._obs = self._obs, copied("obs", obs)
+        restarted = np.ones(self.num_envs, bool)
+        if mask is not None and before is not None:
+            # Some environments ignore the mask and reset every member.
+            restarted = np.asarray(mask, bool) | _changed_rows(before, self._obs)
+        for index in np.flatnonzero(restarted):
+            self._tape.buffer.cut(self._streams[index])
+        if not self._reset_leaves_filler:
+            self._ended &= ~restarted
+        return obs, info
+
+    def step(self, actions: Any) -> Any:
+        if self._obs is None:
+            raise step_before_reset()
+        kept_actions = copied("action", actions)
+        result = returned, rewards, terminated, truncated, info = self.env.step(actions)
+        obs, self._obs = self._obs, copied("obs", returned)
+        real, next_obs = ~self._ended, self._obs
+        ended = as_flags("terminated", terminated) | as_flags("truncated", truncated)
+        final = ended & (self._mode == AutoresetMode.SAME_STEP)
+        self._ended = ended & ~final | self._ended & (self._mode == AutoresetMode.DISABLED)
+        if final.any():
+            next_obs = _with_final_observations(next_obs, info, final)
+        if real.any():
+            step = (obs, kept_actions, rewards, next_obs, terminated, truncated)
+            extras = self._extras(info, real, final) if self._tape.defaults else {}
+            self._tape.buffer.add_vector(*step, streams=self._streams, where=real, **extras)
+        return result
+
+    def close(self, **options: Any) -> None:
+        for stream in self._streams:
+            self._tape.buffer.cut(stream)
+        super().close(**options)
+
+    def _extras(self, info: Any, real: np.ndarray, final: np.ndarray) -> Fields:
+        def of_member(index: int) -> Fields:
+            own = info[index] if isinstance(info, list) else _member_info(info, index)
+            return self._tape.extras(own.get("final_info", {}) if final[index] else own)
+
+        rows = {index: of_member(index) for index in np.flatnonzero(real).tolist()}
+        filler = next(iter(rows.values()))
+        every = [copied("", rows.get(index, filler)) for index in range(self.num_envs)]
+        stacked: Fields = map_leaves(lambda *values: np.stack(values), *every)
+        return stacked
+
+
+def _member_info(info: Mapping[str, Any], index: int) -> Fields:
+    """One member's part of an info whose values are arrays, each with a mask under `_key`."""
+    return {
+        key: _member_info(values, index) if isinstance(values, Mapping) else values[index]
+        for key, values in info.items()
+        if not (key.startswith("_") and key[1:] in info)
+        and (f"_{key}" not in info or info[f"_{key}"][index])
+    }
+
+
+def _with_final_observations(returned: Nested, info: Any, final: np.ndarray) -> Nested:
+    next_obs = map_leaves(np.copy, returned)
+    for index in np.flatnonzero(final):
+        found = info[index].get("final_obs") if isinstance(info, list) else None
+        found = info["final_obs"][index] if "final_obs" in info else found
+        if found is None:
+            raise InputError("the environment resets in the same step, but info has no 'final_obs'")
+        map_leaves(lambda rows, row, at=index: rows.__setitem__(at, row), next_obs, found)
+    return next_obs
+
+
+def _changed_rows(before: Nested, after: Nested) -> np.ndarray:
+    pairs = zip(leaves(before), leaves(after), strict=True)
+    changed = [((a != b) & (a == a)).reshape(len(a), -1).any(axis=1) for a, b in pairs]
+    return np.asarray(np.any(changed, axis=0))

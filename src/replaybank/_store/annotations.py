@@ -1,0 +1,55 @@
+"""Fields derived after their steps were written. Each slot records which step its value is for."""
+
+import numpy as np
+
+from replaybank._casting import Ids
+from replaybank._errors import InputError, OutOfMemoryError
+from replaybank._nested import Nested, leaves, map_leaves
+from replaybank._store.schema import Spec
+
+
+class Annotation:
+    """Used under the ring's lock, with ids that are held."""
+
+    def __init__(self, name: str, specs: Nested, capacity: int) -> None:
+        self.name, self.specs, self._capacity = name, specs, capacity
+        try:
+            self._values = map_leaves(self._column, specs)
+        except MemoryError as error:
+            size = capacity * sum(spec.nbytes for spec in leaves(specs))
+            raise OutOfMemoryError(f"the annotation {name!r} needs {size:,} bytes") from error
+        self._stamps = self._column(Spec((), np.dtype(np.int64)))  # the step's id plus one
+
+    @property
+    def step_bytes(self) -> int:
+        return sum(spec.nbytes for spec in leaves(self.specs)) + self._stamps.itemsize
+
+    def covers(self, ids: Ids) -> np.ndarray:
+        covered: np.ndarray = self._stamps.take(ids % self._capacity) == ids + 1
+        return covered
+
+    def write(self, ids: Ids, values: Nested) -> None:
+        slots = ids % self._capacity
+        map_leaves(lambda column, rows: column.__setitem__(slots, rows), self._values, values)
+        self._stamps[slots] = ids + 1
+
+    def read(self, ids: Ids) -> Nested:
+        """Zeros for padding."""
+        padding = ids < 0
+        present = self.covers(ids) | padding
+        if not present.all():
+            raise InputError(
+                f"step {ids[~present][0]} has no {self.name!r}: it is newer than that annotation. "
+                "Annotate again, or leave it out with fields="
+            )
+        slots = ids % self._capacity
+
+        def take(column: np.ndarray) -> np.ndarray:
+            rows: np.ndarray = column.take(slots, axis=0)
+            rows[padding] = 0
+            return rows
+
+        return map_leaves(take, self._values)
+
+    def _column(self, spec: Spec) -> np.ndarray:
+        return np.zeros((self._capacity, *spec.shape), spec.dtype)

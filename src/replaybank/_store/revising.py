@@ -1,0 +1,88 @@
+"""Changes to steps already written: annotating them, and writing values back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from replaybank._batch import Batch
+from replaybank._callbacks import call_back
+from replaybank._casting import Ids, as_ids, as_rewards, pick_rows, require_shape
+from replaybank._errors import InputError
+from replaybank._nested import Fields, Nested, leaves, map_leaves
+from replaybank._store.annotations import Annotation
+from replaybank._store.chunks import in_chunks
+from replaybank._store.schema import conform, infer_specs, require_free_name
+from replaybank._store.store import Store
+
+
+def annotate(store: Store, name: str, values: Any) -> None:
+    """The new annotation takes the old one's place only once it is complete."""
+    require_free_name(name)
+    if store.schema is not None and name in store.schema.extras:
+        raise InputError(f"{name!r} is an extra field; change it with update(ids, {name}=...)")
+    if values is None:
+        store.set_annotation(name, None)
+        return
+    annotation = None
+    for ids, rows in _pieces(store, name, values):
+        if annotation is None:
+            annotation = Annotation(name, infer_specs(name, rows, 1), store.capacity)
+        annotation.write(ids, conform(name, rows, annotation.specs, ids.shape))
+    if annotation is None:
+        raise InputError(f"there are no steps to annotate with {name!r}")
+    store.set_annotation(name, annotation)
+
+
+def _pieces(store: Store, name: str, values: Any) -> Iterator[tuple[Ids, Nested]]:
+    ids = store.ids()
+    if callable(values):
+        for chunk in in_chunks(store, ids):
+            yield chunk["id"].copy(), call_back(f"{name!r} annotation", values, Batch(chunk))
+    elif len(ids):
+        yield ids, values
+
+
+def checked_update(store: Store, ids: Any, fields: Mapping[str, Any]) -> Callable[[], int]:
+    """Checks an update. The function returned makes it, and gives the number of steps written."""
+    if not fields:
+        raise InputError("update needs a field to write, as in update(ids, reward=...)")
+    leading = np.shape(ids) if np.isscalar(ids) else as_ids(ids).shape
+    real = as_ids(ids).reshape(leading) != -1
+    wanted = as_ids(ids).reshape(leading)[real]
+    store.ring.require_issued(wanted)
+    rows = {
+        name: _checked_rows(store, name, pick_rows(name, value, real), wanted.shape)
+        for name, value in fields.items()
+    }
+    return lambda: _write_back(store, wanted, rows)
+
+
+def _checked_rows(store: Store, name: str, rows: Nested, leading: tuple[int, ...]) -> Nested:
+    if name == "reward":
+        return require_shape(name, as_rewards(name, rows), leading)
+    specs = {key: own.specs for key, own in store.annotations.items()}
+    specs.update(store.schema.extras if store.schema else {})
+    if name not in specs:
+        raise InputError(
+            f"{name!r} cannot be updated; only {', '.join(['reward', *specs])} can. "
+            "annotate adds a new field"
+        )
+    return conform(name, rows, specs[name], leading)
+
+
+def _write_back(store: Store, ids: Ids, rows: Fields) -> int:
+    with store.ring:
+        held = ids >= store.ring.first_id
+        if not held.all():
+            ids, rows = ids[held], map_leaves(lambda leaf: leaf[held], rows)
+        if len(ids) == 0:
+            return 0
+        for name, values in rows.items():
+            if name in store.annotations:
+                store.annotations[name].write(ids, values)
+                continue
+            numbers = [None] if name == "reward" else leaves(store.field_numbers[name])
+            for number, leaf in zip(numbers, leaves(values), strict=True):
+                store.ring.overwrite(number, ids, leaf)
+    return len(ids)

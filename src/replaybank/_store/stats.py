@@ -1,0 +1,110 @@
+"""A field's statistics, and normalisation with them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replaybank._casting import as_numbers
+from replaybank._errors import InputError
+from replaybank._nested import Nested, children, dotted, find_path, get_at, leaves, map_leaves
+from replaybank._store.chunks import in_chunks
+from replaybank._store.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class Stats:
+    """Population statistics in float64, shaped and nested like one step's value.
+
+    The methods suit `transform=`. They take any leading axes, return float32 unless given float64,
+    and turn a constant dimension into 0.
+    """
+
+    mean: Any
+    std: Any
+    min: Any
+    max: Any
+
+    def standardize(self, values: Any) -> Any:
+        """To mean 0 and standard deviation 1."""
+        return _rescale(_forward, values, self.mean, self.std)
+
+    def unstandardize(self, values: Any) -> Any:
+        return _rescale(_backward, values, self.mean, self.std)
+
+    def to_unit_range(self, values: Any) -> Any:
+        """To between 0 and 1."""
+        return _rescale(_forward, values, self.min, map_leaves(np.subtract, self.max, self.min))
+
+    def from_unit_range(self, values: Any) -> Any:
+        return _rescale(_backward, values, self.min, map_leaves(np.subtract, self.max, self.min))
+
+
+def _forward(values: np.ndarray, origin: np.ndarray, scale: np.ndarray) -> Any:
+    return (values - origin) / np.where(scale > 0, scale, 1)
+
+
+def _backward(values: np.ndarray, origin: np.ndarray, scale: np.ndarray) -> Any:
+    return values * np.where(scale > 0, scale, 1) + origin
+
+
+def _rescale(
+    change: Callable[..., Any], values: Nested, origin: Nested, scale: Nested, name: str = "values"
+) -> Nested:
+    """`values` may have only some of the keys, as after `fields=`."""
+    if children(origin) is None:
+        array = as_numbers(name, values)
+        if array.shape[max(0, array.ndim - origin.ndim) :] != origin.shape:
+            raise InputError(f"{name} has shape {array.shape}, but the statistics {origin.shape}")
+        return change(array, origin, scale).astype(
+            np.float64 if array.dtype == float else np.float32
+        )
+    pairs, known = dict(children(values) or ()), dict(children(origin) or ())
+    if not pairs or not pairs.keys() <= known.keys():
+        raise InputError(f"{name} must be nested like the statistics, with keys {list(known)}")
+    changed = {
+        key: _rescale(change, value, origin[key], scale[key], dotted(name, key))
+        for key, value in pairs.items()
+    }
+    return changed if isinstance(values, Mapping) else tuple(changed.values())
+
+
+class _Moments:
+    """Merges each chunk's own mean and squares, which stays exact far from zero."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean: Any = 0.0
+        self.squares: Any = 0.0
+        self.min: Any = np.inf
+        self.max: Any = -np.inf
+
+    def include(self, rows: np.ndarray) -> None:
+        if rows.dtype.kind not in "biuf":
+            raise InputError(f"statistics need real numbers, not {rows.dtype}")
+        self.min = np.minimum(self.min, rows.min(axis=0), dtype=np.float64)
+        self.max = np.maximum(self.max, rows.max(axis=0), dtype=np.float64)
+        mean = rows.mean(axis=0, dtype=np.float64)
+        shift, share = mean - self.mean, len(rows) / (self.count + len(rows))
+        self.squares += np.square(rows - mean).sum(axis=0) + shift**2 * self.count * share
+        self.mean += shift * share
+        self.count += len(rows)
+
+
+def stats_of(store: Store, field: str) -> Stats:
+    moments = None
+    for chunk in in_chunks(store, store.ids(), [field]):
+        values = get_at(chunk, find_path(chunk, field) or ())
+        moments = map_leaves(lambda _: _Moments(), values) if moments is None else moments
+        for own, rows in zip(leaves(moments), leaves(values), strict=True):
+            own.include(rows)
+    if moments is None:
+        raise InputError(f"the buffer is empty, so {field!r} has no statistics")
+    # Rounding must not give a constant dimension a tiny spread to be divided by.
+    return Stats(
+        map_leaves(lambda m: np.where(m.min == m.max, m.min, m.mean), moments),
+        map_leaves(lambda m: np.where(m.min == m.max, 0, np.sqrt(m.squares / m.count)), moments),
+        map_leaves(lambda m: np.asarray(m.min), moments),
+        map_leaves(lambda m: np.asarray(m.max), moments),
+    )

@@ -1,0 +1,77 @@
+"""Chooses whole episodes, and copies them to another store."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replaybank._arguments import seed_sequence, whole_number
+from replaybank._batch import Batch
+from replaybank._callbacks import call_back
+from replaybank._casting import Ids, as_ids, as_numbers, require_shape
+from replaybank._errors import InputError, InputTypeError
+from replaybank._store import writing
+from replaybank._store.annotations import Annotation
+from replaybank._store.chunks import in_chunks
+from replaybank._store.episodes import step_ids
+from replaybank._store.reading import written_names
+from replaybank._store.schema import STEP_FIELDS
+from replaybank._store.store import Store
+
+
+def episode_positions(indices: Any, held: int) -> Ids:
+    """Indices into `buffer.episodes`, as for a list; all of them for None."""
+    if indices is None or isinstance(indices, slice):
+        return np.arange(held)[slice(None) if indices is None else indices]
+    positions = as_ids(indices, "indices").reshape(-1)
+    for position in positions[(positions >= held) | (positions < -held)]:
+        raise InputError(f"indices has {position}, but the buffer holds {held} whole episodes")
+    return positions % max(held, 1)
+
+
+def choose_episodes(
+    held: int, read: Callable[[int], Batch], count: Any, indices: Any, where: Any, seed: Any
+) -> Ids:
+    positions = episode_positions(indices, held)
+    if callable(where):
+        verdicts = [call_back("where", where, read(position)) for position in positions]
+        if any(np.size(verdict) != 1 for verdict in verdicts):
+            raise InputError("the where function must give one True or False for an episode")
+        positions = positions[np.array([bool(verdict) for verdict in verdicts], bool)]
+    elif where is not None:
+        mask = require_shape("where", as_numbers("where", where), (held,))
+        if mask.dtype != bool:
+            raise InputTypeError("where must be a function, or a mask with an entry an episode")
+        positions = positions[mask[positions]]
+    wanted = 1 if count is None else whole_number("count", count)
+    if wanted > len(positions):
+        raise InputError(
+            f"{len(positions)} of the buffer's {held} whole episodes qualify, "
+            f"but the subset needs {wanted}"
+        )
+    if count is None:
+        return positions
+    rng = np.random.default_rng(seed_sequence(seed))
+    return positions[np.sort(rng.choice(len(positions), wanted, replace=False))]
+
+
+def copy_episodes(source: Store, starts: Ids, lengths: Ids, target: Store) -> None:
+    """With their streams' names and their annotations. The caller holds the source's lock."""
+    assert source.schema is not None
+    names = (*written_names(source), "next_known", "stream")
+    copies = {
+        name: Annotation(name, own.specs, target.capacity)
+        for name, own in source.annotations.items()
+    }
+    target.ring.mute_mistakes(True)
+    for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+        for chunk in in_chunks(source, step_ids(source, start, length), names):
+            extras = {name: chunk[name] for name in source.schema.extras}
+            steps = writing.Steps._make((*(chunk[name] for name in STEP_FIELDS), extras))
+            new_ids = writing.extend(target, steps, chunk["stream"][0], chunk["next_known"])
+            for name, copy in copies.items():
+                covered = source.annotations[name].covers(chunk["id"])
+                copy.write(new_ids[covered], source.annotations[name].read(chunk["id"][covered]))
+    target.ring.mute_mistakes(False)
+    for name, copy in copies.items():
+        target.set_annotation(name, copy)

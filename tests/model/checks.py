@@ -1,0 +1,113 @@
+"""Compares what real samplers and mixes give with what their models say."""
+
+import numpy as np
+import pytest
+
+from model.world import assert_row
+from replaybank import NothingToSampleError, Prioritized
+
+BATCH, BETA = 8, 0.4
+IGNORED = ("id", "weight", "source", "relabeled")
+
+
+def raw_weight(masses, key):
+    return (len(masses) * masses[key] / sum(masses.values())) ** -BETA
+
+
+def positive(masses):
+    return [key for key, mass in masses.items() if mass > 0]
+
+
+def check_row(batch, index, model, step_id):
+    goal = None
+    if "relabeled" in batch and batch.relabeled[index]:
+        goals = batch.obs["desired_goal"][index]
+        goal = np.max(goals)  # padding is 0 or a repeat, and every goal is above 0
+        allowed = model.goals(model.buffer.steps[step_id])
+        if goal == 0:  # obs_steps left only padding, so any allowed goal has to explain the row
+            assert any(matches(batch, index, model, step_id, goal) for goal in allowed)
+            return
+        assert goal in allowed
+    assert_row(batch, index, expected_row(batch, model, step_id, goal), IGNORED)
+
+
+def expected_row(batch, model, step_id, goal):
+    return model.row(step_id, goal, batch.mask.shape[1] if "mask" in batch else None)
+
+
+def matches(batch, index, model, step_id, goal):
+    try:
+        assert_row(batch, index, expected_row(batch, model, step_id, goal), IGNORED)
+    except AssertionError:
+        return False
+    return True
+
+
+def check_sampler(real, model):
+    masses = model.masses()
+    assert real.can_sample() == bool(positive(masses))
+    assert real._selection.list().tolist() == list(masses)
+    assert real._total_mass() == pytest.approx(sum(masses.values()), rel=1e-6)
+    if not positive(masses):
+        with pytest.raises(NothingToSampleError):
+            real.sample(1)
+        return
+    batch = real.sample(BATCH)
+    assert set(batch.id.tolist()) <= set(positive(masses))
+    if model.hindsight and all(model.goals(model.buffer.steps[i]) for i in batch.id):
+        assert batch.relabeled.sum() == BATCH * 3 // 4
+    if isinstance(model.select, Prioritized):
+        among = batch.id if model.select.weights == "batch" else positive(masses)
+        largest = max(raw_weight(masses, step_id) for step_id in among)
+        expected = [raw_weight(masses, step_id) / largest for step_id in batch.id]
+        np.testing.assert_allclose(batch.weight, expected, rtol=1e-5)
+        others = [real.read(list(masses))]
+    else:
+        others = list(real.epoch(5))
+    assert sorted(np.concatenate([rows.id for rows in others])) == list(masses)
+    for rows in (batch, *others):
+        for index, step_id in enumerate(rows.id):
+            check_row(rows, index, model, step_id)
+
+
+def keys_of(mix, ids):
+    """Each id's (source, own id); padding gives (0, -1)."""
+    splits = [mix.split([mixed]) for mixed in ids]
+    return [(len(own["b"]), int(np.concatenate([*own.values(), [-1]])[0])) for own in splits]
+
+
+def check_mix(mix, models):
+    """Returns the ids drawn."""
+    masses = [model.masses() for model in models]
+    ready = [bool(positive(own)) for own in masses]
+    assert mix.can_sample() == any(ready)
+    if not any(ready):
+        return []
+    batch = mix.sample(BATCH)
+    keys = keys_of(mix, batch.id)
+    assert [source for source, _ in keys] == batch.source.tolist()
+    if "step_id" in batch:
+        batch.step_id = np.array([[own for _, own in keys_of(mix, row)] for row in batch.step_id])
+    for index, (source, step_id) in enumerate(keys):
+        assert masses[source][step_id] > 0
+        check_row(batch, index, models[source], step_id)
+    np.testing.assert_allclose(batch.weight, mixed_weights(mix, models, masses, keys), rtol=1e-5)
+    if mix.shares != "priority" and all(ready):
+        assert np.bincount(batch.source).tolist() == [2, 6]
+    return batch.id
+
+
+def mixed_weights(mix, models, masses, keys):
+    union = {(s, step_id): mass for s, own in enumerate(masses) for step_id, mass in own.items()}
+
+    def raw(key):
+        return (
+            raw_weight(union, key)
+            if mix.shares == "priority"
+            else raw_weight(masses[key[0]], key[1])
+        )
+
+    anywhere = [
+        key for key in positive(union) if getattr(models[key[0]].select, "weights", "") == "buffer"
+    ]
+    return np.array([raw(key) for key in keys]) / max(map(raw, keys + anywhere))

@@ -1,0 +1,58 @@
+"""What the state machine can choose from."""
+
+from hypothesis import strategies as st
+
+from replaybank import (
+    Earliest,
+    Episode,
+    Hindsight,
+    Initial,
+    Prioritized,
+    Recent,
+    Sequence,
+    Transition,
+    Uniform,
+)
+
+SIDES = st.sampled_from([0, 0, 1])
+STREAMS = st.sampled_from([0, 0, 1, 5000, "agent"])
+_KNOWN = ["go"] * 8 + ["terminated", "truncated", "both", "jump"]
+KNOWN_EVENTS = st.sampled_from(_KNOWN)
+EVENTS = st.sampled_from([*_KNOWN, "terminated blind", "truncated blind"])
+ERRORS = st.sampled_from([0.0, 0.25, -1.0, 3.0, -7.0])
+
+_FLAGS = {name: st.booleans() for name in ("next_action", "one_step", "require_next")}
+VIEWS = st.one_of(
+    st.builds(Transition, **_FLAGS),
+    st.builds(Transition, n_step=st.integers(1, 4), gamma=st.sampled_from([0, 0.5, 1]), **_FLAGS),
+    st.builds(
+        Sequence,
+        length=st.integers(1, 4),
+        burn_in=st.integers(0, 3),
+        pad=st.sampled_from([None, "zeros", "edge"]),
+        stride=st.sampled_from([1, 1, 2, 3]),
+        obs_steps=st.sampled_from([None, None, 1]),
+    ),
+    st.just(Episode()),
+)
+PRIORITIZED = st.builds(
+    Prioritized,
+    alpha=st.sampled_from([0.5, 1.0]),
+    epsilon=st.sampled_from([0.0, 0.5]),
+    weights=st.sampled_from(["batch", "buffer"]),
+    initial=st.sampled_from([None, None, "action"]),
+)
+SELECTORS = st.one_of(
+    st.just(Uniform()),
+    PRIORITIZED,
+    st.builds(Initial, st.integers(1, 3)),
+    st.builds(Recent, st.integers(1, 10)) | st.builds(Earliest, st.integers(1, 30)),
+)
+REWARDS = st.sampled_from([None, None, 2.0, "bonus", lambda steps: steps.reward + steps.bonus])
+HINDSIGHTS = st.none() | st.builds(
+    Hindsight,
+    st.just(lambda achieved, desired, info: (achieved - desired) % 5 - info["bonus"]),
+    strategy=st.sampled_from(["future", "final", "episode", "random"]),
+    goals=st.just(3),
+    terminated=st.sampled_from([None, lambda achieved, desired, _: (achieved - desired) % 4 == 0]),
+)
