@@ -9,6 +9,8 @@ import warnings
 def main() -> int:
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ[variable] = "1"
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "false"
     warnings.filterwarnings("ignore", module="torchrl")
     from benchmarks import memory, speed  # only now, so that the libraries see the thread limits
 

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from benchmarks import report
-from benchmarks.contenders import cpprb, numpy_ring, ours, sb3, tianshou, torchrl
+from benchmarks.contenders import cpprb, flashbax, numpy_ring, ours, sb3, tianshou, torchrl
 from benchmarks.report import Target
 from benchmarks.steps import DEMONSTRATIONS, HELD, make_steps
 from benchmarks.timing import Draws, median_microseconds
 
-CONTENDERS = (ours, sb3, cpprb, tianshou, torchrl, numpy_ring)
-OURS_AS_TENSORS = f"{ours.NAME} to_torch"
+CONTENDERS = (ours, sb3, cpprb, tianshou, torchrl, flashbax, numpy_ring)
 
 
 def entrants(workload: str, *data: Any) -> dict[str, Any]:
@@ -26,19 +25,20 @@ def adding(title: str, streams: int, target: Target) -> bool:
     return report.ratio({name: time / own for name, time in times.items()}, target)
 
 
+def _our_name(converts: str | None) -> str:
+    return f"{ours.NAME} {converts}" if converts else ours.NAME
+
+
 def compare_draws(case: str, entered: dict[str, list[Draws]], target: Target) -> bool:
-    draws = {name: variants[0] for name, variants in entered.items()}
-    if any(draw.tensors for draw in draws.values()):
-        draws[OURS_AS_TENSORS] = entered[ours.NAME][1]
+    """Each peer is compared with replaybank returning the same kind of array."""
+    peers = {name: variants[0] for name, variants in entered.items() if name != ours.NAME}
+    needed = {None, *(draw.converts for draw in peers.values())}
+    own = {_our_name(draw.converts): draw for draw in entered[ours.NAME] if draw.converts in needed}
     reached = True
     for adds in (False, True):
-        times = median_microseconds({name: draw.timer(adds) for name, draw in draws.items()})
+        times = median_microseconds({name: d.timer(adds) for name, d in (own | peers).items()})
         report.timings(f"{case}, {'adding' if adds else 'at rest'}", times)
-        ratios = {
-            name: times[name] / times[OURS_AS_TENSORS if draw.tensors else ours.NAME]
-            for name, draw in draws.items()
-            if name not in (ours.NAME, OURS_AS_TENSORS)
-        }
+        ratios = {name: times[name] / times[_our_name(d.converts)] for name, d in peers.items()}
         if numpy_ring.NAME in ratios:
             reached &= report.ratio({numpy_ring.NAME: ratios.pop(numpy_ring.NAME)}, Target(1, 1))
         reached &= report.ratio(ratios, target)
@@ -56,6 +56,23 @@ def drawing(title: str, workload: str, target: Target, others: Iterable[int] = (
     return reached
 
 
+def advantages() -> bool:
+    report.heading("Advantages of 1M steps, microseconds")
+    reached, block = True, f"{sb3.NAME} on a 1000 x 1000 block"
+    for streams in (1, 16):
+        draws = {
+            name: own[0] for name, own in entrants("advantages", make_steps(HELD, streams)).items()
+        }
+        draws[block] = sb3.block_advantages()
+        times = median_microseconds({name: draw.timer(False) for name, draw in draws.items()})
+        report.timings(f"{streams} stream{'s' * (streams > 1)}", times)
+        goal = round(times[torchrl.NAME] / times[block], 1)
+        reached &= report.ratio(
+            {torchrl.NAME: times[torchrl.NAME] / times[ours.NAME]}, Target(5, goal)
+        )
+    return reached
+
+
 WORKLOADS = {
     "add": lambda: adding("Add one step", 1, Target(5, 20)),
     "add-16": lambda: adding("Add 16 streams", 16, Target(3, 10)),
@@ -63,4 +80,7 @@ WORKLOADS = {
     "3-step": lambda: drawing("3-step batch", "three_step", Target(10, 20)),
     "prioritized": lambda: drawing("Prioritized batch and update", "prioritized", Target(4, 10)),
     "mix": lambda: drawing("Half demonstrations", "mixed", Target(15, 30), [DEMONSTRATIONS]),
+    "sequences": lambda: drawing("16 sequences of 64", "sequences", Target(3, 10)),
+    "hindsight": lambda: drawing("Hindsight, future", "hindsight", Target(12, 30)),
+    "advantages": advantages,
 }

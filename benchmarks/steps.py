@@ -10,7 +10,8 @@ from gymnasium import spaces
 
 HELD, DEMONSTRATIONS, BATCH = 1_000_000, 100_000, 256
 OBS, ACTIONS, EPISODE = 17, 6, 1000
-GAMMA = 0.99
+SEQUENCES, SEQUENCE = 16, 64
+GAMMA, LAMBDA = 0.99, 0.95
 SPACES = (spaces.Box(-np.inf, np.inf, (OBS,)), spaces.Box(-1, 1, (ACTIONS,)))
 ERRORS = np.random.default_rng(1).random(BATCH, np.float32) + 0.01
 
@@ -58,3 +59,8 @@ def make_steps(count: int, streams: int) -> Steps:
         np.zeros((times, streams), bool),
         truncated,
     )
+
+
+def make_values(steps: Steps) -> tuple[np.ndarray, np.ndarray]:
+    """The values of obs and of next_obs."""
+    return steps.obs[..., 0].copy(), steps.next_obs[..., 0].copy()

@@ -18,7 +18,7 @@ class Draws:
 
     draw: Callable[[], Any]
     add: Callable[[], Any]  # one time step
-    tensors: bool = False
+    converts: str | None = None  # the Batch method that gives what this contender returns
 
     def timer(self, adding: bool) -> Timer:
         """Adds are not timed, but whatever they leave for the draw to do is."""

@@ -57,6 +57,7 @@ inline void prefetch(const void* start, size_t bytes = 1) {
     __builtin_prefetch(reinterpret_cast<const void*>(at));
   }
   __builtin_prefetch(reinterpret_cast<const void*>(last));
+  asm volatile("");  // GCC otherwise deletes calls to functions that do nothing but prefetch
 }
 
 }  // namespace replaybank

@@ -1,10 +1,19 @@
 """replaybank, through its public API."""
 
-from collections.abc import Callable
-from typing import Any
-
 import replaybank as rb
-from benchmarks.steps import BATCH, ERRORS, GAMMA, HELD, SPACES, Steps
+from benchmarks import goals
+from benchmarks.steps import (
+    BATCH,
+    ERRORS,
+    GAMMA,
+    HELD,
+    LAMBDA,
+    SEQUENCE,
+    SEQUENCES,
+    SPACES,
+    Steps,
+    make_values,
+)
 from benchmarks.timing import Adds, Draws
 
 NAME = "replaybank"
@@ -34,12 +43,12 @@ def add(steps: Steps) -> Adds:
     return adds(filled(steps), steps)
 
 
-def both(draw: Callable[[], Any], draw_tensors: Callable[[], Any], feed: Adds) -> list[Draws]:
-    return [Draws(draw, feed), Draws(draw_tensors, feed, tensors=True)]
-
-
 def sampled(source: rb.Sampler | rb.Mix, feed: Adds, size: int = BATCH) -> list[Draws]:
-    return both(lambda: source.sample(size), lambda: source.sample(size).to_torch(), feed)
+    return [
+        Draws(lambda: source.sample(size), feed),
+        Draws(lambda: source.sample(size).to_torch(), feed, "to_torch"),
+        Draws(lambda: source.sample(size).to_jax().obs.block_until_ready(), feed, "to_jax"),
+    ]
 
 
 def uniform(steps: Steps) -> list[Draws]:
@@ -55,11 +64,11 @@ def three_step(steps: Steps) -> list[Draws]:
 def prioritized(steps: Steps) -> list[Draws]:
     buffer = filled(steps)
     sampler = rb.Sampler(buffer, rb.Prioritized())
-    return both(
-        lambda: sampler.update_priorities(sampler.sample(BATCH).id, ERRORS),
-        lambda: sampler.update_priorities(sampler.sample(BATCH).to_torch().id, ERRORS),
-        adds(buffer, steps),
-    )
+
+    def draw() -> None:
+        sampler.update_priorities(sampler.sample(BATCH).id, ERRORS)
+
+    return [Draws(draw, adds(buffer, steps))]
 
 
 def mixed(steps: Steps, demos: Steps) -> list[Draws]:
@@ -67,3 +76,23 @@ def mixed(steps: Steps, demos: Steps) -> list[Draws]:
     sources = {"demo": filled(demos, demos.reward.size), "online": online}
     mix = rb.Mix({name: rb.Sampler(buffer) for name, buffer in sources.items()})
     return sampled(mix, adds(online, steps))
+
+
+def sequences(steps: Steps) -> list[Draws]:
+    buffer = filled(steps)
+    sampler = rb.Sampler(buffer, view=rb.Sequence(SEQUENCE), fields=Steps._fields)
+    return sampled(sampler, adds(buffer, steps), SEQUENCES)
+
+
+def hindsight(steps: Steps) -> list[Draws]:
+    buffer = rb.Buffer(HELD, like=goals.SPACES)
+    for step in goals.goal_steps(steps.streams):
+        buffer.add_vector(*step)
+    feed = Adds(buffer.add_vector, goals.goal_steps(steps.streams, 1000))
+    return sampled(rb.Sampler(buffer, hindsight=rb.Hindsight(goals.compute_reward)), feed)
+
+
+def advantages(steps: Steps) -> list[Draws]:
+    buffer = filled(steps)
+    values = tuple(array.ravel()[-HELD:] for array in make_values(steps))
+    return [Draws(lambda: rb.advantages(buffer, values, GAMMA, LAMBDA), lambda: None)]

@@ -2,9 +2,13 @@
 
 from typing import Any
 
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+import numpy as np
+import torch
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer, RolloutBuffer
 
-from benchmarks.steps import BATCH, GAMMA, HELD, SPACES, Steps
+from benchmarks import goals
+from benchmarks.steps import BATCH, GAMMA, HELD, LAMBDA, SPACES, Steps
 from benchmarks.timing import Adds, Draws
 
 NAME = "Stable-Baselines3"
@@ -28,7 +32,7 @@ def add(steps: Steps) -> Adds:
 
 def _draws(buffer: ReplayBuffer, steps: Steps) -> list[Draws]:
     feed = Adds(buffer.add, map(arguments, steps.feed()))
-    return [Draws(lambda: buffer.sample(BATCH), feed, tensors=True)]
+    return [Draws(lambda: buffer.sample(BATCH), feed, converts="to_torch")]
 
 
 def uniform(steps: Steps) -> list[Draws]:
@@ -37,3 +41,26 @@ def uniform(steps: Steps) -> list[Draws]:
 
 def three_step(steps: Steps) -> list[Draws]:
     return _draws(filled(steps, NStepReplayBuffer, n_steps=3, gamma=GAMMA), steps)
+
+
+class _GoalEnv:
+    """All that HerReplayBuffer asks of its environment."""
+
+    def env_method(self, name: str, *values: Any, indices: Any) -> list[Any]:
+        return [goals.compute_reward(*values)]
+
+
+def hindsight(steps: Steps) -> list[Draws]:
+    buffer = HerReplayBuffer(HELD, *goals.SPACES, _GoalEnv(), "cpu", steps.streams)
+    for step in goals.goal_steps(steps.streams):
+        buffer.add(*arguments(step))
+    feed = Adds(buffer.add, map(arguments, goals.goal_steps(steps.streams, 1000)))
+    return [Draws(lambda: buffer.sample(BATCH), feed, converts="to_torch")]
+
+
+def block_advantages() -> Draws:
+    """Its best case: 1,000 environments in step for 1,000 steps."""
+    buffer = RolloutBuffer(1000, *SPACES, "cpu", LAMBDA, GAMMA, n_envs=1000)
+    buffer.rewards[:], buffer.values[:] = np.random.default_rng(0).random((2, 1000, 1000))
+    last_values, dones = torch.zeros(1000), np.zeros(1000, bool)
+    return Draws(lambda: buffer.compute_returns_and_advantage(last_values, dones), lambda: None)

@@ -5,8 +5,9 @@ import logging
 import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer, ReplayBufferEnsemble
+from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
 
-from benchmarks.steps import BATCH, HELD, Steps
+from benchmarks.steps import BATCH, GAMMA, HELD, LAMBDA, Steps, make_values
 from benchmarks.timing import Adds, Draws
 
 NAME = "TorchRL"
@@ -37,7 +38,7 @@ def add(steps: Steps) -> Adds:
 
 def uniform(steps: Steps) -> list[Draws]:
     buffer = filled(steps)
-    return [Draws(lambda: buffer.sample(BATCH), adds(buffer, steps), tensors=True)]
+    return [Draws(lambda: buffer.sample(BATCH), adds(buffer, steps), converts="to_torch")]
 
 
 def mixed(steps: Steps, demos: Steps) -> list[Draws]:
@@ -45,4 +46,11 @@ def mixed(steps: Steps, demos: Steps) -> list[Draws]:
     ensemble = ReplayBufferEnsemble(
         filled(demos, demos.reward.size), online, sample_from_all=True, batch_size=BATCH
     )
-    return [Draws(ensemble.sample, adds(online, steps), tensors=True)]
+    return [Draws(ensemble.sample, adds(online, steps), converts="to_torch")]
+
+
+def advantages(steps: Steps) -> list[Draws]:
+    """It is given each stream's steps end to end, which it needs and replaybank does not."""
+    arrays = (*make_values(steps), steps.reward, steps.truncated, steps.terminated)
+    flat = [torch.from_numpy(array.T.reshape(-1, 1)[-HELD:].copy()) for array in arrays]
+    return [Draws(lambda: vec_generalized_advantage_estimate(GAMMA, LAMBDA, *flat), lambda: None)]

@@ -13,23 +13,30 @@ using Places = std::vector<std::vector<size_t>>;  // for each source, where its 
 
 nb::object merge(const std::vector<nb::object>& parts, const Places& places, int depth);
 
+// Whether both are numeric arrays with the same kind of rows.
+bool are_alike(PyArrayObject* a, PyArrayObject* b) {
+  return PyArray_ISNUMBER(a) && has_type(b, PyArray_TYPE(a)) && PyArray_NDIM(a) > 0 &&
+         PyArray_NDIM(b) > 0 && std::ranges::equal(shape_of(a).subspan(1), shape_of(b).subspan(1));
+}
+
+size_t row_bytes(PyArrayObject* array) {
+  auto bytes = static_cast<size_t>(PyArray_ITEMSIZE(array));
+  for (npy_intp length : shape_of(array).subspan(1)) bytes *= static_cast<size_t>(length);
+  return bytes;
+}
+
 nb::object merge_arrays(const std::vector<nb::object>& parts, const Places& places) {
   PyArrayObject* first = plain_array(parts[0].ptr());
-  if (!first || !PyArray_ISNUMBER(first) || PyArray_NDIM(first) == 0) return {};
-  const Shape trailing = shape_of(first).subspan(1);
   npy_intp rows = 0;
   for (size_t source = 0; source < parts.size(); ++source) {
     PyArrayObject* part = plain_array(parts[source].ptr());
-    if (!part || !has_type(part, PyArray_TYPE(first)) || PyArray_NDIM(part) == 0 ||
-        PyArray_DIM(part, 0) != std::ssize(places[source]) ||
-        !std::ranges::equal(shape_of(part).subspan(1), trailing)) {
+    if (!part || !are_alike(first, part) || PyArray_DIM(part, 0) != std::ssize(places[source])) {
       return {};
     }
     rows += PyArray_DIM(part, 0);
   }
-  nb::object merged = new_array(PyArray_TYPE(first), {&rows, 1}, trailing);
-  auto bytes = static_cast<size_t>(PyArray_ITEMSIZE(first));
-  for (npy_intp length : trailing) bytes *= static_cast<size_t>(length);
+  nb::object merged = new_array(PyArray_TYPE(first), {&rows, 1}, shape_of(first).subspan(1));
+  const size_t bytes = row_bytes(first);
   std::byte* to = bytes_of(merged);
   for (size_t source = 0; source < parts.size(); ++source) {
     const std::span<const size_t> own = places[source];
@@ -90,6 +97,21 @@ nb::tuple interleave(nb::list part_list, nb::handle row_sources) {
   return nb::make_tuple(merged, complete);
 }
 
+// target[rows] = values, which NumPy takes several times as long over.
+void put_rows(nb::handle target, nb::handle row_numbers, nb::handle values) {
+  PyArrayObject *to = plain_array(target.ptr()), *from = plain_array(values.ptr());
+  const Array<int64_t> rows(row_numbers);
+  require(to && from && PyArray_ISWRITEABLE(to) && are_alike(to, from) &&
+              static_cast<size_t>(PyArray_DIM(from, 0)) == rows.size(),
+          "the values do not match the target");
+  const size_t bytes = row_bytes(to);
+  const std::byte* next = bytes_of(values);
+  for (int64_t row : rows.span()) {
+    require(row >= 0 && row < PyArray_DIM(to, 0), "no such row");
+    copy_bytes(bytes_of(target) + row * bytes, std::exchange(next, next + bytes), bytes);
+  }
+}
+
 // Each source's index, count times, spread as evenly as can be: the source furthest behind its
 // share of the rows so far comes next.
 nb::object spread(nb::list count_list) {
@@ -137,7 +159,10 @@ nb::tuple choose(Random& random, nb::list mass_list, size_t rows) {
 }  // namespace
 
 void bind_interleave(nb::module_& module) {
-  module.def("interleave", interleave).def("spread", spread).def("choose", choose);
+  module.def("interleave", interleave)
+      .def("put_rows", put_rows)
+      .def("spread", spread)
+      .def("choose", choose);
 }
 
 }  // namespace replaybank

@@ -74,12 +74,21 @@ void shuffle(Random& random, nb::handle step_ids) {
     std::swap(ids[left - 1], ids[random.below(left)]);
 }
 
-// A mask of rows * share rows, all such masks alike. A fraction of a row is rounded at random.
-nb::object pick_rows(Random& random, size_t rows, double share) {
+// Keeps a share of the ids, each choice of them alike, and pads the others in place. A fraction of
+// an id is rounded at random. Returns the mask of those that are now not padding.
+nb::object thin(Random& random, nb::handle step_ids, double share) {
   require(share >= 0 && share <= 1, "the share must be between 0 and 1");
-  const auto mask = Array<uint8_t>::of({rows});
-  auto wanted = static_cast<int64_t>(static_cast<double>(rows) * share + random.unit());
-  for (uint8_t& picked : mask.span()) wanted -= picked = random.below(rows--) < wanted;
+  const Array<int64_t> ids(step_ids);
+  const Array<uint8_t> mask(ids.shape());
+  auto left = static_cast<int64_t>(ids.size());
+  auto wanted = static_cast<int64_t>(static_cast<double>(left) * share + random.unit());
+  uint8_t* real = mask.data();
+  for (int64_t& id : ids.span()) {
+    const bool kept = random.below(left--) < wanted;
+    wanted -= kept;
+    id |= kept - 1;
+    *real++ = id != kPadding;
+  }
   return mask.object();
 }
 
@@ -101,7 +110,7 @@ void bind_sampling(nb::module_& module) {
            })
       .def_ro("state", &Random::state)
       .def("shuffle", shuffle)
-      .def("pick_rows", pick_rows);
+      .def("thin", thin);
 
   nb::class_<Selection>(module, "Selection")
       .def("__init__", make_selection, "ring"_a, "holdback"_a, "needs_whole"_a, "stride"_a,

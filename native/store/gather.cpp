@@ -10,38 +10,48 @@ namespace replaybank {
 namespace {
 
 constexpr size_t kBlockRows = 16;
-constexpr size_t kNoSlot = SIZE_MAX;
 
 // The part of a row that the outputs read.
 struct Reach {
   size_t begin = SIZE_MAX, end = 0;
 
+  bool empty() const { return end == 0; }
   void include(size_t offset, size_t bytes) {
     begin = std::min(begin, offset);
     end = std::max(end, offset + bytes);
   }
-  void fetch(const std::byte* row) const {
-    if (begin < end) prefetch(row + begin, end - begin);
-  }
+};
+
+// Where some steps are. A row is null for padding, and for a successor that does not exist.
+struct Places {
+  const std::byte* rows[kBlockRows];
+  size_t slots[kBlockRows];
 };
 
 // Rows go through three stages, a block at a time, so that memory is asked for well before it is
 // read: find the steps, find their successors, copy.
 struct Block {
   size_t begin = 0, count = 0;
-  size_t first[kBlockRows], last[kBlockRows], successor[kBlockRows];
+  Places first, own_last, successor;
+  const Places* last;
 };
 
 class Gatherer {
  public:
-  Gatherer(const Store& store, std::span<const Output> outputs) : store_(store), outputs_(outputs) {
+  // `single` says that each row's first and last step are the same.
+  Gatherer(const Store& store, std::span<const Output> outputs, bool single)
+      : store_(store),
+        outputs_(outputs),
+        head_offset_(store.layout().head_offset),
+        single_(single) {
     const Layout& layout = store.layout();
     for (const Output& output : outputs) {
       const bool of_successor =
           output.source == Source::NextObs || output.source == Source::NextValue;
+      needs_successors_ |= of_successor;
       if (output.source != Source::Value) {
-        (output.source < Source::NextObs ? first_ : last_)
-            .include(layout.head_offset, sizeof(Head));
+        (single || output.source < Source::NextObs ? first_ : last_)
+            .include(head_offset_, sizeof(Head));
       }
       if (output.source != Source::Value && !of_successor) continue;
       const Field& field = layout.fields[output.field];
@@ -50,19 +60,19 @@ class Gatherer {
   }
 
   void find_steps(Block& block, const int64_t* firsts, const int64_t* lasts) const {
-    for (size_t i = 0; i < block.count; ++i) {
-      block.first[i] = slot_and_fetch(firsts[block.begin + i], first_);
-      block.last[i] = slot_and_fetch(lasts[block.begin + i], last_);
-    }
+    find(firsts + block.begin, block.count, first_, block.first);
+    if (!single_) find(lasts + block.begin, block.count, last_, block.own_last);
+    block.last = single_ ? &block.first : &block.own_last;
   }
 
   void find_successors(Block& block, const int64_t* lasts) const {
-    if (last_.end == 0) return;
+    if (!needs_successors_) return;
+    int64_t ids[kBlockRows];
     for (size_t i = 0; i < block.count; ++i) {
-      const int32_t link = block.last[i] == kNoSlot ? 0 : store_.head_at(block.last[i]).link;
-      block.successor[i] =
-          link > 0 ? slot_and_fetch(lasts[block.begin + i] + link, next_) : kNoSlot;
+      const int32_t link = block.last->rows[i] ? head(block.last->rows[i]).link : 0;
+      ids[i] = link > 0 ? lasts[block.begin + i] + link : kPadding;
     }
+    find(ids, block.count, next_, block.successor);
   }
 
   void copy(const Block& block) const {
@@ -70,17 +80,24 @@ class Gatherer {
   }
 
  private:
-  size_t slot_and_fetch(int64_t id, const Reach& reach) const {
-    if (id == kPadding) return kNoSlot;
-    const size_t slot = store_.slot_of(id);
-    reach.fetch(store_.row(slot));
-    return slot;
+  const Head& head(const std::byte* row) const {
+    return *reinterpret_cast<const Head*>(row + head_offset_);
+  }
+
+  void find(const int64_t* __restrict ids, size_t count, const Reach reach,
+            Places& __restrict places) const {
+    for (size_t i = 0; i < count; ++i) {
+      places.rows[i] = nullptr;
+      if (ids[i] == kPadding) continue;
+      places.rows[i] = store_.row(places.slots[i] = store_.slot_of(ids[i]));
+      if (!reach.empty()) prefetch(places.rows[i] + reach.begin, reach.end - reach.begin);
+    }
   }
 
   void copy(const Block& block, const Output& output) const {
     const Episodes& episodes = store_.episodes();
     auto from_first = [&](auto read) { fill(block, block.first, output.data, read); };
-    auto from_last = [&](auto read) { fill(block, block.last, output.data, read); };
+    auto from_last = [&](auto read) { fill(block, *block.last, output.data, read); };
     switch (output.source) {
       case Source::Value:
         return copy_values(block, block.first, output);
@@ -111,24 +128,23 @@ class Gatherer {
   }
 
   template <class Read>
-  void fill(const Block& block, const size_t* slots, std::byte* data, Read read) const {
+  void fill(const Block& block, const Places& places, std::byte* data, Read read) const {
     using T = decltype(read(Head{}));
-    T* out = reinterpret_cast<T*>(data) + block.begin;
-    for (size_t i = 0; i < block.count; ++i) {
-      out[i] = slots[i] == kNoSlot ? T{} : read(store_.head_at(slots[i]));
-    }
+    T* __restrict out = reinterpret_cast<T*>(data) + block.begin;
+    for (size_t i = 0; i < block.count; ++i)
+      out[i] = places.rows[i] ? read(head(places.rows[i])) : T{};
   }
 
-  void copy_values(const Block& block, const size_t* slots, const Output& output) const {
+  void copy_values(const Block& block, const Places& places, const Output& output) const {
     const Field field = store_.layout().fields[output.field];
     const std::byte* column = store_.value(field, 0);
     std::byte* start = output.data + block.begin * field.bytes;
-    with_copier(field.bytes, [=, count = block.count](auto copy) {
+    with_copier(field.bytes, [=, &places, count = block.count](auto copy) {
       for (size_t i = 0; i < count; ++i) {
-        if (slots[i] == kNoSlot) [[unlikely]] {
-          std::memset(start + i * field.bytes, 0, field.bytes);
+        if (places.rows[i]) [[likely]] {
+          copy(start + i * field.bytes, column + places.slots[i] * field.stride);
         } else {
-          copy(start + i * field.bytes, column + slots[i] * field.stride);
+          std::memset(start + i * field.bytes, 0, field.bytes);
         }
       }
     });
@@ -137,8 +153,8 @@ class Gatherer {
   void copy_tails(const Block& block, const Output& output) const {
     const Field& field = store_.layout().fields[output.field];
     for (size_t i = 0; i < block.count; ++i) {
-      if (block.successor[i] != kNoSlot || block.last[i] == kNoSlot) continue;
-      const std::byte* tail = store_.episodes().tail(store_.head_at(block.last[i]).episode);
+      if (block.successor.rows[i] || !block.last->rows[i]) continue;
+      const std::byte* tail = store_.episodes().tail(head(block.last->rows[i]).episode);
       copy_bytes(output.data + (block.begin + i) * field.bytes, tail + field.tail_offset,
                  field.bytes);
     }
@@ -146,6 +162,8 @@ class Gatherer {
 
   const Store& store_;
   std::span<const Output> outputs_;
+  size_t head_offset_;
+  bool single_, needs_successors_ = false;
   Reach first_, last_, next_;
 };
 
@@ -173,7 +191,7 @@ size_t output_bytes(const Layout& layout, Source source, size_t field) {
 
 void gather(const Store& store, std::span<const Output> outputs, std::span<const int64_t> firsts,
             std::span<const int64_t> lasts) {
-  const Gatherer gatherer(store, outputs);
+  const Gatherer gatherer(store, outputs, firsts.data() == lasts.data());
   const size_t block_count = (firsts.size() + kBlockRows - 1) / kBlockRows;
   Block blocks[3];
   for (size_t b = 0; b < block_count + 2; ++b) {

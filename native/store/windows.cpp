@@ -6,15 +6,21 @@
 
 namespace replaybank {
 
-// All rows advance together, so that their cache misses overlap.
+constexpr size_t kMissesInFlight = 48;
+
+// All rows advance together, so that their cache misses overlap. A few long rows cannot keep the
+// memory busy that way, so there the steps further on are guessed, as if evenly spaced.
 void follow(const Store& store, const int64_t* starts, bool for_targets, const Windows& windows) {
-  const auto [rows, width, ids, rewards, stops] = windows;
-  auto place = [&](size_t at, int64_t id) {
-    ids[at] = id;
-    if (id != kPadding) prefetch(&store.head(id), offsetof(Head, episode));
+  const size_t rows = windows.rows, width = windows.width;
+  int64_t* __restrict ids = windows.ids;
+  float* __restrict rewards = windows.rewards;
+  uint8_t* __restrict stops = windows.stops;
+  if (rows == 0 || width == 0) return;
+  const size_t ahead = kMissesInFlight / rows + 1;
+  auto fetch = [&](int64_t id) {
+    if (id < store.next_id()) prefetch(&store.head(id), offsetof(Head, episode));
   };
-  if (width == 0) return;
-  for (size_t row = 0; row < rows; ++row) place(row * width, starts[row]);
+  for (size_t row = 0; row < rows; ++row) fetch(ids[row * width] = starts[row]);
   for (size_t column = 0; column < width; ++column) {
     for (size_t at = column; at < rows * width; at += width) {
       Head head = ids[at] == kPadding ? Head{} : store.head(ids[at]);
@@ -24,7 +30,9 @@ void follow(const Store& store, const int64_t* starts, bool for_targets, const W
       }
       rewards[at] = head.reward;
       stops[at] = is_terminated(head.end()) || is_blind(head.end());
-      if (column + 1 < width) place(at + 1, head.has_successor() ? ids[at] + head.link : kPadding);
+      if (column + 1 == width) continue;
+      ids[at + 1] = head.has_successor() ? ids[at] + head.link : kPadding;
+      if (head.has_successor() && column + ahead < width) fetch(ids[at] + head.link * ahead);
     }
   }
 }

@@ -66,7 +66,7 @@ def as_rewards(name: str, value: Any) -> np.ndarray:
     array = as_numbers(name, value)
     rewards = cast(name, array.astype(np.float64) if array.dtype.kind in "iu" else array, FLOAT32)
     finite = np.isfinite(rewards)
-    if not finite.all():
+    if np.count_nonzero(finite) < finite.size:
         where = f" at index {np.argmin(finite)}" if rewards.ndim else ""
         raise InputError(f"{name} must be finite, but is {rewards[~finite].flat[0]}{where}")
     return rewards

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Nested: TypeAlias = Any
 Fields: TypeAlias = dict[str, Nested]
 
 
 def children(node: Nested) -> Iterator[tuple[Any, Nested]] | None:
     """The (key, child) pairs of a dict or tuple; None for a leaf."""
+    if type(node) is np.ndarray:  # the usual case, and the Mapping test is slow
+        return None
     if isinstance(node, Mapping):
         return iter(node.items())
     return enumerate(node) if isinstance(node, tuple) else None

@@ -13,6 +13,7 @@ _KNOWN_OUTCOMES = Rule(Holdback(truncated_blind=1, terminated_blind=1))
 class Goals:
     def __init__(self, hindsight: Hindsight, ring: Ring, timeline: Timeline) -> None:
         self.hindsight, self._timeline = hindsight, timeline
+        self.share = hindsight.goals / (hindsight.goals + 1)
         self._strategy = Strategy.__members__.get(hindsight.strategy.upper())
         if self._strategy is None:
             self._anywhere = _KNOWN_OUTCOMES.selection(ring)
@@ -23,6 +24,3 @@ class Goals:
             return self._timeline.goals(ids, self._strategy, random)
         found = self._anywhere.draw(random, len(ids))
         return np.full(len(ids), -1, np.int64) if found is None else found
-
-    def pick_rows(self, rows: int, random: Random) -> np.ndarray:
-        return random.pick_rows(rows, self.hindsight.goals / (self.hindsight.goals + 1))

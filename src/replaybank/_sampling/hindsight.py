@@ -10,7 +10,8 @@ from replaybank._arguments import instance_of, one_of, real_number
 from replaybank._callbacks import call_back, finite_numbers
 from replaybank._casting import Ids, as_flags, cast, one_per_row
 from replaybank._errors import InputError, InputTypeError
-from replaybank._nested import Fields, find_path, get_at, map_leaves, named_leaves
+from replaybank._native import put_rows
+from replaybank._nested import Fields, find_path, get_at, named_leaves, take_rows
 from replaybank._sampling.rule import UNLIMITED, Rule
 from replaybank._store.schema import Schema, Spec
 
@@ -61,7 +62,7 @@ class Relabeller:
     """Hindsight for the steps of one schema."""
 
     def __init__(self, hindsight: Hindsight, schema: Schema) -> None:
-        self._hindsight, self._extras = hindsight, tuple(schema.extras)
+        self._hindsight, self._extras = hindsight, schema.extras
         self.achieved, achieved_spec = _goal_leaf(schema, "achieved", hindsight.achieved)
         self._desired, self._desired_spec = _goal_leaf(schema, "desired", hindsight.desired)
         if achieved_spec.shape != self._desired_spec.shape:
@@ -73,14 +74,16 @@ class Relabeller:
     def relabel(self, steps: Fields, rows: Ids, goals: np.ndarray) -> None:
         """In place, give these steps these goals, and the rewards and flags that follow."""
         hindsight = self._hindsight
-        goals = cast(f"obs.{hindsight.desired}", goals, self._desired_spec.dtype)
-        for name in ("obs", "next_obs"):
-            get_at(steps[name], self._desired)[rows] = goals
+        goals = cast(hindsight.desired, goals, self._desired_spec.dtype)
+        put_rows(get_at(steps["obs"], self._desired), rows, goals)
+        put_rows(get_at(steps["next_obs"], self._desired), rows, goals)
 
         def arguments() -> tuple[Any, ...]:  # copies, since a function may change them
             achieved = get_at(steps["next_obs"], self.achieved).take(rows, axis=0)
-            extras = {name: steps[name] for name in self._extras}
-            return achieved, goals.copy(), map_leaves(lambda leaf: leaf.take(rows, axis=0), extras)
+            info = {
+                name: take_rows(specs, steps[name], rows) for name, specs in self._extras.items()
+            }
+            return achieved, goals.copy(), info
 
         rewards = finite_numbers("hindsight reward", hindsight.reward, len(rows), *arguments())
         steps["reward"][rows] = rewards

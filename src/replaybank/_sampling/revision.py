@@ -45,23 +45,21 @@ class Revision:
             self._recomputes_ends = hindsight.terminated is not None
 
     def fetch(self, ids: Ids, step_ids: Ids, random: Random) -> Windows:
-        real = step_ids >= 0
-        flat = step_ids[real]
+        flat = step_ids.reshape(-1)
         places = np.arange(len(flat), dtype=np.int64)
-        if len(flat) < real.size:
-            places = np.where(real.ravel(), real.cumsum() - 1, -1)
-        windows = Windows(
-            step_ids, places.reshape(real.shape), {**self._read(flat, flat), "id": flat}
-        )
+        if step_ids.shape[1] > 1 and not (real := flat >= 0).all():
+            flat, places = flat[real], np.where(real, real.cumsum() - 1, -1)
+        steps = self._read(flat, flat)
+        steps["id"] = flat
+        windows = Windows(step_ids, places.reshape(step_ids.shape), steps)
         if self._overwrite:
             windows.own_rewards = np.empty(len(flat), np.float32)
             self._overwrite(windows.own_rewards, flat)
-        if self._goals:
-            windows.relabeled, windows.goals = np.zeros(0, bool), None
-        if self._goals and len(ids):
+        if self._goals and len(ids) == 0:
+            windows.relabeled = np.zeros(0, bool)
+        elif self._goals:
             sources = self._goals.steps_for(ids, random)
-            windows.relabeled = self._goals.pick_rows(len(ids), random) & (sources >= 0)
-            sources = np.where(windows.relabeled, sources, -1)
+            windows.relabeled = random.thin(sources, self._goals.share)
             found = self._read_goals(sources, sources)["next_obs"]
             windows.goals = get_at(found, self._relabeller.achieved)
         return windows
@@ -74,11 +72,13 @@ class Revision:
         if windows.own_rewards is not None:
             steps["reward"] = windows.own_rewards
         elif callable(self._reward) and len(steps["id"]):
-            steps["reward"] = finite_numbers("reward", self._reward, len(steps["id"]), Batch(steps))
+            steps["reward"] = finite_numbers(
+                "reward", self._reward, len(steps["id"]), Batch(steps, id=steps["id"].copy())
+            )
 
     def _relabel(self, windows: Windows, relabeled: np.ndarray, goals: np.ndarray) -> None:
         steps, places = windows.steps, windows.places
-        if not steps["next_known"].all():
+        if np.count_nonzero(steps["next_known"]) < len(steps["id"]):
             # What a step with an unknown outcome would earn for another goal cannot be known.
             blind = ~steps["next_known"][places] & (places >= 0)
             relabeled &= ~blind[:, self._drawn]
@@ -86,10 +86,14 @@ class Revision:
         if self._next_action and self._recomputes_ends:
             # No action followed a stored termination, and another goal could need one.
             relabeled &= ~(steps["terminated"][places] & (places >= 0)).any(axis=1)
-        rows, columns = np.nonzero((places >= 0) & relabeled[:, None])
+        if places.shape[1] == 1:
+            rows = chosen = relabeled.nonzero()[0]
+        else:
+            rows, columns = np.nonzero((places >= 0) & relabeled[:, None])
+            chosen = places[rows, columns]
         if len(rows) == 0:
             return
-        self._relabeller.relabel(steps, places[rows, columns], goals.take(rows, axis=0))
+        self._relabeller.relabel(steps, chosen, goals.take(rows, axis=0))
         if self._recomputes_ends and places.shape[1] > 1:
             self._stop_at_terminations(places, steps["terminated"][places] & (places >= 0))
 

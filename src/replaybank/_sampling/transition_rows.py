@@ -79,10 +79,10 @@ class _RevisedRows(_Folding):
 
     def finish(self, windows: Windows) -> Fields:
         self._revision.revise(windows)
-        for actions in leaves(windows.steps.get("next_action", ())):
+        for actions in leaves(windows.steps["next_action"]) if self._view.next_action else ():
             actions[windows.steps["terminated"]] = 0  # a new goal may have ended the episode
         if self._view.gamma is None:  # one step a row, already in order
-            fields: Fields = take_rows(self._row.nesting, windows.steps, None)
+            fields = self._row.pick(windows.steps)
         else:
             fields = self._folded(windows, self._row.nesting, self._view.n_step)
         if self._view.one_step:

@@ -41,6 +41,7 @@ class Reader:
     """
 
     def __init__(self, store: Store, names: Iterable[str], next_action: bool = False) -> None:
+        names = tuple(names)
         self.nesting = _choose(_outputs(store), names)
         if next_action:
             self.nesting["next_action"] = _leaf_outputs(store, "action", Source.NEXT_VALUE)
@@ -57,6 +58,14 @@ class Reader:
         self.read: Callable[[Ids, Ids], Fields] = gather.run
         if derived or "stream" in in_ring:
             self.read = functools.partial(_read_beyond_ring, store, gather, derived)
+        self._in_part = self.nesting.keys() - {*names, "next_action"}
+
+    def pick(self, fields: Fields) -> Fields:
+        """This reader's fields among those of one that reads more, without copying."""
+        picked = {name: fields[name] for name in self.nesting}
+        for name in self._in_part:
+            picked[name] = take_rows(self.nesting[name], fields[name], None)
+        return picked
 
 
 def _read_beyond_ring(
