@@ -17,6 +17,10 @@ struct OutOfMemoryError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+struct FileAccessError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 inline void require(bool condition, const char* message) {
   if (!condition) throw InputError(message);
 }

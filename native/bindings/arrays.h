@@ -63,6 +63,14 @@ inline std::byte* bytes_of(nb::handle array) {
   return static_cast<std::byte*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr())));
 }
 
+// The bytes of a plain numeric array, which must have exactly this many.
+inline std::byte* bytes_for(nb::handle object, size_t bytes) {
+  PyArrayObject* array = plain_array(object.ptr());
+  require(array && PyArray_ISNUMBER(array) && static_cast<size_t>(PyArray_NBYTES(array)) == bytes,
+          "an array does not match its field");
+  return bytes_of(object);
+}
+
 template <class T>
 class Array {
  public:

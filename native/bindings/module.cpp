@@ -18,6 +18,8 @@ void translate(const std::exception_ptr& failure, void*) {
     raise_replay_error("UnknownIdError", error.what());
   } catch (const replaybank::OutOfMemoryError& error) {
     raise_replay_error("OutOfMemoryError", error.what());
+  } catch (const replaybank::FileAccessError& error) {
+    raise_replay_error("FileAccessError", error.what());
   }
 }
 
@@ -30,6 +32,7 @@ NB_MODULE(_native, module) {
   replaybank::bind_store(module);
   replaybank::bind_sampling(module);
   replaybank::bind_windows(module);
+  replaybank::bind_checkpoints(module);
   replaybank::bind_interleave(module);
   replaybank::bind_mixed_ids(module);
 }

@@ -27,16 +27,22 @@ Ring::Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn)
       reward_leaf_(Array<float>::of({0}).object()),
       flag_leaf_(Array<uint8_t>::of({0}).object()) {}
 
-void Ring::define(nb::list examples, size_t obs_count, nb::handle obs, nb::handle action,
-                  nb::handle extras) {
+void Ring::define(nb::list fields, size_t obs_count, nb::handle obs, nb::handle action,
+                  nb::handle extras, std::array<uintptr_t, 2> codec, std::array<int, 3> files) {
   std::vector<Leaf> leaves;
-  std::vector<size_t> field_bytes;
-  for (nb::handle example : examples) field_bytes.push_back(leaves.emplace_back(example).bytes());
+  std::vector<FieldSpec> specs;
+  for (nb::handle field : fields) {
+    specs.push_back({leaves.emplace_back(field[0]).bytes(), nb::cast<size_t>(field[1]),
+                     nb::cast<size_t>(field[2]), nb::cast<bool>(field[3])});
+  }
   Tree obs_tree(obs, obs_count), action_tree(action, leaves.size());
   Tree extras_tree(extras, leaves.size());
 
   const Locked locked(store);
-  store.define(field_bytes, obs_count);
+  store.define(
+      specs, obs_count,
+      {reinterpret_cast<Codec::Function>(codec[0]), reinterpret_cast<Codec::Function>(codec[1])},
+      {files[0], files[1], files[2]});
   leaves_.swap(leaves);
   std::swap(obs_, obs_tree);
   std::swap(action_, action_tree);
@@ -88,8 +94,8 @@ bool Ring::read_steps(const Given& given, npy_intp rows, const uint8_t* where, S
     });
   };
   const bool blind = rows == kSingle && given.next_obs.is_none();
-  if (sealed || definitions == 0 || !flatten(obs_, given.obs, 0) ||
-      !flatten(action_, given.action, 0) || !flatten(extras_, given.extras, 0) ||
+  if (definitions == 0 || !flatten(obs_, given.obs, 0) || !flatten(action_, given.action, 0) ||
+      !flatten(extras_, given.extras, 0) ||
       !flatten(obs_, blind ? given.obs : given.next_obs, leaves_.size()) ||
       std::ranges::find(pointers_, nullptr) != pointers_.end()) {
     return false;
@@ -132,7 +138,7 @@ nb::object Ring::writing(Write write) {
   unsigned mistakes;
   {
     const Locked locked(store);
-    result = write();
+    result = sealed ? nb::none() : write();
     mistakes = store.mistakes.take_fresh();
   }
   if (mistakes != 0) warn_(mistakes);
@@ -144,7 +150,7 @@ nb::object Ring::add(const Given& given, nb::handle stream) {
     Steps steps;
     const std::optional<int64_t> code = code_of(stream.ptr());
     if (!code || !read_steps(given, kSingle, nullptr, steps)) return nb::none();
-    store.reserve_episodes(1);
+    store.reserve(1, 1);
     return nb::int_(store.append(*code, steps, 0));
   });
 }
@@ -161,7 +167,7 @@ nb::object Ring::add_vector(const Given& given, nb::handle streams, nb::handle w
     if (!read_steps(given, rows, mask, steps)) return nb::none();
     const size_t count = steps.count - (mask ? std::count(mask, mask + rows, 0) : 0);
     const auto ids = Array<int64_t>::of({count});
-    store.reserve_episodes(count);
+    store.reserve(count, count);
     int64_t* id = ids.data();
     for (size_t i = 0; i < steps.count && id != ids.data() + count; ++i) {
       if (!mask || mask[i]) *id++ = store.append(codes_[i], steps, i);
@@ -181,6 +187,26 @@ nb::object Ring::extend(const Given& given, nb::handle stream) {
     for (size_t i = 0; i < steps.count; ++i) ids.data()[i] = store.append(*code, steps, i);
     return ids.object();
   });
+}
+
+void Ring::replay(const Given& given, nb::handle stream_codes, nb::handle serials,
+                  nb::handle times) {
+  const Array<int64_t> streams(stream_codes), serial_of(serials), time_of(times);
+  auto in_range = [&](const Array<int64_t>& numbers) {
+    return numbers.size() == streams.size() &&
+           std::ranges::all_of(numbers.span(), [](int64_t n) { return n >> kIdBits == 0; });
+  };
+  const Locked locked(store);
+  Steps steps;
+  require(in_range(serial_of) && in_range(time_of) &&
+              read_steps(given, static_cast<npy_intp>(streams.size()), nullptr, steps),
+          "the saved steps do not fit the buffer");
+  steps.serials = serial_of.data();
+  steps.times = time_of.data();
+  for (size_t i = 0; i < steps.count; ++i) {
+    store.reserve(1, 1);
+    store.append(streams.data()[i], steps, i);
+  }
 }
 
 }  // namespace replaybank

@@ -1,6 +1,7 @@
 // The store as Python sees it: with the types and nesting of its fields.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -11,15 +12,17 @@
 namespace replaybank {
 
 // Waits for the lock without the GIL, since its holder may need the GIL to go on.
-inline void acquire(Lock& lock) {
-  if (lock.try_lock()) return;
+inline void acquire(const Store& store) {
+  require(!store.disowned,
+          "a buffer with directory= that can still be written cannot be used in a forked process");
+  if (store.lock.try_lock()) return;
   nb::gil_scoped_release release;
-  lock.lock();
+  store.lock.lock();
 }
 
 class Locked {
  public:
-  explicit Locked(const Store& store) : lock_(store.lock) { acquire(lock_); }
+  explicit Locked(const Store& store) : lock_(store.lock) { acquire(store); }
   Locked(const Locked&) = delete;
   ~Locked() { lock_.unlock(); }
 
@@ -37,17 +40,18 @@ class Ring {
   // `stream_codes` maps the stream names that are not their own code; `warn` takes Mistake bits.
   Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn);
 
-  // `examples` are the leaves' empty arrays, the observation's first; the others nest their
-  // numbers.
-  void define(nb::list examples, size_t obs_count, nb::handle obs, nb::handle action,
-              nb::handle extras);
+  // A field is (empty example array, frames, pieces, compress), the observation's first. The
+  // nestings hold the fields' numbers. `codec` is the addresses of a Codec's functions.
+  void define(nb::list fields, size_t obs_count, nb::handle obs, nb::handle action,
+              nb::handle extras, std::array<uintptr_t, 2> codec, std::array<int, 3> files);
 
   // Each returns None, having changed nothing, if an argument is not exactly as stored.
   nb::object add(const Given& given, nb::handle stream);
   nb::object add_vector(const Given& given, nb::handle streams, nb::handle where);
   nb::object extend(const Given& given, nb::handle stream);
 
-  const std::vector<Leaf>& leaves() const { return leaves_; }
+  // Writes saved steps, even if sealed. The last three are arrays with an entry for each.
+  void replay(const Given& given, nb::handle stream_codes, nb::handle serials, nb::handle times);
 
   Store store;
   int64_t definitions = 0;
@@ -76,6 +80,7 @@ class Ring {
 
 void bind_store(nb::module_& module);
 void bind_windows(nb::module_& module);
+void bind_checkpoints(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_interleave(nb::module_& module);
 void bind_mixed_ids(nb::module_& module);

@@ -1,8 +1,8 @@
 // Writing to and reading from the store.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 
 #include "bindings/ring.h"
-#include "bytes.h"
 #include "store/gather.h"
 
 namespace replaybank {
@@ -58,41 +58,37 @@ class Gather {
   int64_t checked_definition_ = -1;
 };
 
-// Sets one field of held steps, in order, so that of repeated ids the last wins.
+// Sets one field of held steps (the reward for None), in order, so that of repeated ids the last
+// wins.
 void overwrite(Ring& ring, std::optional<size_t> field, nb::handle step_ids, nb::handle values) {
   const Array<int64_t> ids(step_ids);
   const Locked locked(ring.store);
-  const Store& store = ring.store;
-  require(!field || *field >= store.layout().obs_count, "observations cannot be changed");
-  const size_t bytes =
-      output_bytes(store.layout(), field ? Source::Value : Source::Reward, field.value_or(0));
-  PyArrayObject* array = plain_array(values.ptr());
-  require(array && PyArray_ISNUMBER(array) &&
-              static_cast<size_t>(PyArray_NBYTES(array)) == bytes * ids.size(),
-          "the values do not match the field");
+  Store& store = ring.store;
   store.require_held(ids.span());
-  const std::byte* from = bytes_of(values);
-  for (int64_t id : ids.span()) {
-    std::byte* to = field ? store.value(store.layout().fields[*field], store.slot_of(id))
-                          : reinterpret_cast<std::byte*>(&store.head(id).reward);
-    copy_bytes(to, std::exchange(from, from + bytes), bytes);
+  if (field) {
+    require(*field >= store.layout().obs_count, "observations cannot be changed");
+    const size_t bytes = output_bytes(store.layout(), Source::Value, *field);
+    return store.overwrite(*field, ids.span(), bytes_for(values, bytes * ids.size()));
   }
+  const auto* reward = reinterpret_cast<float*>(bytes_for(values, sizeof(float) * ids.size()));
+  for (int64_t id : ids.span()) store.head(id).reward = *reward++;
 }
 
-// One row for each record in use: oldest id, last id, steps held, length, end, stream.
-nb::object episode_table(Ring& ring) {
+// A row for each record in use, with the columns of EpisodeTable in _store/store.py.
+nb::object episode_table(Ring& ring, bool only_open) {
+  constexpr size_t kColumns = 8;
   std::vector<int64_t> cells;
   {
     const Locked locked(ring.store);
     const Episodes& episodes = ring.store.episodes();
     for (uint32_t record = 0; record < episodes.extent(); ++record) {
       const Episode& e = episodes[record];
-      if (e.serial < 0) continue;
-      cells.insert(cells.end(),
-                   {e.oldest_id, e.last_id, e.held, e.length, static_cast<int>(e.end), e.stream});
+      if (e.serial < 0 || (only_open && !e.open())) continue;
+      cells.insert(cells.end(), {e.oldest_id, e.last_id, e.held, e.length, static_cast<int>(e.end),
+                                 e.stream, e.serial, record});
     }
   }
-  const auto table = Array<int64_t>::of({cells.size() / 6, 6});
+  const auto table = Array<int64_t>::of({cells.size() / kColumns, kColumns});
   std::ranges::copy(cells, table.data());
   return table.object();
 }
@@ -170,7 +166,7 @@ void bind_store(nb::module_& module) {
 
   nb::class_<Ring> ring(module, "Ring");
   ring.def(nb::init<int64_t, nb::dict, nb::callable>())
-      .def("__enter__", [](Ring& self) { acquire(self.store.lock); })
+      .def("__enter__", [](Ring& self) { acquire(self.store); })
       .def(
           "__exit__",
           [](Ring& self, nb::handle, nb::handle, nb::handle) {
@@ -182,6 +178,9 @@ void bind_store(nb::module_& module) {
       .def_prop_ro("first_id", locked_getter<&Store::first_id>)
       .def_prop_ro("next_id", locked_getter<&Store::next_id>)
       .def_prop_ro("size", locked_getter<&Store::size>)
+      .def_prop_ro("history", locked_getter<&Store::history>)
+      .def_prop_ro("next_serial", locked_getter<&Store::next_serial>)
+      .def("disown", [](Ring& self) { self.store.disowned = true; })
       .def_prop_ro("cuts", locked_getter<&Store::cuts>)
       .def_prop_ro("whole_episodes", locked_getter<&Store::whole_episodes>)
       .def_prop_ro("nbytes", locked_getter<&Store::bytes>)

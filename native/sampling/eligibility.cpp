@@ -5,6 +5,7 @@
 namespace replaybank {
 
 void Eligibility::catch_up() {
+  if (history_ != store.history()) start_over();
   const bool was_cut = store.cuts() != seen_cuts_;
   if (store.next_id() == seen_next_ && store.first_id() == seen_first_ && !was_cut) return;
   drop_cleared();
@@ -15,6 +16,17 @@ void Eligibility::catch_up() {
   seen_first_ = store.first_id();
   seen_next_ = store.next_id();
   seen_cuts_ = store.cuts();
+}
+
+// After a restore, the same ids can stand for other steps.
+void Eligibility::start_over() {
+  const auto capacity = static_cast<size_t>(store.capacity());
+  slots = SlotSet(capacity);
+  if (priorities) priorities->start_over(capacity);
+  waiting_.clear();
+  starts_.clear();
+  seen_first_ = seen_next_ = 0;
+  history_ = store.history();
 }
 
 const Episode* Eligibility::episode_of(const Mark& mark) const {

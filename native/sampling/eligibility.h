@@ -21,7 +21,9 @@ class Eligibility {
 
   void catch_up();
   // The oldest held step that catch_up() has yet to see.
-  int64_t first_unseen() const { return std::max(seen_next_, store.first_id()); }
+  int64_t first_unseen() const {
+    return std::max(history_ == store.history() ? seen_next_ : 0, store.first_id());
+  }
 
   const Store& store;
   const Rule rule;
@@ -37,13 +39,14 @@ class Eligibility {
 
   const Episode* episode_of(const Mark& mark) const;
   void set(size_t slot, bool eligible);
+  void start_over();
   void drop_cleared();
   void drop_broken_episodes();
   void admit(int64_t id);
   bool promote(Mark& mark);
   void promote_all();
 
-  int64_t seen_first_ = 0, seen_next_ = 0, seen_cuts_ = 0;
+  int64_t seen_first_ = 0, seen_next_ = 0, seen_cuts_ = 0, history_ = 0;
   std::unordered_map<uint32_t, Mark> waiting_;  // by record: an open episode's first unready step
   size_t sweep_at_ = 0;                         // the size of waiting_ that calls for a clean-up
   std::deque<Mark> starts_;                     // first steps, if the rule needs whole episodes

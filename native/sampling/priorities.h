@@ -29,6 +29,11 @@ class Priorities {
     return static_cast<float>(priority > 0 ? std::fmax(mass, 1e-37) : mass);
   }
 
+  void start_over(size_t slots) {
+    tree = SumTree(slots, tree.tracks_least());
+    highest = 1;
+  }
+
   void admit(size_t slot, bool eligible) { tree.set(slot, eligible ? highest : -highest); }
   void set_eligible(size_t slot, bool eligible) {
     tree.set(slot, std::copysign(tree.leaf(slot), eligible ? 1.0f : -1.0f));

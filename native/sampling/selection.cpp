@@ -26,7 +26,6 @@ constexpr size_t kSparsestForRejection = 4;
 void Selection::prioritize(double alpha, double epsilon, bool track_least) {
   require(eligible_.slots.size() == 0, "priorities must be chosen before the first draw");
   eligible_.priorities.emplace(store().capacity(), alpha, epsilon, track_least);
-  tracks_least_ = track_least;
 }
 
 Selection::Range Selection::range() {
@@ -108,13 +107,13 @@ Priorities& Selection::priorities() {
 }
 
 float Selection::least_mass() {
-  require(tracks_least_, "this selection does not track its least mass");
+  require(priorities().tree.tracks_least(), "this selection does not track its least mass");
   return priorities().tree.least();
 }
 
 float Selection::weigh(std::span<const int64_t> ids, double beta, float* weights) {
   const SumTree& tree = priorities().tree;
-  float least = tracks_least_ ? tree.least() : INFINITY;
+  float least = tree.tracks_least() ? tree.least() : INFINITY;
   for (size_t i = 0; i < ids.size(); ++i) {
     weights[i] = tree.leaf(store().slot_of(ids[i]));
     least = std::min(least, weights[i]);

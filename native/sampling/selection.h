@@ -50,7 +50,6 @@ class Selection {
   bool draw_by_mass(Random& random, std::span<int64_t> ids);
 
   Eligibility eligible_;
-  bool tracks_least_ = false;
 };
 
 }  // namespace replaybank

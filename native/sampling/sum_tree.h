@@ -26,6 +26,7 @@ class SumTree {
   void commit();
 
   double total() const { return sums_.back().as<double>()[0]; }
+  bool tracks_least() const { return !leasts_.empty(); }
   // The smallest positive leaf, or infinity. Precondition: track_least.
   float least() const;
 

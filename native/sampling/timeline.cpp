@@ -1,12 +1,17 @@
 #include "sampling/timeline.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "bytes.h"
 
 namespace replaybank {
 
 void Timeline::catch_up() {
+  if (std::exchange(history_, store.history()) != store.history()) {
+    tracks_.clear();
+    seen_next_ = 0;
+  }
   tracks_.resize(std::max<size_t>(tracks_.size(), store.episodes().extent()));
   for (int64_t id = std::max(seen_next_, store.first_id()); id < store.next_id();
        seen_next_ = ++id) {

@@ -37,7 +37,7 @@ class Timeline {
     return tracks_[record].slots[static_cast<size_t>(time - tracks_[record].first_time)];
   }
 
-  int64_t seen_next_ = 0;
+  int64_t seen_next_ = 0, history_ = 0;
   std::vector<Track> tracks_;  // by record
 };
 

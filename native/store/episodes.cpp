@@ -6,8 +6,8 @@
 
 namespace replaybank {
 
-Episodes::Episodes(size_t tail_bytes)
-    : record_bytes_(sizeof(Episode) + round_up(tail_bytes, alignof(Episode))) {}
+Episodes::Episodes(size_t tail_bytes, int file)
+    : region_(0, file), record_bytes_(sizeof(Episode) + round_up(tail_bytes, alignof(Episode))) {}
 
 void Episodes::reserve(size_t count) {
   if (spare() >= count) return;

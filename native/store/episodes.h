@@ -37,7 +37,7 @@ class Episodes {
  public:
   static constexpr uint32_t kMostDormant = 1024;
 
-  explicit Episodes(size_t tail_bytes = 0);
+  explicit Episodes(size_t tail_bytes = 0, int file = kNoFile);
 
   Episode& operator[](uint32_t record) const {
     return *reinterpret_cast<Episode*>(region_.data() + record * record_bytes_);

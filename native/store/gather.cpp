@@ -55,7 +55,9 @@ class Gatherer {
       }
       if (output.source != Source::Value && !of_successor) continue;
       const Field& field = layout.fields[output.field];
-      if (layout.in_row(field)) (of_successor ? next_ : first_).include(field.offset, field.bytes);
+      has_indirect_ |= field.indirect();
+      if (layout.in_row(field) && !field.indirect())
+        (of_successor ? next_ : first_).include(field.offset, field.bytes);
     }
   }
 
@@ -77,6 +79,10 @@ class Gatherer {
 
   void copy(const Block& block) const {
     for (const Output& output : outputs_) copy(block, output);
+    // Row by row, since a row's outputs share most of their frames.
+    for (size_t i = 0; has_indirect_ && i < block.count; ++i) {
+      for (const Output& output : outputs_) unpack(block, i, output);
+    }
   }
 
  private:
@@ -139,15 +145,27 @@ class Gatherer {
     const Field field = store_.layout().fields[output.field];
     const std::byte* column = store_.value(field, 0);
     std::byte* start = output.data + block.begin * field.bytes;
-    with_copier(field.bytes, [=, &places, count = block.count](auto copy) {
-      for (size_t i = 0; i < count; ++i) {
-        if (places.rows[i]) [[likely]] {
-          copy(start + i * field.bytes, column + places.slots[i] * field.stride);
-        } else {
-          std::memset(start + i * field.bytes, 0, field.bytes);
-        }
-      }
-    });
+    with_copier(field.bytes,
+                [=, &places, count = block.count, direct = !field.indirect()](auto copy) {
+                  for (size_t i = 0; i < count; ++i) {
+                    if (!places.rows[i]) [[unlikely]] {
+                      std::memset(start + i * field.bytes, 0, field.bytes);
+                    } else if (direct) {
+                      copy(start + i * field.bytes, column + places.slots[i] * field.stride);
+                    }
+                  }
+                });
+  }
+
+  void unpack(const Block& block, size_t i, const Output& output) const {
+    const bool of_successor =
+        output.source == Source::NextObs || output.source == Source::NextValue;
+    if (output.source != Source::Value && !of_successor) return;
+    const Places& places = of_successor ? block.successor : block.first;
+    const Field& field = store_.layout().fields[output.field];
+    if (!field.indirect() || !places.rows[i]) return;
+    store_.unpack(field, store_.id_at(places.slots[i]),
+                  output.data + (block.begin + i) * field.bytes);
   }
 
   void copy_tails(const Block& block, const Output& output) const {
@@ -163,7 +181,7 @@ class Gatherer {
   const Store& store_;
   std::span<const Output> outputs_;
   size_t head_offset_;
-  bool single_, needs_successors_ = false;
+  bool single_, needs_successors_ = false, has_indirect_ = false;
   Reach first_, last_, next_;
 };
 

@@ -1,53 +1,84 @@
 #include "store/layout.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "bytes.h"
 #include "errors.h"
+#include "store/packer.h"
 
 namespace replaybank {
 namespace {
 
 constexpr size_t kLargestRowField = 256;
-constexpr double kMostBytes = 0x1p60;  // far below where the offsets would overflow
+constexpr size_t kLargestCompressed = size_t{1} << 30;  // the codec counts in ints
+constexpr double kMostBytes = 0x1p59;                   // far below where offsets would overflow
 
-bool fits_row(size_t bytes) { return bytes <= kLargestRowField; }
+size_t slot_bytes(const Field& field) { return field.indirect() ? sizeof(Reference) : field.bytes; }
+bool fits_row(const Field& field) { return slot_bytes(field) <= kLargestRowField; }
+
+Field field_of(const FieldSpec& spec, bool is_obs) {
+  require(spec.frames >= 1 && spec.pieces >= 1 && (is_obs || spec.frames == 1), "invalid stack");
+  const size_t part_bytes = spec.bytes / spec.frames / spec.pieces;
+  require(part_bytes * spec.frames * spec.pieces == spec.bytes,
+          "the frames do not divide the stack");
+  Field field;
+  field.bytes = spec.bytes;
+  field.stack = spec.bytes > 0 ? Stack{spec.frames, spec.pieces, part_bytes} : Stack{};
+  field.compressed = spec.compress && field.stack.frame_bytes() > kLargestRowField &&
+                     spec.bytes <= kLargestCompressed;
+  return field;
+}
 
 }  // namespace
 
-Layout::Layout(size_t capacity, const std::vector<size_t>& field_bytes, size_t obs_count)
-    : fields(field_bytes.size()), obs_count(obs_count) {
-  require(obs_count <= fields.size(), "more observation fields than fields");
+Layout::Layout(size_t capacity, const std::vector<FieldSpec>& specs, size_t obs_count)
+    : obs_count(obs_count) {
+  require(obs_count <= specs.size(), "more observation fields than fields");
   double asked = 0;
-  for (size_t bytes : field_bytes) asked += static_cast<double>(bytes) * capacity;
+  for (const FieldSpec& spec : specs) {
+    asked += static_cast<double>(spec.bytes) * static_cast<double>(capacity);
+    fields.push_back(field_of(spec, fields.size() < obs_count));
+  }
   if (asked > kMostBytes) throw OutOfMemoryError("the buffer is larger than any machine's memory");
+  place_row();
+  place_columns(capacity);
+  for (size_t number = 0; number < fields.size(); ++number) {
+    Field& field = fields[number];
+    if (number < obs_count) field.tail_offset = std::exchange(tail_bytes, tail_bytes + field.bytes);
+    if (!field.indirect()) continue;
+    indirect.push_back(number);
+    largest_indirect = std::max(largest_indirect, field.bytes);
+    most_blob_bytes += field.bytes;
+    frame_bytes += field.compressed ? 0 : field.stack.frame_bytes();
+  }
+}
 
-  // The observation leads the row: a step's bytes then run straight on into its successor's obs.
+// The observation leads the row: a step's bytes then run straight on into its successor's obs.
+void Layout::place_row() {
   size_t at = 0;
-  auto place_in_row = [&](size_t begin, size_t end) {
+  auto place = [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
-      fields[i].bytes = field_bytes[i];
-      if (!fits_row(field_bytes[i]) || field_bytes[i] == 0) continue;
-      fields[i].offset = at;
-      at += field_bytes[i];
+      if (fits_row(fields[i]) && fields[i].bytes > 0) {
+        fields[i].offset = std::exchange(at, at + slot_bytes(fields[i]));
+      }
     }
     at = round_up(at, alignof(Head));
   };
-  place_in_row(0, obs_count);
-  head_offset = at;
-  at += sizeof(Head);
-  place_in_row(obs_count, fields.size());
+  place(0, obs_count);
+  head_offset = std::exchange(at, at + sizeof(Head));
+  place(obs_count, fields.size());
   step_bytes = row_bytes = at;
+}
 
+void Layout::place_columns(size_t capacity) {
   total_bytes = row_bytes * capacity;
   for (Field& field : fields) {
-    field.stride = fits_row(field.bytes) ? row_bytes : field.bytes;
-    if (fits_row(field.bytes)) continue;
+    field.stride = fits_row(field) ? row_bytes : field.bytes;
+    if (fits_row(field)) continue;
     field.offset = round_up(total_bytes, kCacheLine);
     total_bytes = field.offset + field.bytes * capacity;
     step_bytes += field.bytes;
-  }
-  for (size_t i = 0; i < obs_count; ++i) {
-    fields[i].tail_offset = tail_bytes;
-    tail_bytes += fields[i].bytes;
   }
 }
 

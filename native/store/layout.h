@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "store/stacks.h"
+
 namespace replaybank {
 
 // How an episode stands after its last step. "Blind" means that the final observation is unknown.
@@ -42,18 +44,28 @@ struct Head {
   End end() const { return static_cast<End>(link > 0 ? 0 : link); }
 };
 
-// One array-valued leaf of a step. Its value for a slot is at offset + slot * stride.
+// How one array-valued leaf of a step is to be kept.
+struct FieldSpec {
+  size_t bytes, frames, pieces;  // see Stack
+  bool compress;                 // small fields never are
+};
+
+// A leaf's place. A slot's value, or if it is indirect a Reference, is at offset + slot * stride.
 struct Field {
   size_t bytes = 0;
   size_t offset = 0;
   size_t stride = 0;
   size_t tail_offset = 0;  // observations only: its place in an episode's tail
+  Stack stack;
+  bool compressed = false;
+
+  bool indirect() const { return compressed || stack.frames > 1; }
 };
 
 struct Layout {
   Layout() = default;
-  // The first `obs_count` of `field_bytes` are the observation's. Throws if the total is absurd.
-  Layout(size_t capacity, const std::vector<size_t>& field_bytes, size_t obs_count);
+  // The first `obs_count` specs are the observation's. Throws if the total is absurd.
+  Layout(size_t capacity, const std::vector<FieldSpec>& specs, size_t obs_count);
 
   bool in_row(const Field& field) const { return field.offset < row_bytes; }
 
@@ -64,6 +76,15 @@ struct Layout {
   size_t step_bytes = sizeof(Head);  // a row and its share of every column
   size_t tail_bytes = 0;
   size_t total_bytes = 0;
+
+  std::vector<size_t> indirect;  // those fields' numbers
+  size_t largest_indirect = 0;
+  size_t most_blob_bytes = 0;  // that one step can need
+  size_t frame_bytes = 0;      // that each step needs for its uncompressed frames
+
+ private:
+  void place_row();
+  void place_columns(size_t capacity);
 };
 
 }  // namespace replaybank

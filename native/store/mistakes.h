@@ -6,19 +6,19 @@
 namespace replaybank {
 
 // The values are bits, and are mirrored in _store/mistakes.py.
-enum Mistake : unsigned { kMostStepsCut = 1, kAliasedObservations = 2, kRestartsAtFinal = 4 };
+enum Mistake : unsigned {
+  kMostStepsCut = 1,
+  kAliasedObservations = 2,
+  kRestartsAtFinal = 4,
+  kStacksDoNotShift = 8,
+};
 
 class Mistakes {
  public:
-  // The lead of cut steps over others climbs only while most steps are cut.
   void note_step(bool cut_previous) {
-    if (!cut_previous || muted) {
-      cut_lead_ -= cut_lead_ > 0;
-    } else if (++cut_lead_ >= kCutLead) {
-      cut_lead_ = 0;
-      note(kMostStepsCut);
-    }
+    note_if_usual(cut_previous && !muted, cut_lead_, kMostStepsCut);
   }
+  void note_stack(bool shifts) { note_if_usual(!shifts, unshifted_lead_, kStacksDoNotShift); }
 
   // Small discrete spaces repeat an observation by chance, so only an unbroken run counts.
   void note_episode_start(bool at_previous_final) {
@@ -27,7 +27,7 @@ class Mistakes {
   }
 
   void note(Mistake mistake) {
-    if (muted) return;
+    if (muted && mistake != kStacksDoNotShift) return;
     fresh_ |= mistake & ~seen_;
     seen_ |= mistake;
   }
@@ -37,8 +37,18 @@ class Mistakes {
   bool muted = false;  // while a file is loaded, for which the cures would be wrong
 
  private:
-  static constexpr unsigned kCutLead = 16, kRestarts = 5;
-  unsigned cut_lead_ = 0, restarts_ = 0, seen_ = 0, fresh_ = 0;
+  // The lead of the bad cases over the others climbs only while most are bad.
+  void note_if_usual(bool bad, unsigned& lead, Mistake mistake) {
+    if (!bad) {
+      lead -= lead > 0;
+    } else if (++lead == kLead) {
+      lead = 0;
+      note(mistake);
+    }
+  }
+
+  static constexpr unsigned kLead = 16, kRestarts = 5;
+  unsigned cut_lead_ = 0, unshifted_lead_ = 0, restarts_ = 0, seen_ = 0, fresh_ = 0;
 };
 
 }  // namespace replaybank

@@ -1,7 +1,10 @@
 #include "store/region.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <cerrno>
 #include <cstring>
 #include <string>
 #include <utility>
@@ -15,45 +18,68 @@ namespace {
 constexpr size_t kPage = size_t{1} << 14;  // the largest base page in common use
 constexpr size_t kHugePage = size_t{1} << 21;
 
-void* map_anonymous(size_t bytes) {
-  return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+void* map(size_t bytes, int file) {
+  const int flags = file == kNoFile ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+  return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
 }
 
-void* remap_anonymous(void* old, size_t old_bytes, size_t bytes) {
+void* remap(void* old, size_t old_bytes, size_t bytes, [[maybe_unused]] int file) {
 #ifdef __linux__
   return mremap(old, old_bytes, bytes, MREMAP_MAYMOVE);
 #else
-  void* moved = map_anonymous(bytes);
-  if (moved != MAP_FAILED) {
-    std::memcpy(moved, old, old_bytes);
-    munmap(old, old_bytes);
-  }
+  void* moved = map(bytes, file);
+  if (moved == MAP_FAILED) return moved;
+  if (file == kNoFile) std::memcpy(moved, old, old_bytes);
+  munmap(old, old_bytes);
   return moved;
 #endif
 }
 
-// Random reads over small pages spend most of their time on address translation.
-void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) {
+void reserve_on_disk(int file, size_t old_bytes, size_t bytes) {
+#ifdef __linux__
+  int error = EINTR;
+  while (error == EINTR) error = posix_fallocate(file, old_bytes, bytes - old_bytes);
+#else
+  const int error = ftruncate(file, bytes) == 0 ? 0 : errno;
+#endif
+  if (error == 0) return;
+  [[maybe_unused]] const int ignored = ftruncate(file, old_bytes);
+  throw FileAccessError("the buffer's directory cannot take " + std::to_string(bytes - old_bytes) +
+                        " more bytes: " + std::strerror(error));
+}
+
+// In memory, random reads over small pages spend most of their time on address translation. In a
+// file, reading ahead of them would only push useful pages out.
+void expect_random_reads(void* start, size_t bytes, int file) {
+  if (file != kNoFile) madvise(start, bytes, MADV_RANDOM);
 #ifdef MADV_HUGEPAGE
-  if (bytes >= kHugePage) madvise(start, bytes, MADV_HUGEPAGE);
+  if (file == kNoFile && bytes >= kHugePage) madvise(start, bytes, MADV_HUGEPAGE);
 #endif
 }
 
 }  // namespace
 
+Region::Region(size_t bytes, int file) : Region() {
+  if (file != kNoFile && (file_ = fcntl(file, F_DUPFD_CLOEXEC, 0)) == kNoFile) {
+    throw FileAccessError(std::string("cannot keep a buffer's file open: ") + std::strerror(errno));
+  }
+  grow(bytes);
+}
+
 Region::~Region() {
   if (data_) munmap(data_, size_);
+  if (file_ != kNoFile) close(file_);
 }
 
 void Region::grow(size_t bytes) {
   if (bytes <= size_) return;
   bytes = round_up(bytes, bytes >= kHugePage ? kHugePage : kPage);
-  void* start = data_ ? remap_anonymous(data_, size_, bytes) : map_anonymous(bytes);
+  if (file_ != kNoFile) reserve_on_disk(file_, size_, bytes);
+  void* start = data_ ? remap(data_, size_, bytes, file_) : map(bytes, file_);
   if (start == MAP_FAILED) {
-    throw OutOfMemoryError("the system refused " + std::to_string(bytes) +
-                           " bytes of memory; use a smaller capacity");
+    throw OutOfMemoryError("the system refused " + std::to_string(bytes) + " bytes of memory");
   }
-  prefer_huge_pages(start, bytes);
+  expect_random_reads(start, bytes, file_);
   data_ = static_cast<std::byte*>(start);
   size_ = bytes;
 }
@@ -61,6 +87,7 @@ void Region::grow(size_t bytes) {
 void Region::swap(Region& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(size_, other.size_);
+  std::swap(file_, other.file_);
 }
 
 }  // namespace replaybank

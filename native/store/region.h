@@ -1,14 +1,19 @@
-// A growable run of zeroed pages. Pages cost memory only once they are written.
+// A growable run of zeroed pages, in memory or in a file. In memory, a page costs nothing until it
+// is written. A file's blocks are reserved as it grows, since a write to a mapped hole on a full
+// disk would kill the process.
 #pragma once
 
 #include <cstddef>
 
 namespace replaybank {
 
+constexpr int kNoFile = -1;
+
 class Region {
  public:
   Region() = default;
-  explicit Region(size_t bytes) { grow(bytes); }
+  // `file` is the descriptor of an empty file, which is duplicated.
+  explicit Region(size_t bytes, int file = kNoFile);
   Region(Region&& other) noexcept { swap(other); }
   Region& operator=(Region&& other) noexcept {
     swap(other);
@@ -16,7 +21,7 @@ class Region {
   }
   ~Region();
 
-  // Keeps the contents but may move them. Throws OutOfMemoryError and then changes nothing.
+  // Keeps the contents but may move them. If it throws, they are where they were.
   void grow(size_t bytes);
 
   std::byte* data() const { return data_; }
@@ -32,6 +37,7 @@ class Region {
 
   std::byte* data_ = nullptr;
   size_t size_ = 0;
+  int file_ = kNoFile;
 };
 
 }  // namespace replaybank

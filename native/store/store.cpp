@@ -9,6 +9,8 @@
 namespace replaybank {
 namespace {
 
+constexpr size_t kRoughCompression = 64;
+
 [[noreturn]] void throw_unknown(const Store& store, int64_t id) {
   const bool evicted = id >= 0 && id < store.first_id();
   std::string message = "step id " + std::to_string(id);
@@ -26,31 +28,53 @@ Store::Store(int64_t capacity) : capacity_(capacity) {
   require(capacity >= 1 && capacity <= INT32_MAX, "capacity out of range");
 }
 
-void Store::define(const std::vector<size_t>& field_bytes, size_t obs_count) {
+void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec codec,
+                   Files files) {
   require(next_id_ == 0, "the fields are fixed once a step has been written");
-  Layout layout(static_cast<size_t>(capacity_), field_bytes, obs_count);
-  steps_ = Region(layout.total_bytes);
-  episodes_ = Episodes(layout.tail_bytes);
+  const auto slots = static_cast<size_t>(capacity_);
+  Layout layout(slots, specs, obs_count);
+  size_t most_frames = 1;
+  for (const Field& field : layout.fields) {
+    require(!field.compressed || (codec.compress && codec.decompress), "there is no codec");
+    most_frames = std::max(most_frames, field.stack.frames);
+  }
+  Region steps(layout.total_bytes, files.steps), scratch(layout.largest_indirect);
+  Episodes episodes(layout.tail_bytes, files.episodes);
+  const size_t expected = slots * layout.frame_bytes;
+  const size_t rough = std::max(expected, slots * layout.most_blob_bytes / kRoughCompression);
+  // Each frame of a stack may bring its own key, and next_obs wants them all again.
+  Packer packer(Blobs(layout.largest_indirect, rough, expected, files.blobs), codec,
+                layout.largest_indirect, 2 * (most_frames + 2) * layout.indirect.size());
+  packed_.resize(std::max(packed_.size(), specs.size()));
+  views_.resize(std::max(views_.size(), most_frames));
+
+  steps_ = std::move(steps);
+  frame_scratch_ = std::move(scratch);
+  episodes_ = std::move(episodes);
+  packer_ = std::move(packer);
   layout_ = std::move(layout);
+  written_ = 0;
 }
 
-void Store::reserve_episodes(size_t count) {
-  episodes_.reserve(std::min(count, static_cast<size_t>(capacity_) + Episodes::kMostDormant + 1));
+void Store::reserve(size_t steps, size_t episodes) {
+  episodes_.reserve(
+      std::min(episodes, static_cast<size_t>(capacity_) + Episodes::kMostDormant + 1));
+  packer_.blobs.reserve(steps * layout_.most_blob_bytes);
 }
 
 void Store::reserve_for_run(const Steps& steps) {
-  if (episodes_.spare() >= steps.count) return;
-  size_t starts = 1;
-  for (size_t i = 1; i < steps.count; ++i) {
-    starts += steps.end(i - 1) != End::Open || !leads_to(steps, i - 1, i);
+  size_t starts = steps.count;
+  for (size_t i = 1; i < steps.count && starts > episodes_.spare(); ++i) {
+    starts -= steps.end(i - 1) == End::Open && leads_to(steps, i - 1, i);
   }
-  reserve_episodes(starts);
+  reserve(steps.count, starts);
 }
 
 int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
   const uint32_t record = episode_for(stream, steps, i);
   Episode& episode = episodes_[record];
   const int64_t id = next_id_;
+  for (size_t field : layout_.indirect) packed_[field] = pack(field, episode, steps, i);
 
   // Counting and linking the step first keeps eviction from taking its episode away.
   if (episode.held == 0) {
@@ -70,6 +94,7 @@ int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
   write_values(slot, record, steps, i);
   whole_episodes_ += !episode.open() && episode.whole();
   next_id_ = id + 1;
+  ++written_;
   return id;
 }
 
@@ -77,7 +102,8 @@ int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
 uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
   const uint32_t latest = streams_.find(stream);
   const bool was_open = latest != kNoRecord && episodes_[latest].open();
-  const bool joins = latest != kNoRecord && starts_at_tail(latest, steps, i);
+  const bool joins = latest != kNoRecord && starts_at_tail(latest, steps, i) &&
+                     (!steps.serials || steps.serials[i] == episodes_[latest].serial);
   mistakes.note_step(was_open && !joins);
   if (was_open && joins) {
     if (episodes_[latest].held == 0) episodes_.wake(latest);
@@ -89,7 +115,9 @@ uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
     mistakes.note_episode_start(joins && !leads_to(steps, i, i));
   }
   const uint32_t record = episodes_.acquire();
-  episodes_[record] = {next_serial_++, stream, 0, 0, 0, 0, End::Open, kNoRecord, kNoRecord};
+  const int64_t serial = steps.serials ? steps.serials[i] : next_serial_++;
+  const int64_t evicted = steps.times ? steps.times[i] : 0;
+  episodes_[record] = {serial, stream, 0, 0, evicted, 0, End::Open, kNoRecord, kNoRecord};
   streams_.set(stream, record);
   return record;
 }
@@ -116,11 +144,29 @@ bool Store::leads_to(const Steps& steps, size_t before, size_t after) const {
 void Store::write_values(size_t slot, uint32_t record, const Steps& steps, size_t i) {
   const std::byte* const* from = steps.values;
   for (const Field& field : layout_.fields) {
-    copy_bytes(value(field, slot), *from++ + i * field.bytes, field.bytes);
+    if (field.indirect()) [[unlikely]] {
+      reference(field, slot) = packed_[from++ - steps.values];
+    } else {
+      copy_bytes(value(field, slot), *from++ + i * field.bytes, field.bytes);
+    }
   }
   from = is_blind(steps.end(i)) ? steps.values : steps.next_obs;
   for (const Field& field : obs_fields()) {
     copy_bytes(episodes_.tail(record) + field.tail_offset, *from++ + i * field.bytes, field.bytes);
+  }
+}
+
+void Store::overwrite(size_t number, std::span<const int64_t> ids, const std::byte* values) {
+  const Field& field = layout_.fields[number];
+  if (field.indirect()) packer_.blobs.reserve(ids.size() * field.bytes);
+  for (int64_t id : ids) {
+    const std::byte* from = std::exchange(values, values + field.bytes);
+    if (field.indirect()) {
+      const Reference packed = packer_.pack(from, field.bytes, field.compressed, {});
+      packer_.release(std::exchange(reference(field, slot_of(id)), packed));
+    } else {
+      copy_bytes(value(field, slot_of(id)), from, field.bytes);
+    }
   }
 }
 
@@ -149,6 +195,9 @@ void Store::truncate(uint32_t record) {
 void Store::evict_oldest() {
   const Head& oldest = head(first_id_);
   Episode& episode = episodes_[oldest.episode];
+  for (size_t field : layout_.indirect) {
+    packer_.release(reference(layout_.fields[field], slot_of(first_id_)));
+  }
   whole_episodes_ -= !episode.open() && episode.whole();
   episode.oldest_id += oldest.link;
   if (++first_id_ == lap_start_ + capacity_) lap_start_ = first_id_;
@@ -172,11 +221,29 @@ void Store::clear() {
   whole_episodes_ = 0;
   episodes_.clear();
   streams_.clear();
+  packer_.blobs.clear();
+}
+
+void Store::reset() {
+  next_id_ = next_serial_ = 0;
+  clear();
+  ++history_;
+}
+
+void Store::skip_to(int64_t first_id, int64_t next_serial) {
+  require(first_id >= 0 && first_id < int64_t{1} << kIdBits && next_serial >= 0 &&
+              next_serial < int64_t{1} << kIdBits,
+          "an id is out of range");
+  while (size() > 0) evict_oldest();
+  first_id_ = next_id_ = first_id;
+  lap_start_ = first_id - first_id % capacity_;
+  next_serial_ = next_serial;
+  ++history_;
 }
 
 size_t Store::bytes() const {
-  return static_cast<size_t>(std::min(next_id_, capacity_)) * layout_.step_bytes +
-         episodes_.bytes();
+  return static_cast<size_t>(std::min(written_, capacity_)) * layout_.step_bytes +
+         episodes_.bytes() + packer_.blobs.bytes();
 }
 
 void Store::require_held(std::span<const int64_t> ids, bool allow_padding) const {

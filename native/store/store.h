@@ -12,6 +12,7 @@
 #include "store/layout.h"
 #include "store/lock.h"
 #include "store/mistakes.h"
+#include "store/packer.h"
 #include "store/region.h"
 #include "store/streams.h"
 
@@ -29,10 +30,18 @@ struct Steps {
   const uint8_t* terminated = nullptr;
   const uint8_t* truncated = nullptr;
   const uint8_t* next_known = nullptr;  // null: all known
+  // Only when a checkpoint is replayed: each step's episode, and its time in that.
+  const int64_t* serials = nullptr;
+  const int64_t* times = nullptr;
 
   End end(size_t i) const {
     return end_of(terminated[i], truncated[i], !next_known || next_known[i]);
   }
+};
+
+// Descriptors of empty files to map in place of memory.
+struct Files {
+  int steps = kNoFile, episodes = kNoFile, blobs = kNoFile;
 };
 
 class Store {
@@ -40,16 +49,25 @@ class Store {
   explicit Store(int64_t capacity);
 
   // Sets the fields, which can be done again until the first step is written.
-  void define(const std::vector<size_t>& field_bytes, size_t obs_count);
+  void define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec codec, Files files);
 
-  // Makes room for the episodes that the coming appends may start, so that none can fail halfway.
-  void reserve_episodes(size_t count);
+  // Makes room for all that the coming appends may need, so that none can fail halfway.
+  void reserve(size_t steps, size_t episodes);
   void reserve_for_run(const Steps& steps);
   // Writes step `i` and returns its id. Precondition: room was reserved.
   int64_t append(int64_t stream, const Steps& steps, size_t i);
   void cut(int64_t stream);
   void cut_all();
   void clear();
+  // Sets one field, which is not the observation's, from a value for each held id.
+  void overwrite(size_t field, std::span<const int64_t> ids, const std::byte* values);
+
+  // For restoring. reset() starts a new history, from id 0; skip_to() evicts every step, and
+  // numbers the next step and episode.
+  void reset();
+  void skip_to(int64_t first_id, int64_t next_serial);
+  int64_t history() const { return history_; }
+  int64_t next_serial() const { return next_serial_; }
 
   int64_t capacity() const { return capacity_; }
   int64_t first_id() const { return first_id_; }
@@ -85,7 +103,11 @@ class Store {
     return steps_.data() + field.offset + slot * field.stride;
   }
 
+  // Copies out a held step's value of an indirect field.
+  void unpack(const Field& field, int64_t id, std::byte* to) const;
+
   mutable Lock lock;
+  bool disowned = false;  // in a forked child, whose parent still writes to the same files
   Mistakes mistakes;
 
  private:
@@ -94,6 +116,10 @@ class Store {
   bool leads_to(const Steps& steps, size_t before, size_t after) const;
   uint32_t episode_for(int64_t stream, const Steps& steps, size_t i);
   void write_values(size_t slot, uint32_t record, const Steps& steps, size_t i);
+  Reference& reference(const Field& field, size_t slot) const {
+    return *reinterpret_cast<Reference*>(value(field, slot));
+  }
+  Reference pack(size_t field, const Episode& episode, const Steps& steps, size_t i);
   void truncate(uint32_t record);
   void evict_oldest();
   void forget(uint32_t record);
@@ -101,11 +127,18 @@ class Store {
   int64_t capacity_;
   int64_t first_id_ = 0, next_id_ = 0;
   int64_t lap_start_ = 0;  // first_id_ rounded down to a multiple of the capacity
-  int64_t next_serial_ = 0, cuts_ = 0, whole_episodes_ = 0;
+  int64_t next_serial_ = 0, cuts_ = 0, whole_episodes_ = 0, history_ = 0;
+  int64_t written_ = 0;  // steps, of which each has touched a slot
   Layout layout_;
   Region steps_;
   Episodes episodes_;
   Streams streams_;
+  Packer packer_;
+
+  // Scratch space for the indirect fields.
+  Region frame_scratch_;
+  std::vector<Reference> packed_;  // by field
+  mutable std::vector<FrameView> views_;
 };
 
 }  // namespace replaybank

@@ -4,6 +4,7 @@ Everything public is imported from here; modules with a leading underscore may c
 """
 
 from replaybank._batch import Batch
+from replaybank._checkpoint.checkpoint import restore, save
 from replaybank._errors import (
     FileAccessError,
     FormatError,
@@ -63,6 +64,8 @@ __all__ = [
     "dqfd",
     "load",
     "record",
+    "restore",
     "returns",
+    "save",
     "sqil",
 ]

@@ -3,6 +3,8 @@
 Samplers are checked by a rule and not an invariant, so they often have much to catch up on.
 """
 
+import tempfile
+
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -22,9 +24,9 @@ from model.choices import (
 )
 from model.sampler import ModelSampler
 from model.world import World
-from replaybank import InputError, Mix, Prioritized, Sampler
+from replaybank import InputError, Mix, Prioritized, Sampler, restore, save
 
-pytestmark = pytest.mark.filterwarnings("ignore:most steps are being cut")
+pytestmark = pytest.mark.filterwarnings("ignore:most (steps|stacks) are being")
 
 SETTINGS = st.tuples(SIDES, SELECTORS, VIEWS, REWARDS, HINDSIGHTS)
 
@@ -33,11 +35,13 @@ class Machine(RuleBasedStateMachine):
     @initialize(
         capacities=st.tuples(st.integers(1, 12), st.integers(1, 40)),
         form=st.sampled_from(["goals", "goals", "flat"]),
+        storage=st.sets(st.sampled_from(["frame_stack", "compress", "directory"])),
         settings=st.lists(SETTINGS, min_size=3, max_size=4),
         mixed=st.tuples(st.booleans(), SELECTORS, PRIORITIZED, VIEWS, HINDSIGHTS, HINDSIGHTS),
     )
-    def start(self, capacities, form, settings, mixed):
-        self.worlds = [World(capacity, form) for capacity in capacities]
+    def start(self, capacities, form, storage, settings, mixed):
+        self.folder = tempfile.TemporaryDirectory()
+        self.worlds = [World(capacity, form, storage) for capacity in capacities]
         self.samplers = [self.make_sampler(*setting) for setting in settings]
         by_priority, first, second, view, *hindsights = mixed
         if by_priority:
@@ -129,6 +133,26 @@ class Machine(RuleBasedStateMachine):
         self.worlds[side].check_targets()
         self.worlds[side].check_subset_and_stats()
 
+    @rule(wander=st.booleans(), annotated=st.booleans())
+    def save_and_restore(self, wander, annotated):
+        """The models stay put, so whatever the real objects do in between must be undone."""
+        first = self.worlds[0]
+        with first.annotation(annotated):
+            save(self.mix, self.folder.name)
+            if not wander:
+                return
+            for world in self.worlds:
+                world.real.cut()
+                for _ in range(3):
+                    world.real.add(**World(1, world.form).next_step(0, "terminated"))
+            first.real.annotate("note", None)
+            for sampler, _ in self.samplers:
+                sampler.can_sample()
+            restore(self.mix, self.folder.name)
+            check_sampler(self.mix.samplers["a"], self.mixed_models[0])
+        for _, model in self.samplers:  # those outside the checkpoint start afresh
+            model.highest, model.priorities = 1.0, {}
+
     @invariant()
     def buffers_agree(self):
         for world in self.worlds:
@@ -139,6 +163,9 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         for pair in getattr(self, "samplers", ()):
             check_sampler(*pair)
+        for owner in (self, *getattr(self, "worlds", ())):
+            if getattr(owner, "folder", None):
+                owner.folder.cleanup()
 
 
 TestMachine = Machine.TestCase

@@ -1,6 +1,7 @@
 """A real buffer and its model, written to together, and comparisons of what they give back."""
 
 import itertools
+import tempfile
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,15 +13,20 @@ from replaybank import Buffer, advantages, returns
 from replaybank._nested import named_leaves
 
 
-def observation(form, number):
-    """Every leaf encodes `number`, which no other observation has."""
+def observation(form, recent):
+    """From the last three observation numbers; no two observations have the same last one."""
+    number = recent[-1]
     if form == "flat":
-        return np.array([number, -number], np.float32)
+        return np.array(recent[::-1] if number % 9 == 0 else recent, np.float32)
+    frames = np.full((3, 300), 7, np.uint8)
+    frames[:, :2] = [divmod(own, 256) for own in recent]
     return {
         "achieved_goal": np.int64(number),
         "desired_goal": np.int64(-1),
         "pair": (np.int16(number), np.array([number % 2 == 0])),
-        "wide": np.arange(number, number + 80, dtype=np.float32),
+        "wide": np.random.default_rng(number).random(80, np.float32),
+        "frames": frames[::-1] if number % 9 == 0 else frames,  # now and then, not a shift
+        "channels": np.ascontiguousarray(frames.T),
     }
 
 
@@ -45,23 +51,32 @@ def assert_row(batch, index, expected, ignore=()):
 
 
 class World:
-    def __init__(self, capacity, form):
-        self.real, self.model = Buffer(capacity), ModelBuffer(capacity)
+    def __init__(self, capacity, form, storage=()):
+        stacks = 3 if form == "flat" else {"frames": 3, "channels": (3, -1)}
+        self.folder = tempfile.TemporaryDirectory() if storage else None
+        options = {
+            "frame_stack": stacks,
+            "compress": True,
+            "directory": self.folder and self.folder.name,
+        }
+        self.real = Buffer(capacity, **{name: options[name] for name in storage})
+        self.model = ModelBuffer(capacity)
         self.form = form
         self.numbers = itertools.count(1)
-        self.current = {}  # each stream's latest observation number
+        self.current = {}  # each stream's last three observation numbers
 
     def next_step(self, stream, event):
         """`event` is how the step ends, or "jump" for one that follows an unreported reset."""
         if event == "jump" or stream not in self.current:
-            self.current[stream] = next(self.numbers)
-        number, following = self.current.pop(stream), next(self.numbers)
+            self.current[stream] = (next(self.numbers),) * 3
+        recent = self.current.pop(stream)
+        number, following = recent[-1], (*recent[1:], next(self.numbers))
         terminated = event in ("terminated", "both", "terminated blind")
         truncated = event in ("truncated", "both", "truncated blind")
         if not (terminated or truncated):
             self.current[stream] = following
         return {
-            "obs": observation(self.form, number),
+            "obs": observation(self.form, recent),
             "action": np.int64(number),
             "reward": float(number % 7 - 3),
             "next_obs": None if "blind" in event else observation(self.form, following),

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from replaybank._arguments import one_of, whole_number
-from replaybank._errors import FormatError, InputTypeError
+from replaybank._checkpoint.folder import is_checkpoint
+from replaybank._errors import FormatError, InputError, InputTypeError
 from replaybank._formats.arrays import arrays_of_dict
 from replaybank._formats.columns import checked_columns
 from replaybank._formats.containers import open_arrays
@@ -16,6 +17,7 @@ from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.flat import read_flat
 from replaybank._formats.imitation import is_imitation, read_imitation
 from replaybank._formats.loader import fill
+from replaybank._formats.saved_buffer import load_saved
 from replaybank._nested import Fields
 from replaybank._store.buffer import Buffer
 from replaybank._store.reading import field_names
@@ -46,7 +48,7 @@ def load(
     fields: Iterable[str] | None = None,
     **buffer_options: Any,
 ) -> Buffer:
-    """A buffer of the episodes in a file or a dict of arrays. Nothing is ever unpickled.
+    """A buffer of the episodes in a file, a dict of arrays or a checkpoint. Nothing is unpickled.
 
     Args:
         like: as for Buffer. An environment also supplies `time_limit`.
@@ -57,6 +59,7 @@ def load(
         time_limit: a flag that does not say how an episode ended is a truncation after exactly
             this many steps, and otherwise a termination.
         fields: the file's other arrays to keep as extra fields; all by default.
+        buffer_options: `frame_stack`, `compress` and `directory`, as for Buffer.
 
     >>> steps = {"obs": [0, 1], "acts": [5, 6], "rews": [0, 1], "next_obs": [1, 2], "dones": [0, 1]}
     >>> load(steps).episodes[0].terminated
@@ -72,6 +75,20 @@ def load(
     action_space = None if like is None or isinstance(like, Buffer) else spaces_of(like)[1]
     limit = time_limit_of(like) if time_limit is None else whole_number("time_limit", time_limit)
     options = ReadOptions(checked_columns(columns), field_names(fields), limit)
+    if not isinstance(path, Mapping) and is_checkpoint(Path(path).expanduser()):
+        for name, given in {
+            "format": format,
+            "columns": columns,
+            "time_limit": time_limit,
+            "fields": fields,
+        }.items():
+            if given is not None:
+                raise InputError(
+                    f"{os.fspath(path)} is a checkpoint, to which {name}= does not apply"
+                )
+        buffer = load_saved(Path(path).expanduser(), like, capacity, buffer_options)
+        buffer._store.ring.sealed = capacity is None
+        return buffer
     try:
         with (
             nullcontext(arrays_of_dict(path))

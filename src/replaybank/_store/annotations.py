@@ -1,18 +1,23 @@
 """Fields derived after their steps were written. Each slot records which step its value is for."""
 
+from pathlib import Path
+
 import numpy as np
 
 from replaybank._casting import Ids
 from replaybank._errors import InputError, OutOfMemoryError
 from replaybank._nested import Nested, leaves, map_leaves
 from replaybank._store.schema import Spec
+from replaybank._store.scratch import ScratchFile
 
 
 class Annotation:
     """Used under the ring's lock, with ids that are held."""
 
-    def __init__(self, name: str, specs: Nested, capacity: int) -> None:
-        self.name, self.specs, self._capacity = name, specs, capacity
+    def __init__(self, name: str, specs: Nested, capacity: int, folder: Path | None) -> None:
+        self.name, self.specs, self._capacity, self._folder = name, specs, capacity, folder
+        self.first_revision = 0
+        self._files: list[ScratchFile] = []
         try:
             self._values = map_leaves(self._column, specs)
         except MemoryError as error:
@@ -52,4 +57,8 @@ class Annotation:
         return map_leaves(take, self._values)
 
     def _column(self, spec: Spec) -> np.ndarray:
-        return np.zeros((self._capacity, *spec.shape), spec.dtype)
+        shape = (self._capacity, *spec.shape)
+        if self._folder is None or spec.nbytes == 0:
+            return np.zeros(shape, spec.dtype)
+        self._files.append(ScratchFile(self._folder, "annotation"))
+        return self._files[-1].array(shape, spec.dtype)

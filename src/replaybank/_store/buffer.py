@@ -1,9 +1,10 @@
 """The public face of the store."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from replaybank._arguments import instance_of, whole_number
+from replaybank._arguments import instance_of, truth_value, whole_number
 from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_ids
 from replaybank._errors import InputError
@@ -11,8 +12,11 @@ from replaybank._store import revising, writing
 from replaybank._store.episodes import EpisodeIndex, Episodes, step_ids
 from replaybank._store.reading import Reader, all_names, field_names
 from replaybank._store.schema import Schema
+from replaybank._store.scratch import prepared_folder
 from replaybank._store.spaces import schema_of
+from replaybank._store.stacking import FrameStack, checked_frame_stack
 from replaybank._store.stats import Stats, stats_of
+from replaybank._store.storage import Storage
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream, as_stream
 from replaybank._store.subsets import choose_episodes, copy_episodes
@@ -28,6 +32,13 @@ class Buffer:
     them. Their shapes and dtypes come from `like` (a Gymnasium environment, a pair of spaces or
     a Buffer), and otherwise from the first step, which also fixes the extra fields.
 
+    Args:
+        frame_stack: observations are stacks of this many frames, and each frame is stored once. It
+            can be `(count, axis)`, or a dict of either by observation key.
+        compress: store large observations, and large integer fields, losslessly compressed.
+        directory: keep the steps in mapped files there. They are scratch space, removed with the
+            buffer; `save` makes a checkpoint.
+
     >>> buffer = Buffer(1000)
     >>> buffer.add([0.0], 1, 0.5, [1.0], False, False)
     0
@@ -35,8 +46,21 @@ class Buffer:
     array([[1.]])
     """
 
-    def __init__(self, capacity: int, *, like: Any = None) -> None:
-        self._store = Store(whole_number("capacity", capacity), schema_like(like))
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        like: Any = None,
+        frame_stack: FrameStack = None,
+        compress: bool = False,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        capacity, schema = whole_number("capacity", capacity), schema_like(like)
+        frame_stack, compress = checked_frame_stack(frame_stack), truth_value("compress", compress)
+        if directory is not None:
+            instance_of("directory", directory, str, os.PathLike)
+        folder = None if directory is None else prepared_folder(directory)
+        self._store = Store(capacity, schema, Storage(frame_stack, compress, folder))
         self._ring = self._store.ring
         self._episode_index = EpisodeIndex(self._store)
         self._readers: dict[tuple[int, tuple[str, ...] | None], Reader] = {}
@@ -142,7 +166,7 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        """The memory in use. It grows as the buffer fills."""
+        """The memory in use, or with `directory` the disk space. It grows as the buffer fills."""
         return self._store.nbytes
 
     @property
@@ -175,7 +199,7 @@ class Buffer:
         seed: int | None = None,
         capacity: int | None = None,
     ) -> "Buffer":
-        """A new buffer of whole episodes, with their extra fields and annotations.
+        """A new buffer of whole episodes, with their annotations, stored as these are.
 
         `indices` picks from `episodes`, `where` (a function of an episode, or a mask over
         `episodes`) filters those, and `count` of the rest are drawn at random. Without a
@@ -189,7 +213,14 @@ class Buffer:
         chosen = choose_episodes(len(starts), read, count, indices, where, seed)
         steps = int(lengths[chosen].sum())
         size = steps if capacity is None else whole_number("capacity", capacity, steps)
-        subset = Buffer(size, like=self)
+        storage = self._store.storage
+        subset = Buffer(
+            size,
+            like=self,
+            frame_stack=storage.frame_stack,
+            compress=storage.compress,
+            directory=storage.folder,
+        )
         with self._ring:
             copy_episodes(self._store, starts[chosen], lengths[chosen], subset._store)
         subset._ring.sealed = capacity is None

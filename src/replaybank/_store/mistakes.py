@@ -11,6 +11,8 @@ _MESSAGES = {
     4: "episodes keep starting at the previous episode's final observation. Either a vector "
     "environment's filler step after a reset is being added (skip it with where=, or use record), "
     "or the reset observation is being passed as next_obs (pass the final observation)",
+    8: "most stacks are being stored whole, because next_obs is not obs shifted by one frame, so "
+    "frame_stack saves nothing. Check its count, and give the axis as in frame_stack=(4, -1)",
 }
 
 

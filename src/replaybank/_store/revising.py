@@ -10,7 +10,6 @@ from replaybank._callbacks import call_back
 from replaybank._casting import Ids, as_ids, as_rewards, pick_rows, require_shape
 from replaybank._errors import InputError
 from replaybank._nested import Fields, Nested, leaves, map_leaves
-from replaybank._store.annotations import Annotation
 from replaybank._store.chunks import in_chunks
 from replaybank._store.schema import conform, infer_specs, require_free_name
 from replaybank._store.store import Store
@@ -27,7 +26,7 @@ def annotate(store: Store, name: str, values: Any) -> None:
     annotation = None
     for ids, rows in _pieces(store, name, values):
         if annotation is None:
-            annotation = Annotation(name, infer_specs(name, rows, 1), store.capacity)
+            annotation = store.new_annotation(name, infer_specs(name, rows, 1))
         annotation.write(ids, conform(name, rows, annotation.specs, ids.shape))
     if annotation is None:
         raise InputError(f"there are no steps to annotate with {name!r}")
@@ -55,7 +54,7 @@ def checked_update(store: Store, ids: Any, fields: Mapping[str, Any]) -> Callabl
         name: _checked_rows(store, name, pick_rows(name, value, real), wanted.shape)
         for name, value in fields.items()
     }
-    return lambda: _write_back(store, wanted, rows)
+    return lambda: write_back(store, wanted, rows)
 
 
 def _checked_rows(store: Store, name: str, rows: Nested, leading: tuple[int, ...]) -> Nested:
@@ -71,7 +70,7 @@ def _checked_rows(store: Store, name: str, rows: Nested, leading: tuple[int, ...
     return conform(name, rows, specs[name], leading)
 
 
-def _write_back(store: Store, ids: Ids, rows: Fields) -> int:
+def write_back(store: Store, ids: Ids, rows: Fields) -> int:
     with store.ring:
         held = ids >= store.ring.first_id
         if not held.all():
@@ -79,6 +78,7 @@ def _write_back(store: Store, ids: Ids, rows: Fields) -> int:
         if len(ids) == 0:
             return 0
         for name, values in rows.items():
+            store.note_change(name)
             if name in store.annotations:
                 store.annotations[name].write(ids, values)
                 continue

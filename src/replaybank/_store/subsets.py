@@ -11,7 +11,6 @@ from replaybank._callbacks import call_back
 from replaybank._casting import Ids, as_ids, as_numbers, require_shape
 from replaybank._errors import InputError, InputTypeError
 from replaybank._store import writing
-from replaybank._store.annotations import Annotation
 from replaybank._store.chunks import in_chunks
 from replaybank._store.episodes import step_ids
 from replaybank._store.reading import written_names
@@ -60,8 +59,7 @@ def copy_episodes(source: Store, starts: Ids, lengths: Ids, target: Store) -> No
     assert source.schema is not None
     names = (*written_names(source), "next_known", "stream")
     copies = {
-        name: Annotation(name, own.specs, target.capacity)
-        for name, own in source.annotations.items()
+        name: target.new_annotation(name, own.specs) for name, own in source.annotations.items()
     }
     target.ring.mute_mistakes(True)
     for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):

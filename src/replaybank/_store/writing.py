@@ -78,9 +78,7 @@ def _write(
     with store.ring:
         if not store.started and schema is not store.schema:
             store.define(schema)
-        if store.streams.crowded:
-            store.streams.keep_only(store.episode_table().stream)
-        store.streams.register(streams)
+        store.name_streams(streams)
         if _same_arrays(given.obs, given.next_obs):
             store.ring.note_aliasing()
         result = offer()

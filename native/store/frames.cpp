@@ -1,0 +1,63 @@
+// The store's stacked and compressed fields, whose slots hold references to blobs.
+//
+// A step keeps only the oldest frame of its stack. The others are the oldest frames of its
+// successors, or lie in the episode's tail. So reading only ever looks forwards, and neither an
+// episode's start nor the eviction edge is a special case. A step whose next_obs is not a shift of
+// its obs keeps its whole stack, at which those walks stop.
+#include <algorithm>
+#include <cstring>
+
+#include "bytes.h"
+#include "store/store.h"
+
+namespace replaybank {
+
+Reference Store::pack(size_t number, const Episode& episode, const Steps& steps, size_t i) {
+  const Field& field = layout_.fields[number];
+  const Stack& stack = field.stack;
+  const std::byte* value = steps.values[number] + i * field.bytes;
+  if (number < layout_.obs_count && is_blind(steps.end(i))) return {};  // the tail repeats it
+  if (stack.frames > 1) {
+    const bool shifts = stack.is_shift(value, steps.next_obs[number] + i * field.bytes);
+    mistakes.note_stack(shifts);
+    if (!shifts) {
+      Reference whole = packer_.pack(value, field.bytes, field.compressed, {});
+      whole.whole = true;
+      return whole;
+    }
+  }
+  const size_t bytes = stack.frame_bytes();
+  const std::byte* frame = stack.oldest(value, frame_scratch_.data());
+  Reference earlier = episode.held > 0 ? reference(field, slot_of(episode.last_id)) : Reference{};
+  if (earlier.whole) earlier = {};
+  // An episode's first stack is padded by repeating a frame.
+  if (earlier.present && episode.length < static_cast<int64_t>(stack.frames) &&
+      same_bytes(packer_.unpack(earlier, bytes), frame, bytes)) {
+    return packer_.share(earlier);
+  }
+  return packer_.pack(frame, bytes, field.compressed, earlier);
+}
+
+void Store::unpack(const Field& field, int64_t id, std::byte* to) const {
+  const Stack& stack = field.stack;
+  const std::byte* rest = nullptr;  // a stack that starts with the frames still missing
+  size_t found = 0;
+  while (!rest && found < stack.frames) {
+    const Head& step = head(id);
+    const Reference own = reference(field, slot_of(id));
+    if (own.present && own.whole) {
+      rest = packer_.unpack(own, field.bytes);
+      break;
+    }
+    if (own.present) views_[found++] = stack.alone(packer_.unpack(own, stack.frame_bytes()));
+    if (!step.has_successor()) rest = episodes_.tail(step.episode) + field.tail_offset;
+    id += step.link;
+  }
+  if (found == 0) return copy_bytes(to, rest, field.bytes);
+  for (size_t frame = found; frame < stack.frames; ++frame) {
+    views_[frame] = stack.within(rest, frame - found);
+  }
+  stack.assemble({views_.data(), stack.frames}, to);
+}
+
+}  // namespace replaybank

@@ -1,0 +1,246 @@
+"""Reads one buffer's part of a checkpoint: first checking all of it, then filling a store."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replaybank._arguments import LARGEST_COUNT
+from replaybank._casting import BOOL, Ids, as_rewards
+from replaybank._checkpoint import chunks
+from replaybank._checkpoint.chunks import SavedSteps
+from replaybank._checkpoint.folder import Folder
+from replaybank._checkpoint.ledger import Chunk, Column, Ledger, remember
+from replaybank._checkpoint.manifest import MANIFEST, count, specs_from_json
+from replaybank._checkpoint.parts import Arrays
+from replaybank._errors import FormatError, InputError, ReplayError
+from replaybank._native import replay, reset, skip_to
+from replaybank._nested import Fields, Nested, map_leaves, named_leaves
+from replaybank._store.revising import write_back
+from replaybank._store.schema import Schema, Spec, require_free_name
+from replaybank._store.stacking import FrameStack
+from replaybank._store.store import Store
+from replaybank._store.writing import Steps
+
+
+@contextlib.contextmanager
+def making_sense_of(file: str) -> Iterator[None]:
+    """For a file whose checksum holds, but whose contents are not what a release would write."""
+    try:
+        yield
+    except (
+        KeyError,
+        IndexError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        MemoryError,
+    ) as error:
+        if isinstance(error, ReplayError) and not isinstance(error, InputError):
+            raise
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise FormatError(f"{file} is not valid: {cause}") from error
+
+
+class BufferReader:
+    def __init__(self, folder: Folder, entry: dict[str, Any]) -> None:
+        self._folder = folder
+        with making_sense_of(MANIFEST):
+            self.capacity = count(entry["capacity"], LARGEST_COUNT)
+            self.first_id, self.next_id = count(entry["first_id"]), count(entry["next_id"])
+            self._next_episode = count(entry["next_episode"])
+            self.schema = _schema_from(entry["fields"])
+            self._annotations = {
+                name: specs_from_json(own) for name, own in entry["annotations"].items()
+            }
+            self.compress, self._open_part = bool(entry["compress"]), entry["open_episodes"]
+            self.frame_stack = _frame_stack_from(entry["frame_stacks"], self.schema)
+            self.chunks = [_chunk_from(chunk) for chunk in entry["chunks"]]
+            self._check_consistent()
+
+    def require_same_fields(self, store: Store, whose: str) -> None:
+        """A target with no steps yet has only the fields that its `like` gave it."""
+        if self.schema is None or store.schema is None or not (store.started or store.like):
+            return
+        saved, own = self.schema.stored, store.schema.stored
+        if not (store.started and self.next_id > 0):
+            saved, own = ({name: side[name] for name in ("obs", "action")} for side in (saved, own))
+        saved_leaves, own_leaves = dict(named_leaves(saved)), dict(named_leaves(own))
+        for name in {**saved_leaves, **own_leaves}:
+            there, here = saved_leaves.get(name, "absent"), own_leaves.get(name, "absent")
+            if there != here:
+                raise InputError(f"{name} is {there} in the checkpoint, but {here} in {whose}")
+        if saved != own:
+            raise InputError(f"the fields are nested differently in the checkpoint and in {whose}")
+
+    def check(self, first_id: int) -> None:
+        """Read every part that holds steps from `first_id` on, keeping nothing."""
+        if self.schema is not None:
+            self._open_episodes()
+        for chunk in self._chunks_from(first_id):
+            self._steps(chunk, first_id)
+            for name in self._field_columns(chunk):
+                self._column(chunk, name, first_id)
+
+    def fill(self, store: Store, first_id: int) -> None:
+        """Replace the store's contents. The caller holds the lock, and has called check()."""
+        store.clear()
+        reset(store.ring)
+        store.version += 1
+        if self.schema is None:
+            return
+        store.define(self.schema)
+        store.ring.mute_mistakes(True)
+        try:
+            self._fill_steps(store, first_id)
+        finally:
+            store.ring.mute_mistakes(False)
+
+    def remember(self, store: Store) -> None:
+        """Lets the next save to this folder leave out what was just read from it."""
+        for chunk in self.chunks:
+            for name, revision in store.revisions.items():
+                part = chunk.columns[name].part if name in chunk.columns else None
+                chunk.columns[name] = Column(revision, part)
+        ledger = Ledger(
+            store.ring.history, self._chunks_from(store.ring.first_id), self._folder.stamps
+        )
+        remember(store, self._folder.path, ledger)
+
+    def column_arrays(self, chunk: Chunk, name: str) -> tuple[str, Arrays]:
+        if name not in chunk.columns:
+            raise FormatError(f"{MANIFEST} has no {name!r} for the steps from {chunk.first}")
+        part = chunk.columns[name].part
+        return f"parts/{part}", self._folder.get(part)
+
+    def column_ids(self, chunk: Chunk, rows: int) -> Ids:
+        """A column ends where its chunk does, and must cover the steps held."""
+        if not chunk.stop - max(chunk.first, self.first_id) <= rows <= chunk.stop - chunk.first:
+            raise ValueError(f"it has {rows} rows, which do not match its chunk")
+        return np.arange(chunk.stop - rows, chunk.stop, dtype=np.int64)
+
+    def _check_consistent(self) -> None:
+        if not 0 <= self.next_id - self.first_id <= self.capacity or (
+            self.next_id and not self.schema
+        ):
+            raise ValueError("its ids do not fit its capacity and fields")
+        covered = self.first_id
+        for position, chunk in enumerate(self.chunks):
+            if (
+                chunk.first > covered
+                or (position and chunk.first < covered)
+                or chunk.stop <= covered
+            ):
+                raise ValueError(f"its chunks do not join at step {covered}")
+            covered = chunk.stop
+            if not self._annotations.keys() <= chunk.columns.keys():
+                raise ValueError(f"the steps from {chunk.first} lack an annotation")
+        if covered != self.next_id:
+            raise ValueError(f"its chunks end at step {covered}")
+        extras = self.schema.extras if self.schema else {}
+        for name in (*extras, *self._annotations):
+            require_free_name(name)
+        if extras.keys() & self._annotations.keys():
+            raise ValueError("an annotation has an extra field's name")
+
+    def _chunks_from(self, first_id: int) -> list[Chunk]:
+        return [chunk for chunk in self.chunks if chunk.stop > first_id]
+
+    def _field_columns(self, chunk: Chunk) -> list[str]:
+        assert self.schema is not None
+        fields = {**chunks.written_specs(self.schema), **self._annotations}
+        return [name for name in chunk.columns if name in fields]
+
+    def _steps(self, chunk: Chunk, first_id: int) -> SavedSteps:
+        assert self.schema is not None
+        arrays = self._folder.get(chunk.part)
+        with making_sense_of(f"parts/{chunk.part}"):
+            saved = chunks.from_arrays(arrays, self.schema, chunk.stop - chunk.first)
+        kept = slice(max(0, first_id - chunk.first), None)
+        steps = Steps._make(map_leaves(lambda leaf: leaf[kept], tuple(saved.steps)))
+        known, serials, times = (rows[kept] for rows in saved[1:4])
+        return SavedSteps(steps, known, serials, times, saved.streams, saved.stream_places[kept])
+
+    def _column(self, chunk: Chunk, name: str, first_id: int) -> tuple[Ids, Nested]:
+        assert self.schema is not None
+        file, arrays = self.column_arrays(chunk, name)
+        with making_sense_of(file):
+            if name in self._annotations:
+                specs, ids = self._annotations[name], self.column_ids(chunk, len(arrays["covered"]))
+                ids = ids[chunks.checked(arrays, "covered", Spec((), BOOL), len(ids))]
+            else:
+                specs = chunks.written_specs(self.schema)[name]
+                ids = self.column_ids(chunk, len(next(iter(arrays.values()))))
+            values = chunks.nested_arrays(name, specs, arrays, len(ids))
+            values = as_rewards(name, values) if name == "reward" else values
+        kept = ids >= first_id
+        return ids[kept], map_leaves(lambda leaf: leaf[kept], values)
+
+    def _open_episodes(self) -> tuple[Ids, SavedSteps]:
+        """Their numbers, and a stand-in last step for each of those with no step held."""
+        assert self.schema is not None
+        arrays = self._folder.get(self._open_part)
+        with making_sense_of(f"parts/{self._open_part}"):
+            total, rows = len(arrays["episode_number"]), len(arrays["evicted_last_t"])
+            if rows > total:
+                raise ValueError("it has more evicted episodes than open ones")
+            serials = chunks.counted(arrays, "episode_number", total)
+            streams = chunks.stream_names(arrays["streams"])
+            places = chunks.counted(arrays, "episode_stream", total, most=len(streams) - 1)
+            times = chunks.counted(arrays, "evicted_last_t", rows)
+            obs = chunks.nested_arrays("obs", self.schema.obs, arrays, rows)
+        others = (self.schema.action, self.schema.extras)
+        action, extras = map_leaves(lambda spec: np.zeros((rows, *spec.shape), spec.dtype), others)
+        no = np.zeros(rows, bool)
+        steps = Steps(obs, action, np.zeros(rows, np.float32), obs, no, no, extras)
+        return serials, SavedSteps(steps, ~no, serials[:rows], times, streams, places[:rows])
+
+    def _fill_steps(self, store: Store, first_id: int) -> None:
+        open_serials, evicted = self._open_episodes()
+        _replay(store, evicted)
+        skip_to(store.ring, first_id, self._next_episode)
+        for name, specs in self._annotations.items():
+            store.set_annotation(name, store.new_annotation(name, specs))
+        for chunk in self._chunks_from(first_id):
+            _replay(store, self._steps(chunk, first_id))
+            for name in self._field_columns(chunk):
+                ids, values = self._column(chunk, name, first_id)
+                write_back(store, ids, {name: values})
+        # A chunk cannot know of the cuts that came after it was written.
+        table = store.episode_table(only_open=True)
+        for stream in table.stream[~np.isin(table.serial, open_serials)].tolist():
+            store.ring.cut(stream)
+
+
+def _replay(store: Store, saved: SavedSteps) -> None:
+    store.name_streams(saved.streams)
+    codes = np.array([store.streams.code(name) for name in saved.streams], np.int64)
+    replay(
+        store.ring,
+        *saved.steps,
+        saved.next_known,
+        codes[saved.stream_places],
+        saved.serials,
+        saved.times,
+    )
+
+
+def _schema_from(node: Any) -> Schema | None:
+    if node is None:
+        return None
+    fields: Fields = specs_from_json(node)
+    return Schema(fields.pop("obs"), fields.pop("action"), fields)
+
+
+def _frame_stack_from(stacks: list[list[int]], schema: Schema | None) -> FrameStack:
+    names = [name for name, _ in named_leaves(schema.obs)] if schema else []
+    pairs = zip(names, stacks, strict=True)
+    options = {name: (count(frames), count(axis)) for name, (frames, axis) in pairs if frames > 1}
+    return options.get("", options or None)
+
+
+def _chunk_from(entry: dict[str, Any]) -> Chunk:
+    columns = {name: Column(0, str(part)) for name, part in entry["columns"].items()}
+    return Chunk(count(entry["first_id"]), count(entry["next_id"]), str(entry["part"]), columns)
