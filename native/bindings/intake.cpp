@@ -60,6 +60,7 @@ bool fits_float(double value) { return std::fabs(value) <= FLT_MAX; }
 
 const std::byte* Intake::read(const Leaf& leaf, PyObject* object, npy_intp rows) {
   PyArrayObject* array = plain_array(object);
+  source = array ? PyArray_DATA(array) : nullptr;
   if (!array) {
     return rows == kSingle && leaf.shape.empty() ? read_scalar(leaf.type, object) : nullptr;
   }

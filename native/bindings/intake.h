@@ -15,6 +15,8 @@ class Intake {
   // Null to decline. The bytes stay valid while the object lives and until the next call.
   const std::byte* read(const Leaf& leaf, PyObject* object, npy_intp rows);
 
+  const void* source = nullptr;  // the data of the array last read; null for a scalar
+
  private:
   const std::byte* read_scalar(int type, PyObject* object);
   const std::byte* narrow(const double* values, size_t count);

@@ -1,5 +1,7 @@
 #include "bindings/ring.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -19,6 +21,25 @@ npy_intp rows_of(nb::handle object) {
 }
 
 }  // namespace
+
+// Without the GIL, since the lock's holder may need it to go on.
+void wait_for(Lock& lock) {
+  // A daemon thread that asks for the GIL while the interpreter exits is unwound, which would abort
+  // the process in the frames above. It is parked here instead.
+  struct Parking {
+    Lock* held;
+    ~Parking() {
+      if (!held) return;
+      held->unlock();
+      for (;;) pause();
+    }
+  };
+  PyThreadState* state = PyEval_SaveThread();
+  lock.lock();
+  Parking parking{&lock};
+  PyEval_RestoreThread(state);
+  parking.held = nullptr;
+}
 
 Ring::Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn)
     : store(capacity),
@@ -123,11 +144,13 @@ bool Ring::read_steps(const Given& given, npy_intp rows, const uint8_t* where, S
   return true;
 }
 
-// Scalars and converted values have scratch space of their own, so only true aliases match.
 void Ring::check_aliasing(const Steps& steps) {
-  const size_t obs_count = store.layout().obs_count;
+  const auto obs = intakes_.begin(), next_obs = obs + std::ssize(leaves_);
+  auto same_array = [](const Intake& a, const Intake& b) {
+    return a.source && a.source == b.source;
+  };
   if (steps.count > 0 && store.layout().tail_bytes > 0 &&
-      std::equal(steps.values, steps.values + obs_count, steps.next_obs)) {
+      std::equal(next_obs, intakes_.end(), obs, same_array)) {
     store.mistakes.note(kAliasedObservations);
   }
 }

@@ -11,13 +11,12 @@
 
 namespace replaybank {
 
-// Waits for the lock without the GIL, since its holder may need the GIL to go on.
+void wait_for(Lock& lock);
+
 inline void acquire(const Store& store) {
   require(!store.disowned,
           "a buffer with directory= that can still be written cannot be used in a forked process");
-  if (store.lock.try_lock()) return;
-  nb::gil_scoped_release release;
-  store.lock.lock();
+  if (!store.lock.try_lock()) wait_for(store.lock);
 }
 
 class Locked {

@@ -101,7 +101,7 @@ class Batch(Mapping[str, Any]):
             arrays.append(array)
 
         self._converted(collect)
-        converted = iter(_jax_identity(jax)(*arrays))
+        converted = iter(_jax_identity(jax)(arrays))
         return self._converted(lambda _: next(converted))
 
     def _converted(self, convert: Callable[[np.ndarray], Any]) -> "Batch":
@@ -143,7 +143,7 @@ def _contiguous(leaf: Any) -> Any:
 @functools.cache
 def _jax_identity(jax: Any) -> Any:
     """A compiled call moves all the arrays in a tenth of the time that device_put takes."""
-    return jax.jit(lambda *arrays: arrays)
+    return jax.jit(lambda arrays: arrays, donate_argnums=0)
 
 
 def _in_32_bits(integers: np.ndarray) -> np.ndarray:

@@ -124,3 +124,22 @@ def test_a_cycle_of_groups_is_refused(tmp_path):
 def test_bad_options_are_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):
         load(ARRAYS, **options)
+
+
+@pytest.mark.parametrize("path", ["~no-such-user/a.npz", "a" * 5000, "a\0b", "", 3])
+def test_an_impossible_path_is_a_replay_error(path):
+    with pytest.raises(ReplayError):
+        load(path)
+
+
+def test_empty_groups_and_doubled_columns_are_refused():
+    with pytest.raises(FormatError, match="'rewards' holds no arrays"):
+        load({**ARRAYS, "rewards": {}})
+    with pytest.raises(InputError, match="twice"):
+        load(ARRAYS, columns={"obs": "obs", "obs.x": "obs"})
+
+
+def test_numpys_own_mapping_is_read_without_its_pickles(tmp_path):
+    np.savez(tmp_path / "a.npz", **ARRAYS, infos=np.array([{}] * 50))
+    with np.load(tmp_path / "a.npz") as file, pytest.warns(ReplayWarning, match="skipped 'infos'"):
+        assert len(load(file)) == 50

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
@@ -201,6 +202,11 @@ def test_a_loaded_buffer_takes_additions_only_if_given_a_capacity():
         (rows(3, dones=[0, 0, 1]), {"like": (spaces.Discrete(9), spaces.Discrete(2))}, "row 2"),
         (rows(3, dones=[0, 0, 1]), {"capacity": 2}, "capacity 2 is below the 3"),
         (rows(3), {}, "one episode"),
+        (rows(3, timeouts=[0, 0, 0]), {"time_limit": 2}, "ended at the limit"),
+        (rows(40, terminals=np.arange(40) == 5), {}, "no timeouts.*time_limit="),
+        (rows(4, terminals=[0, 1] * 2, timeouts=[0, 1] * 2), {}, "also set on every timeout"),
+        (rows(3, is_terminal=[0, 1, 0]), {"time_limit": 9}, "'is_terminal' was not recognised"),
+        (rows(3, dones=[0, 0, 1], s_prime=[1, 2, 3]), {}, "'s_prime' may be the next"),
         (rows(20, next_obs=np.arange(20.0) + 2), {}, "shuffled"),
         (rows(20, next_obs=np.arange(20.0) + 1, timeouts=[0, 1] * 10), {}, "after a reset"),
         (rows(2, dones=[0, 1], notes=["a", "b"]), {}, "skipped 'notes'"),
@@ -220,6 +226,7 @@ def test_load_warns_of_what_it_assumed(arrays, options, said):
         (rows(3, dones=[0, 0.5, 1]), {}, "only 0 and 1, but row 1"),
         (rows(3, dones=[0, 0, 1], rewards=[0, np.nan, 0]), {}, "reward must be finite"),
         (rows(3, rewards=np.ones((3, 2))), {}, "one number a step"),
+        (rows(3, dones=np.zeros((3, 0))), {}, "one number a step"),
         (rows(0), {}, "0 steps"),
         (rows(3, obs=1.0), {}, "single value"),
         (rows(3, observations=[1, 2, 3]), {}, "could each be 'obs'"),
@@ -231,3 +238,35 @@ def test_load_warns_of_what_it_assumed(arrays, options, said):
 def test_arrays_that_do_not_fit_are_refused(saved, arrays, options, named):
     with pytest.raises(FormatError, match=f"cannot load .*{named}"):
         load(saved(arrays), **options)
+
+
+@pytest.mark.parametrize(
+    ("names", "columns"),
+    [
+        ({"next_states": [1, 2, 12], "dones": [0, 1, 0]}, {"obs": "states"}),
+        ({"next_state": [1, 2, 12], "not_done": [1.0, 0.0, 1.0]}, None),
+        ({"obs2": [1, 2, 12], "masks": [1, 0, 1], "dones_float": [0, 1, 1]}, None),
+        ({"n": [1, 2, 12], "e": [0, 1, 0]}, {"next_observations": "n", "terminals": "e"}),
+    ],
+)
+def test_other_peoples_names_for_the_same_steps(saved, names, columns):
+    arrays = {"states": [0, 1, 11], "actions": [0] * 3, "rewards": [1] * 3, **names}
+    buffer = load(saved(arrays), columns=columns)
+    assert buffer.read().next_obs.tolist() == [1, 2, 12]
+    assert ends(buffer) == [(2, "terminated"), (1, "truncated")]
+
+
+def test_sound_files_that_merely_look_odd_give_no_warning():
+    one_step_games = rows(4, next_obs=[9] * 4, terminated=[1] * 4, truncated=[0] * 4)
+    equally_fast_wins = rows(9, dones=[0, 0, 1] * 3)
+    assert len(load(one_step_games).episodes) == 4
+    assert load(equally_fast_wins, time_limit=200).read().terminated.sum() == 3
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "vector_entry_point"])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_vector_environment_supplies_its_own_time_limit(mode):
+    envs = gym.make_vec("CartPole-v1", 2, mode, max_episode_steps=2)
+    buffer = load(rows(2, obs=np.zeros((2, 4)), dones=[0, 1]), like=envs)
+    envs.close()
+    assert ends(buffer) == [(2, "truncated")]

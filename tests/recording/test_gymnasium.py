@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
 
-from replaybank import Buffer, InputError, record
+from replaybank import Buffer, InputError, ReplayWarning, record
 
 LIMIT, MEMBERS = 18, 3
 
@@ -138,3 +138,27 @@ def test_misuse_names_the_cause():
     env.reset(seed=0)
     with pytest.raises(InputError, match="no 'fell'.*default"):
         env.step(0)
+
+
+class Costly(gym.vector.VectorWrapper):
+    def step(self, actions):
+        *result, info = self.env.step(actions)
+        return *result, {**info, "cost": np.ones(MEMBERS)}
+
+
+def test_info_from_a_vector_wrapper_reaches_final_steps_too():
+    vector = gym.vector.SyncVectorEnv([cartpole] * MEMBERS, autoreset_mode="SameStep")
+    env = record(Costly(vector), buffer := Buffer(99), info_keys={"cost": 0.0})
+    env.reset(seed=0)
+    for _ in range(LIMIT):
+        env.step((0, 1, 0))
+    assert len(buffer.episodes) >= MEMBERS and (buffer.read().cost == 1).all()
+
+
+def test_steps_past_an_episodes_end_are_left_out_with_a_warning():
+    env = record(gym.wrappers.TimeLimit(InPlace(), 1), buffer := Buffer(9))
+    env.reset()
+    env.step(np.ones(1, np.float32))
+    with pytest.warns(ReplayWarning, match="call reset"):
+        env.step(np.ones(1, np.float32))
+    assert len(buffer) == 1

@@ -96,6 +96,8 @@ def test_transform_reaches_nested_fields_and_next_obs_can_differ():
         ({"reward": [1]}, "reward must be a number"),
         ({"transform": {"observation": abs}}, "transform names 'observation'"),
         ({"transform": {"obs": np.sum}}, "must keep the 2 rows"),
+        ({"transform": {"obs": lambda obs: obs * np.nan}}, "gave NaN"),
+        ({"transform": {"reward": lambda r: r[:, None] - r}}, "keep its shape"),
         ({"transform": abs}, "dict from field names"),
         ({"fields": ["goal"]}, "no field 'goal'"),
         ({"select": Uniform}, r"write Uniform\(...\)"),
@@ -138,3 +140,22 @@ def test_nothing_to_sample_says_why():
     sampler.update_priorities([0], [0.0])
     with pytest.raises(NothingToSampleError, match="priority 0"):
         sampler.sample(1)
+
+
+def test_callbacks_cannot_reach_into_the_batch():
+    buffer, scratch = buffer_of(3), np.zeros(1)
+    buffer.annotate("learned", [5, 6, 7])
+
+    def reward(steps):
+        steps.obs[:] = 0
+        return steps.learned
+
+    transform = {"obs": lambda obs: np.negative(obs, out=scratch)}
+    fields = ["obs", "next_obs", "reward"]
+    row = Sampler(buffer, reward=reward, transform=transform, fields=fields).read([1])
+    assert (row.obs, row.next_obs, row.reward) == (-1, -2, 6)
+
+
+def test_a_huge_n_step_goes_to_the_episodes_end():
+    batch = Sampler(buffer_of(20), view=Transition(10**9, 1.0)).sample(4096)
+    assert (batch.reward == 20 - batch.obs).all()

@@ -79,6 +79,7 @@ def test_recurrent_state_is_written_back_through_a_mix():
         buffers["online"].update(batch.step_id, state=states)
     assert mix.update(batch.step_id, state=states) == 4
     assert buffers["online"].read().state.tolist() == [[6, 7], [8, 9]]
+    assert mix.update(int(batch.id[0]), reward=2) == 1
     assert mix.split(batch.step_id)["demo"].tolist() == [0, 1]
 
 
@@ -88,3 +89,9 @@ def test_recurrent_state_is_written_back_through_a_mix():
 def test_bad_options_are_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):
         Sequence(**{"length": 4, **options})
+
+
+def test_sources_must_agree_on_where_the_drawn_step_is():
+    views = {"a": Sequence(3, burn_in=2), "b": Sequence(5)}
+    with pytest.raises(InputError, match="differ in burn_in"):
+        Mix({name: Sampler(buffer_of(9), view=view) for name, view in views.items()})

@@ -51,6 +51,7 @@ def test_clear_drops_annotations_so_that_new_steps_can_be_read():
         ("note", [1, 2], r"note must have shape \(6,\)"),
         ("note", lambda steps: np.zeros(4), r"note must have shape \(2,\)"),
         ("note", lambda steps: None, "must hold numbers"),
+        ("note", lambda steps: steps.obs * np.nan, "gave NaN"),
         ("reward", np.zeros(6), "reserved"),
         ("cost", np.zeros(6), "extra field"),
     ],

@@ -105,6 +105,11 @@ def aliased_after_the_first_step(buffer):
     buffer.add(obs, 0, 0, obs, False, False)
 
 
+def aliased_and_narrowed(buffer):
+    buffer.add(np.ones(2, np.float32), 0, 0, np.zeros(2, np.float32), False, False)
+    buffer.add(obs := np.zeros(2), 0, 0, obs, False, False)
+
+
 def reset_observation_as_next_obs(buffer):
     for t in range(60):
         buffer.add(t, 0, 0, t + 1, False, t % 3 == 2)
@@ -116,6 +121,7 @@ def reset_observation_as_next_obs(buffer):
         (two_writers, "its own stream="),
         (observation_changed_in_place, "copy obs"),
         (aliased_after_the_first_step, "copy obs"),
+        (aliased_and_narrowed, "copy obs"),
         (reset_observation_as_next_obs, "pass the final observation"),
     ],
 )

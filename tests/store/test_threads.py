@@ -1,8 +1,10 @@
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers import add_episode, buffer_of
 
 from replaybank import Buffer, Mix, Prioritized, Sampler, Transition
 
@@ -56,3 +58,32 @@ def test_a_callback_runs_outside_the_lock():
     with ThreadPoolExecutor(1) as pool:
         Sampler(buffer, reward=reward).sample(1)
     assert len(buffer) == 2
+
+
+DAEMON = """
+import threading, replaybank as rb
+buffer = rb.Buffer(1000)
+def act():
+    while True:
+        buffer.add(0, 0, 0, 0, False, False)
+buffer.add(0, 0, 0, 0, False, False)
+threading.Thread(target=act, daemon=True).start()
+sampler = rb.Sampler(buffer)
+for _ in range(300):
+    sampler.sample(64)
+"""
+
+
+def test_a_process_exits_cleanly_with_a_daemon_writer_waiting_for_the_lock():
+    for _ in range(4):
+        assert subprocess.run([sys.executable, "-c", DAEMON], check=False).returncode == 0
+
+
+def test_a_subset_leaves_out_episodes_evicted_while_it_is_chosen():
+    buffer = buffer_of(2, 2, 2)
+
+    def where(episode):
+        add_episode(buffer, 900, 1)
+        return True
+
+    assert buffer.subset(where=where).read().obs.tolist() == [200, 201]

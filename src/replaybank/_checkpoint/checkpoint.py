@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from replaybank._arguments import instance_of
@@ -15,7 +14,8 @@ from replaybank._checkpoint.buffer_writer import BufferWriter
 from replaybank._checkpoint.folder import Folder
 from replaybank._checkpoint.manifest import MANIFEST
 from replaybank._checkpoint.sampling_state import Change, priority_column
-from replaybank._errors import InputError, InputTypeError
+from replaybank._errors import InputError
+from replaybank._paths import as_path
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
 from replaybank._store.buffer import Buffer
@@ -32,7 +32,7 @@ def save(target: Target, path: str | os.PathLike[str]) -> None:
     Other threads can go on adding steps meanwhile.
     """
     graph = _Graph(target)
-    with folders.writing(_as_path(path)) as folder:
+    with folders.writing(as_path("path", path)) as folder:
         writers = [BufferWriter(store, folder, graph.priorities(store)) for store in graph.stores]
         for writer in writers:
             writer.catch_up()
@@ -55,7 +55,7 @@ def restore(target: Target, path: str | os.PathLike[str]) -> None:
     any is damaged or the target does not match, the target is unchanged.
     """
     graph = _Graph(target)
-    with folders.reading(_as_path(path)) as folder:
+    with folders.reading(as_path("path", path)) as folder:
         content = folder.manifest()
         try:
             readers = _matching_readers(graph, folder, content)
@@ -166,9 +166,3 @@ def _emptied_on_failure(stores: list[Store]) -> Iterator[None]:
         for store in stores:
             store.clear()
         raise
-
-
-def _as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InputTypeError(f"path must be a folder's name, not {type(path).__name__}")
-    return Path(path).expanduser()

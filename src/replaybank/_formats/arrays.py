@@ -31,6 +31,17 @@ class Unreadable:
     reason: str  # follows the member's name
 
 
+class Negated:
+    """Flags that are set while an episode goes on, read as flags for its end."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        flags = self._array[rows]
+        return ~flags if flags.dtype == bool else 1 - flags
+
+
 def arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
     def convert(name: str, value: Any, depth: int) -> Nested:
         pairs = children(value)
@@ -44,7 +55,14 @@ def arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
         members = {key: convert(dotted(name, key), child, depth + 1) for key, child in pairs}
         return tuple(members.values()) if isinstance(value, tuple) else members
 
-    return {str(key): convert(str(key), value, 1) for key, value in data.items()}
+    def member(key: Any) -> Nested:
+        try:
+            value = data[key]
+        except ValueError:  # what np.load's own mapping raises
+            return Unreadable("holds pickled objects, which are never loaded")
+        return convert(str(key), value, 1)
+
+    return {str(key): member(key) for key in data}
 
 
 def nest_by_slashes(members: Mapping[str, Any]) -> Fields:

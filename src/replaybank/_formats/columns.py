@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from replaybank._errors import FormatError, InputTypeError, warn
-from replaybank._formats.arrays import Unreadable
+from replaybank._errors import FormatError, InputError, InputTypeError, warn
+from replaybank._formats.arrays import Negated, Unreadable
 from replaybank._nested import (
     Fields,
     Nested,
@@ -13,6 +13,7 @@ from replaybank._nested import (
     dotted,
     find_path,
     get_at,
+    leaves,
     named_leaves,
     with_value_at,
 )
@@ -25,11 +26,11 @@ _USUAL_NAMES = {
     "reward": ("rewards", "reward", "rews", "rew"),
     "next_obs": (
         *("next_obs", "next_observations", "next_observation"),
-        *("obs_new", "new_obs", "obs_next"),
+        *("obs_new", "new_obs", "obs_next", "obs2"),
     ),
     "terminated": (*_UNAMBIGUOUS_TERMINATED, "terminals", "terminal"),
     "truncated": ("truncated", "truncations", "truncateds", "timeouts", "timeout"),
-    "done": ("dones", "done"),
+    "done": ("dones", "done", "dones_float"),
     "episode_start": ("episode_starts", "episode_start"),
     "episode_end": ("episode_terminals", "episode_end"),
     "episode": ("episode", "episode_id", "episode_ids", "episode_index", "eps_id"),
@@ -74,7 +75,16 @@ def checked_columns(columns: Any) -> dict[str, str | None]:
         isinstance(ours, str) and isinstance(theirs, str | None) for ours, theirs in columns.items()
     ):
         raise InputTypeError('columns must map our field names to the file\'s, as {"obs": "s"}')
-    return dict(columns)
+    # A key such as "terminals" means that part, and not a new extra field.
+    roles = {usual: role for role, names in _USUAL_NAMES.items() for usual in names}
+    checked = {}
+    for ours, theirs in columns.items():
+        head, dot, rest = ours.partition(".")
+        checked[roles.get(head, head) + dot + rest] = theirs
+    for ours in checked:
+        if len(checked) < len(columns) or any(other.startswith(f"{ours}.") for other in checked):
+            raise InputError(f"columns gives a field twice, among {list(columns)}")
+    return checked
 
 
 def find_columns(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
@@ -85,9 +95,17 @@ def find_columns(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
     undecided = _USUAL_NAMES.keys() - {ours.partition(".")[0] for ours in given}
     for role in filter(undecided.__contains__, _USUAL_NAMES):
         _take_usual(columns, role, _USUAL_NAMES[role])
-    if "obs" not in columns.roles:
-        for role in filter(undecided.__contains__, _STATE_NAMES):
-            _take_usual(columns, role, _STATE_NAMES[role])
+    if "obs" in undecided and "obs" not in columns.roles:
+        _take_usual(columns, "obs", _STATE_NAMES["obs"])
+    undecided -= columns.roles.keys()
+    if "next_obs" in undecided and columns.file_names.get("obs", "").lower() in _STATE_NAMES["obs"]:
+        _take_usual(columns, "next_obs", _STATE_NAMES["next_obs"])
+    if "terminated" in undecided:
+        # "masks" can mean many things, but beside "dones_float" it is jaxrl's.
+        jaxrl = columns.file_names.get("done") == "dones_float"
+        _take_usual(columns, "terminated", ("not_done", "not_dones", *["masks"] * jaxrl))
+        if hasattr(columns.roles.get("terminated"), "shape"):
+            columns.roles["terminated"] = Negated(columns.roles["terminated"])
     for role in (ours for ours, theirs in given.items() if theirs is None):
         for name in _matches(columns.others, _USUAL_NAMES.get(role, (role,))):
             del columns.others[name]
@@ -97,6 +115,9 @@ def find_columns(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
                 f"no array is named like {role!r} among {_listing(arrays)}; "
                 f'say which it is, with columns={{"{role}": ...}}'
             )
+    for role, arrays_of_role in columns.roles.items():
+        if not leaves(arrays_of_role):
+            raise FormatError(f"{columns.file_names.get(role, role)!r} holds no arrays")
     for name, leaf in named_leaves({**columns.roles, **columns.named_extras}):
         if isinstance(leaf, Unreadable):
             raise FormatError(f"{columns.file_names.get(name, name)!r} {leaf.reason}")

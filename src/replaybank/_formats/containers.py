@@ -18,7 +18,7 @@ _OPEN_IT_YOURSELF = "open it yourself and pass load a dict of arrays"
 
 
 def open_arrays(path: Path) -> AbstractContextManager[Fields]:
-    if path.is_dir():
+    if os.path.isdir(path):
         raise FormatError("it is a folder, but has no manifest.json as a checkpoint would")
     try:
         if path.exists() and not path.is_file():

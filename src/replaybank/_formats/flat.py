@@ -10,6 +10,7 @@ from replaybank._errors import FormatError
 from replaybank._formats.columns import Columns, find_columns
 from replaybank._formats.dataset import Dataset, Ending, ReadOptions, Run
 from replaybank._formats.flat_ends import FLAG_ROLES, read_endings
+from replaybank._formats.overlooked import warn_of_overlooked
 from replaybank._nested import Fields, Nested, leaves, map_leaves, named_leaves
 
 _BYTES_AT_ONCE = 4 << 20
@@ -20,6 +21,11 @@ def read_flat(arrays: Fields, options: ReadOptions) -> Dataset:
     steps = count_steps(columns)
     ending = read_endings(columns, steps, options.time_limit)
     with_finals = _has_final_rows(columns, steps, int(np.count_nonzero(ending)))
+    if (
+        options.columns.get("next_obs", "") is not None
+        and options.columns.get("terminated", "") is not None
+    ):
+        warn_of_overlooked(columns, steps, not with_finals and "next_obs" not in columns.roles)
     extras = columns.extras(steps, options.fields)
     runs = read_runs(columns, extras, ending, with_finals)
     if "episode_start" in columns.roles:
@@ -30,9 +36,6 @@ def read_flat(arrays: Fields, options: ReadOptions) -> Dataset:
 def count_steps(columns: Columns) -> int:
     """The number of actions, which every other column but the observations must match."""
     per_step = {**columns.roles, **columns.named_extras}
-    for role in ("obs", "action"):
-        if not leaves(per_step[role]):
-            raise FormatError(f"{columns.file_names[role]!r} holds no arrays")
     for name, array in named_leaves(per_step):
         if not array.shape:
             raise FormatError(f"{_label(columns, name)} is a single value, with no rows")

@@ -6,9 +6,11 @@ from replaybank._errors import FormatError, warn
 from replaybank._formats.arrays import Array
 from replaybank._formats.columns import Columns
 from replaybank._formats.dataset import Ending
+from replaybank._nested import leaves
 
 _BOUNDARY_ROLES = ("episode_start", "episode_end", "episode")
 FLAG_ROLES = ("terminated", "truncated", "done", *_BOUNDARY_ROLES)
+_SHORTEST_USUAL_LIMIT = 25
 _ROWS_AT_ONCE = 1 << 20
 
 
@@ -21,9 +23,12 @@ def read_endings(columns: Columns, steps: int, time_limit: int | None) -> np.nda
         ending[~boundaries] = Ending.NONE
         ending[boundaries & (ending == Ending.NONE)] = Ending.TRUNCATED
         return ending
-    _report_runs(ending)
-    if not columns.roles.keys() & {"truncated", "next_obs"}:
-        _end_at_time_limit(ending, time_limit, flagged=bool(ending.any()))
+    _report_runs(ending, columns)
+    if "next_obs" not in columns.roles:  # with it, every reset shows as a jump
+        if time_limit is not None and ("truncated" not in columns.roles or not ending.any()):
+            _end_at_time_limit(ending, time_limit)
+        elif time_limit is None:
+            _report_unseen_resets(ending, columns)
     ending[-1] = ending[-1] or Ending.TRUNCATED
     return ending
 
@@ -61,6 +66,17 @@ def _flagged(columns: Columns, steps: int) -> np.ndarray:
         # A `terminals` that merely repeats `dones` knows no more than it does.
         or ("done" in columns.roles and (done != terminated).any())
     )
+    if (
+        np.count_nonzero(truncated) >= 2
+        and terminated[truncated].all()
+        and not columns.terminated_is_explicit
+    ):
+        name = columns.file_names["terminated"]
+        warn(
+            f"{name!r} is also set on every timeout, which looks like a time limit, yet those "
+            "steps were loaded as terminations. To load them as truncations, pass "
+            f'columns={{"done": "{name}"}}'
+        )
     ending[terminated] = Ending.TERMINATED if certain else Ending.DONE
     return ending
 
@@ -93,26 +109,40 @@ def _report_inner_flags(ending: np.ndarray, boundaries: np.ndarray) -> None:
         )
 
 
-def _report_runs(ending: np.ndarray) -> None:
+def _report_runs(ending: np.ndarray, columns: Columns) -> None:
     terminal = ending >= Ending.TERMINATED
     repeats = np.flatnonzero(terminal[1:] & terminal[:-1])
-    if repeats.size:
-        warn(
-            f"there is a run of terminal flags at row {repeats[0]} ({repeats.size:,} flags follow "
-            "another directly). Each flag was taken to end an episode, which makes one-step "
-            'episodes; if the flags mark success and not an end, pass columns={"terminated": None}'
-        )
-
-
-def _end_at_time_limit(ending: np.ndarray, time_limit: int | None, flagged: bool) -> None:
-    """With no timeouts and no next_obs, only counting steps can find the resets."""
-    if time_limit is None:
-        if not flagged:
-            warn(
-                "nothing marks where episodes end, so all steps were taken as one episode; "
-                "if they ended at a step limit, pass time_limit= or like=env"
-            )
+    if repeats.size == 0 or not all(_may_go_on(columns, row) for row in repeats[:5].tolist()):
         return
+    roles = [role for role in ("terminated", "done") if role in columns.roles]
+    warn(
+        f"there is a run of terminal flags at row {repeats[0]} ({repeats.size:,} flags follow "
+        "another directly). Each flag was taken to end an episode, which makes one-step episodes; "
+        f"if the flags mark success and not an end, pass columns={dict.fromkeys(roles)}"
+    )
+
+
+def _may_go_on(columns: Columns, row: int) -> bool:
+    """False if a stored next_obs shows that the following row starts somewhere else."""
+    pairs = zip(
+        leaves(columns.roles.get("next_obs", ())), leaves(columns.roles["obs"]), strict=False
+    )
+    return all(np.array_equal(after[row : row + 1], obs[row + 1 : row + 2]) for after, obs in pairs)
+
+
+def _report_unseen_resets(ending: np.ndarray, columns: Columns) -> None:
+    longest = np.diff(np.flatnonzero(ending), prepend=-1, append=len(ending) - 1).max()
+    if not ending.any():
+        found = "nothing marks where episodes end, so all steps were taken as one episode"
+    elif not columns.roles.keys() & {"truncated", "done"} and longest > _SHORTEST_USUAL_LIMIT:
+        found = "there are no timeouts, so only terminal flags were taken to end episodes"
+    else:
+        return
+    warn(f"{found}; if any ended at a step limit, pass time_limit= or like=env")
+
+
+def _end_at_time_limit(ending: np.ndarray, time_limit: int) -> None:
+    """With no timeouts and no next_obs, only counting steps can find the resets."""
     stops = np.append(np.flatnonzero(ending[:-1]) + 1, len(ending))
     starts = np.append(0, stops[:-1])
     too_long = np.flatnonzero(stops - starts > time_limit)

@@ -4,7 +4,6 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 from replaybank._arguments import one_of, whole_number
@@ -19,6 +18,7 @@ from replaybank._formats.imitation import is_imitation, read_imitation
 from replaybank._formats.loader import fill
 from replaybank._formats.saved_buffer import load_saved
 from replaybank._nested import Fields
+from replaybank._paths import as_path
 from replaybank._store.buffer import Buffer
 from replaybank._store.reading import field_names
 from replaybank._store.spaces import spaces_of, time_limit_of
@@ -75,7 +75,7 @@ def load(
     action_space = None if like is None or isinstance(like, Buffer) else spaces_of(like)[1]
     limit = time_limit_of(like) if time_limit is None else whole_number("time_limit", time_limit)
     options = ReadOptions(checked_columns(columns), field_names(fields), limit)
-    if not isinstance(path, Mapping) and is_checkpoint(Path(path).expanduser()):
+    if not isinstance(path, Mapping) and is_checkpoint(as_path("path", path)):
         for name, given in {
             "format": format,
             "columns": columns,
@@ -86,14 +86,14 @@ def load(
                 raise InputError(
                     f"{os.fspath(path)} is a checkpoint, to which {name}= does not apply"
                 )
-        buffer = load_saved(Path(path).expanduser(), like, capacity, buffer_options)
+        buffer = load_saved(as_path("path", path), like, capacity, buffer_options)
         buffer._store.ring.sealed = capacity is None
         return buffer
     try:
         with (
             nullcontext(arrays_of_dict(path))
             if isinstance(path, Mapping)
-            else open_arrays(Path(path).expanduser())
+            else open_arrays(as_path("path", path))
         ) as arrays:
             dataset = _READERS[format](arrays, options)
             buffer = Buffer(capacity or dataset.steps, like=like, **buffer_options)

@@ -47,11 +47,13 @@ class TimeLimits:
     def report(self) -> None:
         at_longest = self._terminations[self._longest]
         others = self._terminations.total() - at_longest
+        if self._time_limit is not None and self._longest <= self._time_limit:
+            return
         if self._longest > 1 and (at_longest >= 3 or (at_longest == 2 and others <= 2)):
             warn(
                 f"{at_longest:,} episodes are flagged done after exactly {self._longest} steps and "
                 "none is longer, which looks like a time limit. They were loaded as terminations; "
-                f"pass time_limit={self._longest} (or like=env) to load them as truncations"
+                f"pass time_limit={self._longest} to load them as truncations"
             )
 
     def _episodes(self, run: Run) -> tuple[np.ndarray, np.ndarray]:

@@ -29,6 +29,8 @@ class Recorder(gymnasium.Wrapper):
         obs, self._obs = self._obs, copied("obs", next_obs)
         if self._ended:  # a filler step, or a step past the end, which is not a real one either
             self._ended = not self._resets_itself
+            if self._ended:
+                self._tape.note_step_past_end()
             return result
         self._ended = bool(terminated or truncated)
         step = (obs, kept_action, reward, self._obs, terminated, truncated)

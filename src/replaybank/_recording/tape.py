@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from replaybank._casting import as_numbers
-from replaybank._errors import InputError, InputTypeError
+from replaybank._errors import InputError, InputTypeError, warn
 from replaybank._nested import Fields, Nested, map_named
 from replaybank._store.buffer import Buffer
 from replaybank._store.schema import require_free_name
@@ -16,7 +16,7 @@ class Tape:
     def __init__(self, buffer: Buffer, info_keys: Iterable[str] | Mapping[str, Any]) -> None:
         if isinstance(info_keys, str) or not isinstance(info_keys, Iterable):
             raise InputTypeError(f"info_keys must be a list or a dict of keys, not {info_keys!r}")
-        self.buffer = buffer
+        self.buffer, self._warned = buffer, False
         self.defaults = (
             dict(info_keys)
             if isinstance(info_keys, Mapping)
@@ -29,6 +29,11 @@ class Tape:
     def stream(self, member: Any) -> str:
         """The stream of one agent, or of one member of a vector environment."""
         return f"{self.name}/{member}"
+
+    def note_step_past_end(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warn("steps taken after an episode's end are not recorded; call reset first")
 
     def extras(self, info: Mapping[str, Any]) -> Fields:
         extras = {key: info.get(key, default) for key, default in self.defaults.items()}

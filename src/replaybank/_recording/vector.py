@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 
 from replaybank._casting import as_flags
@@ -17,7 +18,7 @@ class VectorRecorder(VectorWrapper):
         super().__init__(env)
         self._tape = tape
         self._streams = [tape.stream(index) for index in range(env.num_envs)]
-        # Before Gymnasium 1.2 the metadata was shared by every vector of the same environment.
+        # Metadata can be a class's, and so shared with other vectors of the same environment.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         self._obs: Nested = None
@@ -46,13 +47,16 @@ class VectorRecorder(VectorWrapper):
     def step(self, actions: Any) -> Any:
         if self._obs is None:
             raise step_before_reset()
-        kept_actions = copied("action", actions)
+        is_rows = isinstance(actions, tuple) and not isinstance(self.single_action_space, Tuple)
+        kept_actions = copied("action", list(actions) if is_rows else actions)
         result = returned, rewards, terminated, truncated, info = self.env.step(actions)
         obs, self._obs = self._obs, copied("obs", returned)
         real, next_obs = ~self._ended, self._obs
         ended = as_flags("terminated", terminated) | as_flags("truncated", truncated)
         final = ended & (self._mode == AutoresetMode.SAME_STEP)
         self._ended = ended & ~final | self._ended & (self._mode == AutoresetMode.DISABLED)
+        if self._mode == AutoresetMode.DISABLED and not real.all():
+            self._tape.note_step_past_end()
         if final.any():
             next_obs = _with_final_observations(next_obs, info, final)
         if real.any():
@@ -69,7 +73,7 @@ class VectorRecorder(VectorWrapper):
     def _extras(self, info: Any, real: np.ndarray, final: np.ndarray) -> Fields:
         def of_member(index: int) -> Fields:
             own = info[index] if isinstance(info, list) else _member_info(info, index)
-            return self._tape.extras(own.get("final_info", {}) if final[index] else own)
+            return self._tape.extras({**own, **own.get("final_info", {})} if final[index] else own)
 
         rows = {index: of_member(index) for index in np.flatnonzero(real).tolist()}
         filler = next(iter(rows.values()))

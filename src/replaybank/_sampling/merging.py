@@ -63,7 +63,7 @@ class Merger:
             self._reported.update(left_out)
             warn(
                 f"not every source of this Mix has {', '.join(map(repr, left_out))}, so batches "
-                "leave that out; choosing fields= in the samplers silences this"
+                "leave that out"
             )
         return merged
 

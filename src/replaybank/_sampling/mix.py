@@ -137,8 +137,9 @@ class Mix:
     def update(self, ids: Any, **fields: Any) -> int:
         """As Buffer.update, for `id` or `step_id` from this mix's batches."""
         sources, groups = split_ids(as_ids(ids), len(self._sources))
+        sources = sources.reshape(()) if np.isscalar(ids) else sources
         writes = [
-            source._checked_write_back(own_ids, pick_rows("", fields, sources == index))
+            source._checked_write_back(own_ids, pick_rows("", fields, np.asarray(sources == index)))
             for index, (source, (_, own_ids)) in enumerate(zip(self._sources, groups, strict=True))
             if len(own_ids)
         ]
@@ -250,6 +251,11 @@ def _check_samplers(samplers: Any) -> None:
     for name, sampler in samplers.items():
         if not isinstance(sampler, Source):
             raise InputTypeError(f"source {name!r} must be a Sampler, not {type(sampler).__name__}")
+    burn_ins = {name: sampler._burn_in for name, sampler in samplers.items()}
+    if len(set(burn_ins.values())) > 1:
+        raise InputError(
+            f"the sources differ in burn_in, {burn_ins}, so their rows would not line up"
+        )
 
 
 def _require_finite(errors: np.ndarray) -> None:

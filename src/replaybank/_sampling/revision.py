@@ -8,7 +8,7 @@ from replaybank._batch import Batch
 from replaybank._callbacks import finite_numbers
 from replaybank._casting import Ids
 from replaybank._native import Random
-from replaybank._nested import Fields, get_at
+from replaybank._nested import Fields, get_at, map_leaves
 from replaybank._sampling.hindsight import Relabeller
 from replaybank._sampling.rewards import stored_overwrite
 from replaybank._sampling.rows import RowSettings
@@ -37,6 +37,11 @@ class Revision:
         names = (*settings.names, *written_names(store), "next_known")
         self._read = Reader(store, names, next_action).read
         self._reward, self._overwrite = settings.reward, stored_overwrite(store, settings.reward)
+        self._unasked = {
+            name: own
+            for name, own in store.annotations.items()
+            if callable(self._reward) and name not in names
+        }
         self._drawn, self._next_action = drawn, next_action
         if self._goals:
             hindsight = self._goals.hindsight
@@ -51,6 +56,9 @@ class Revision:
             flat, places = flat[real], np.where(real, real.cumsum() - 1, -1)
         steps = self._read(flat, flat)
         steps["id"] = flat
+        for name, annotation in self._unasked.items():
+            if annotation.covers(flat).all():
+                steps[name] = annotation.read(flat)
         windows = Windows(step_ids, places.reshape(step_ids.shape), steps)
         if self._overwrite:
             windows.own_rewards = np.empty(len(flat), np.float32)
@@ -72,9 +80,8 @@ class Revision:
         if windows.own_rewards is not None:
             steps["reward"] = windows.own_rewards
         elif callable(self._reward) and len(steps["id"]):
-            steps["reward"] = finite_numbers(
-                "reward", self._reward, len(steps["id"]), Batch(steps, id=steps["id"].copy())
-            )
+            copies = Batch(map_leaves(np.copy, steps))  # the function may change what it is given
+            steps["reward"] = finite_numbers("reward", self._reward, copies.size, copies)
 
     def _relabel(self, windows: Windows, relabeled: np.ndarray, goals: np.ndarray) -> None:
         steps, places = windows.steps, windows.places

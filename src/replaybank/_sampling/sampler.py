@@ -87,7 +87,7 @@ class Sampler(Source):
         names = field_names(fields)
         self._settings = RowSettings(self._store, names, checked_reward(reward), timeline, goals)
         self._rule = view._rule() if hindsight is None else hindsight._narrow(view._rule())
-        self._ragged = isinstance(view, Episode)
+        self._ragged, self._burn_in = isinstance(view, Episode), getattr(view, "burn_in", 0)
         self._transforms = None if transform is None else Transforms(transform)
         self._random, self._seeded = random_from(seed_sequence(seed)), seed is not None
         self._prioritized = select if isinstance(select, Prioritized) else None

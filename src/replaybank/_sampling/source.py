@@ -29,6 +29,7 @@ class Template(NamedTuple):
 
 class Source(ABC):
     _prioritized: Prioritized | None
+    _burn_in: int
     _ragged: bool  # whether its batches' time axis varies in length
 
     def can_sample(self) -> bool:

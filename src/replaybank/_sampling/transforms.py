@@ -8,7 +8,7 @@ import numpy as np
 from replaybank._callbacks import call_back
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError, InputTypeError
-from replaybank._nested import Fields, Nested, find_path, get_at, map_named, with_value_at
+from replaybank._nested import Fields, Nested, find_path, get_at, leaves, map_named, with_value_at
 
 # A field's function also serves these, unless they are given one of their own.
 _COVERS = {
@@ -17,6 +17,7 @@ _COVERS = {
     "action": ("next_action",),
     "reward": ("one_step.reward",),
 }
+_ONE_A_STEP = ("reward", "discount", "terminated", "truncated")
 _NOT_DATA = ("id", "step_id", "weight")
 
 
@@ -45,8 +46,11 @@ class Transforms:
             path = (target,) if target in fields else find_path(fields, target)
             if path is not None:
                 unused.discard(name)
-                result = call_back(f"{name!r} transform", self._given[name], get_at(fields, path))
-                fields = with_value_at(fields, path, _as_rows(name, result, len(fields["id"])))
+                given = get_at(fields, path)
+                result = call_back(f"{name!r} transform", self._given[name], given)
+                rows = _as_rows(name, result, len(fields["id"]))
+                _check_against(name, path[-1], given, rows)
+                fields = with_value_at(fields, path, rows)
         for name in unused:
             raise InputError(f"transform names {name!r}, but the batch has {', '.join(fields)}")
         return fields
@@ -58,6 +62,21 @@ def _as_rows(name: str, result: Nested, rows: int) -> Nested:
         array = as_numbers(label, leaf)
         if array.shape[:1] != (rows,):
             raise InputError(f"{label} must keep the {rows} rows, but gave shape {array.shape}")
-        return array if array.flags.c_contiguous and array.flags.writeable else array.copy()
+        return array.copy()  # the function may use the same array again
 
     return map_named(check, result, name)
+
+
+def _check_against(name: str, key: Any, given: Nested, result: Nested) -> None:
+    if key in _ONE_A_STEP and np.shape(result) != np.shape(given):
+        raise InputError(
+            f"the transform of {name!r} must keep its shape {np.shape(given)}, "
+            f"not give {np.shape(result)}"
+        )
+    # A function that works in place has changed `given` too, so a reward is judged by itself.
+    if _has_nan(result) and (key == "reward" or not _has_nan(given)):
+        raise InputError(f"the transform of {name!r} gave NaN")
+
+
+def _has_nan(values: Nested) -> bool:
+    return any(leaf.dtype.kind == "f" and np.isnan(leaf).any() for leaf in leaves(values))

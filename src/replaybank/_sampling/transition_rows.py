@@ -11,6 +11,7 @@ from replaybank._sampling.rows import Rows, RowSettings
 from replaybank._sampling.views import Transition
 from replaybank._store.reading import Reader
 
+_NARROW = 10_000
 _OF_LAST_STEP = ("next_obs", "next_action", "next_known", "terminated", "truncated")
 
 
@@ -20,12 +21,20 @@ def transition_rows(view: Transition, settings: RowSettings) -> Rows:
 
 class _Folding:
     def __init__(self, view: Transition, settings: RowSettings) -> None:
-        self._view, self._ring = view, settings.store.ring
+        self._view, self._store, self._ring = view, settings.store, settings.store.ring
         self._gamma = 1.0 if view.gamma is None else view.gamma
         names = settings.names if view.require_next else (*settings.names, "next_known")
         self._row = Reader(settings.store, names, view.next_action)
         next_obs_names = [name for name in names if name.partition(".")[0] == "next_obs"]
         self._one_step = Reader(settings.store, (*next_obs_names, "terminated", "reward"))
+
+    def _width(self) -> int:
+        """A huge n_step means "to the episode's end", and must not size the arrays."""
+        n_step = self._view.n_step
+        return n_step if n_step <= _NARROW else min(n_step, self._longest_episode())
+
+    def _longest_episode(self) -> int:
+        return int(self._store.episode_table().held.max(initial=1))
 
     def _with_sums(self, fields: Fields, reward: np.ndarray, discount: np.ndarray) -> Fields:
         if "reward" in fields:
@@ -50,7 +59,7 @@ class _StoredRows(_Folding):
             if self._overwrite and "reward" in fields:
                 self._overwrite(fields["reward"], ids)
             return fields
-        n_step = self._view.n_step
+        n_step = self._width()
         step_ids, rewards, stops = follow(self._ring, ids, n_step, True)
         if self._overwrite:
             self._overwrite(rewards, step_ids)
@@ -73,7 +82,7 @@ class _RevisedRows(_Folding):
         self._revision = Revision(settings, next_action=view.next_action)
 
     def fetch(self, ids: Ids, random: Random) -> Windows:
-        n_step = self._view.n_step
+        n_step = self._width()
         step_ids = ids[:, None] if n_step == 1 else follow(self._ring, ids, n_step, True)[0]
         return self._revision.fetch(ids, step_ids, random)
 

@@ -9,7 +9,7 @@ from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_ids
 from replaybank._errors import InputError
 from replaybank._store import revising, writing
-from replaybank._store.episodes import EpisodeIndex, Episodes, step_ids
+from replaybank._store.episodes import EpisodeIndex, Episodes
 from replaybank._store.reading import Reader, all_names, field_names
 from replaybank._store.schema import Schema
 from replaybank._store.scratch import prepared_folder
@@ -19,7 +19,7 @@ from replaybank._store.stats import Stats, stats_of
 from replaybank._store.storage import Storage
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream, as_stream
-from replaybank._store.subsets import choose_episodes, copy_episodes
+from replaybank._store.subsets import choose_episodes, copy_episodes, passing_starts
 from replaybank._store.writing import Steps
 
 _MOST_READERS = 32
@@ -57,8 +57,6 @@ class Buffer:
     ) -> None:
         capacity, schema = whole_number("capacity", capacity), schema_like(like)
         frame_stack, compress = checked_frame_stack(frame_stack), truth_value("compress", compress)
-        if directory is not None:
-            instance_of("directory", directory, str, os.PathLike)
         folder = None if directory is None else prepared_folder(directory)
         self._store = Store(capacity, schema, Storage(frame_stack, compress, folder))
         self._ring = self._store.ring
@@ -205,23 +203,20 @@ class Buffer:
         `episodes`) filters those, and `count` of the rest are drawn at random. Without a
         `capacity` the new buffer refuses additions.
         """
-        starts, lengths = self._episode_index.current()
-
-        def read(position: int) -> Batch:
-            return self.read(step_ids(self._store, int(starts[position]), int(lengths[position])))
-
-        chosen = choose_episodes(len(starts), read, count, indices, where, seed)
-        steps = int(lengths[chosen].sum())
-        size = steps if capacity is None else whole_number("capacity", capacity, steps)
+        if callable(where):
+            where = passing_starts(self._store, self._episode_index, self.read, indices, where)
         storage = self._store.storage
-        subset = Buffer(
-            size,
-            like=self,
-            frame_stack=storage.frame_stack,
-            compress=storage.compress,
-            directory=storage.folder,
-        )
         with self._ring:
+            starts, lengths = self._episode_index.current()
+            chosen = choose_episodes(starts, count, indices, where, seed)
+            steps = int(lengths[chosen].sum())
+            subset = Buffer(
+                steps if capacity is None else whole_number("capacity", capacity, steps),
+                like=self,
+                frame_stack=storage.frame_stack,
+                compress=storage.compress,
+                directory=storage.folder,
+            )
             copy_episodes(self._store, starts[chosen], lengths[chosen], subset._store)
         subset._ring.sealed = capacity is None
         return subset

@@ -7,9 +7,9 @@ import numpy as np
 
 from replaybank._batch import Batch
 from replaybank._callbacks import call_back
-from replaybank._casting import Ids, as_ids, as_rewards, pick_rows, require_shape
+from replaybank._casting import Ids, as_ids, as_numbers, as_rewards, pick_rows, require_shape
 from replaybank._errors import InputError
-from replaybank._nested import Fields, Nested, leaves, map_leaves
+from replaybank._nested import Fields, Nested, leaves, map_leaves, map_named
 from replaybank._store.chunks import in_chunks
 from replaybank._store.schema import conform, infer_specs, require_free_name
 from replaybank._store.store import Store
@@ -37,7 +37,13 @@ def _pieces(store: Store, name: str, values: Any) -> Iterator[tuple[Ids, Nested]
     ids = store.ids()
     if callable(values):
         for chunk in in_chunks(store, ids):
-            yield chunk["id"].copy(), call_back(f"{name!r} annotation", values, Batch(chunk))
+            chunk_ids = chunk["id"].copy()
+            result = map_named(
+                as_numbers, call_back(f"{name!r} annotation", values, Batch(chunk)), name
+            )
+            if any(np.isnan(leaf).any() for leaf in leaves(result)):
+                raise InputError(f"the {name!r} annotation function gave NaN")
+            yield chunk_ids, result
     elif len(ids):
         yield ids, values
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FileAccessError
+from replaybank._paths import as_path
 
 
 class ScratchFile:
@@ -48,7 +49,7 @@ def disk_errors(folder: Path) -> Iterator[None]:
 
 
 def prepared_folder(directory: str | os.PathLike[str]) -> Path:
-    folder = Path(directory).expanduser().absolute()
+    folder = as_path("directory", directory).absolute()
     with disk_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -41,7 +41,11 @@ def time_limit_of(like: Any) -> int | None:
     """The step limit of an environment, or of a vector environment's members."""
     members = getattr(getattr(like, "unwrapped", None), "envs", None)
     env = members[0] if members else like
-    limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+    spec = getattr(env, "spec", None)
+    # make_vec leaves an overridden limit among the spec's arguments.
+    limit = getattr(spec, "kwargs", {}).get("max_episode_steps") or getattr(
+        spec, "max_episode_steps", None
+    )
     # A TimeLimit put on by hand leaves no trace in an unregistered environment's spec.
     while limit is None and env is not None:
         limit = getattr(env, "__dict__", {}).get("_max_episode_steps")

@@ -1,7 +1,7 @@
 """Chooses whole episodes, and copies them to another store."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,16 @@ from replaybank._casting import Ids, as_ids, as_numbers, require_shape
 from replaybank._errors import InputError, InputTypeError
 from replaybank._store import writing
 from replaybank._store.chunks import in_chunks
-from replaybank._store.episodes import step_ids
+from replaybank._store.episodes import EpisodeIndex, step_ids
 from replaybank._store.reading import written_names
 from replaybank._store.schema import STEP_FIELDS
 from replaybank._store.store import Store
+
+
+class Passing(NamedTuple):
+    """The first ids of the episodes that a `where` function accepted."""
+
+    starts: Ids
 
 
 def episode_positions(indices: Any, held: int) -> Ids:
@@ -28,15 +34,34 @@ def episode_positions(indices: Any, held: int) -> Ids:
     return positions % max(held, 1)
 
 
-def choose_episodes(
-    held: int, read: Callable[[int], Batch], count: Any, indices: Any, where: Any, seed: Any
-) -> Ids:
-    positions = episode_positions(indices, held)
-    if callable(where):
-        verdicts = [call_back("where", where, read(position)) for position in positions]
-        if any(np.size(verdict) != 1 for verdict in verdicts):
+def passing_starts(
+    store: Store,
+    index: EpisodeIndex,
+    read: Callable[[Ids], Batch],
+    indices: Any,
+    where: Callable[[Batch], Any],
+) -> Passing:
+    """Asks `where` of each episode with the lock free, so some may be evicted meanwhile."""
+    starts, lengths = index.current()
+    passing = []
+    for position in episode_positions(indices, len(starts)):
+        with store.ring:
+            if starts[position] < store.ring.first_id:
+                continue
+            episode = read(step_ids(store, int(starts[position]), int(lengths[position])))
+        verdict = call_back("where", where, episode)
+        if np.size(verdict) != 1:
             raise InputError("the where function must give one True or False for an episode")
-        positions = positions[np.array([bool(verdict) for verdict in verdicts], bool)]
+        passing += [starts[position]] * bool(verdict)
+    return Passing(np.array(passing, np.int64))
+
+
+def choose_episodes(starts: Ids, count: Any, indices: Any, where: Any, seed: Any) -> Ids:
+    """Positions among `starts`, the first ids of the whole episodes."""
+    held = len(starts)
+    positions = episode_positions(None if isinstance(where, Passing) else indices, held)
+    if isinstance(where, Passing):
+        positions = np.searchsorted(starts, where.starts[np.isin(where.starts, starts)])
     elif where is not None:
         mask = require_shape("where", as_numbers("where", where), (held,))
         if mask.dtype != bool:
