@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks import report
+from benchmarks import atari, report
 from benchmarks.report import Target
 from benchmarks.steps import HELD, make_steps
 
@@ -48,4 +48,28 @@ def vector_steps() -> bool:
     return report.memory(sizes, "replaybank", Target(135, 110))
 
 
-WORKLOADS = {"memory": vector_steps}
+def _pixel_bytes(module: str, game: str, *options: Any) -> tuple[str, float]:
+    contender = importlib.import_module(f"benchmarks.contenders.{module}")
+    atari.played(game)
+
+    def build() -> Any:
+        draw = contender.pixels(game, *options)[0].draw
+        draw()
+        return draw
+
+    return contender.NAME, growth(build) / (options[0] if options else atari.HELD)
+
+
+def pixel_steps() -> bool:
+    report.heading("Memory for Pong with frame_stack=4, resident bytes a step")
+    sizes = dict(in_fresh_process(_pixel_bytes, own, "Pong") for own in ("ours", "cpprb", "sb3"))
+    reached = report.memory(sizes, "replaybank", Target(7200, 7100))
+    report.heading("Memory for a million compressed Atari steps, resident bytes a step")
+    sizes = {
+        game: in_fresh_process(_pixel_bytes, "ours", game, HELD, True)[1] for game in atari.GAMES
+    }
+    sizes["mean"] = sum(sizes.values()) / len(sizes)
+    return report.memory(sizes, "mean", Target(1000, 400)) and reached
+
+
+WORKLOADS = {"memory": vector_steps, "atari-memory": pixel_steps}

@@ -39,6 +39,8 @@ def compare_draws(case: str, entered: dict[str, list[Draws]], target: Target) ->
         times = median_microseconds({name: d.timer(adds) for name, d in (own | peers).items()})
         report.timings(f"{case}, {'adding' if adds else 'at rest'}", times)
         ratios = {name: times[name] / times[_our_name(d.converts)] for name, d in peers.items()}
+        if flashbax.NAME in ratios:  # a compiled JAX learner takes NumPy arrays as they are
+            print(f"      {times[flashbax.NAME] / times[ours.NAME]:.1f}x Flashbax without to_jax")
         if numpy_ring.NAME in ratios:
             reached &= report.ratio({numpy_ring.NAME: ratios.pop(numpy_ring.NAME)}, Target(1, 1))
         reached &= report.ratio(ratios, target)
@@ -73,6 +75,15 @@ def advantages() -> bool:
     return reached
 
 
+def pixels() -> bool:
+    report.heading("32 Atari transitions of Pong, microseconds")
+    entered = entrants("pixels", "Pong")
+    reached = compare_draws("frame_stack", entered, Target(0.9, 1.5))
+    report.heading("The same of Ms. Pac-Man, compressed, beside uncompressed Stable-Baselines3")
+    compressed = {ours.NAME: ours.pixels("MsPacman", compress=True), sb3.NAME: entered[sb3.NAME]}
+    return compare_draws("compress", compressed, Target(0.2, 0.2)) and reached
+
+
 WORKLOADS = {
     "add": lambda: adding("Add one step", 1, Target(5, 20)),
     "add-16": lambda: adding("Add 16 streams", 16, Target(3, 10)),
@@ -83,4 +94,5 @@ WORKLOADS = {
     "sequences": lambda: drawing("16 sequences of 64", "sequences", Target(3, 10)),
     "hindsight": lambda: drawing("Hindsight, future", "hindsight", Target(12, 30)),
     "advantages": advantages,
+    "atari": pixels,
 }

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from cpprb import PrioritizedReplayBuffer, ReplayBuffer
 
+from benchmarks import atari
 from benchmarks.steps import ACTIONS, BATCH, ERRORS, HELD, OBS, Steps
 from benchmarks.timing import Adds, Draws
 
@@ -48,3 +49,25 @@ def prioritized(steps: Steps) -> list[Draws]:
         buffer.update_priorities(buffer.sample(BATCH)["indexes"], ERRORS)
 
     return [Draws(draw, _adds(buffer, steps))]
+
+
+def pixels(game: str) -> list[Draws]:
+    """It can only share frames that are stacked on the last axis."""
+    fields = {
+        "obs": {"shape": (84, 84, 4), "dtype": np.uint8},
+        "action": {"dtype": np.int64},
+        "reward": {},
+        "terminated": {"dtype": np.bool_},
+    }
+    buffer = ReplayBuffer(atari.HELD, fields, next_of="obs", stack_compress="obs")
+
+    def add(*values: np.ndarray) -> None:
+        step = Steps(*values)
+        stacks = {name: np.moveaxis(getattr(step, name), -3, -1) for name in ("obs", "next_obs")}
+        buffer.add(**{**_keywords(step), **stacks})
+        if np.any(step.terminated):
+            buffer.on_episode_end()
+
+    for episode in atari.episodes(game, atari.HELD):
+        add(*episode)
+    return [Draws(lambda: buffer.sample(atari.BATCH), Adds(add, atari.one_episode(game)))]

@@ -1,7 +1,7 @@
 """replaybank, through its public API."""
 
 import replaybank as rb
-from benchmarks import goals
+from benchmarks import atari, goals
 from benchmarks.steps import (
     BATCH,
     ERRORS,
@@ -96,3 +96,10 @@ def advantages(steps: Steps) -> list[Draws]:
     buffer = filled(steps)
     values = tuple(array.ravel()[-HELD:] for array in make_values(steps))
     return [Draws(lambda: rb.advantages(buffer, values, GAMMA, LAMBDA), lambda: None)]
+
+
+def pixels(game: str, held: int = atari.HELD, compress: bool = False) -> list[Draws]:
+    buffer = rb.Buffer(held, like=atari.SPACES, frame_stack=4, compress=compress)
+    for episode in atari.episodes(game, held):
+        buffer.extend(*episode)
+    return sampled(rb.Sampler(buffer), Adds(buffer.add, atari.one_episode(game)), atari.BATCH)

@@ -7,7 +7,7 @@ import torch
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer, RolloutBuffer
 
-from benchmarks import goals
+from benchmarks import atari, goals
 from benchmarks.steps import BATCH, GAMMA, HELD, LAMBDA, SPACES, Steps
 from benchmarks.timing import Adds, Draws
 
@@ -64,3 +64,15 @@ def block_advantages() -> Draws:
     buffer.rewards[:], buffer.values[:] = np.random.default_rng(0).random((2, 1000, 1000))
     last_values, dones = torch.zeros(1000), np.zeros(1000, bool)
     return Draws(lambda: buffer.compute_returns_and_advantage(last_values, dones), lambda: None)
+
+
+def pixels(game: str) -> list[Draws]:
+    def one(step: Steps) -> tuple[Any, ...]:
+        return arguments(Steps(*(np.asarray(value)[None] for value in step)))
+
+    buffer = ReplayBuffer(atari.HELD, *atari.SPACES, device="cpu")
+    for episode in atari.episodes(game, atari.HELD):
+        for step in episode.by_time():
+            buffer.add(*one(step))
+    feed = Adds(buffer.add, map(one, atari.one_episode(game)))
+    return [Draws(lambda: buffer.sample(atari.BATCH), feed, converts="to_torch")]
