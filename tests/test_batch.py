@@ -62,7 +62,7 @@ def test_a_missing_framework_gives_the_install_command(batch, monkeypatch):
 
 
 def test_importing_the_package_loads_no_framework():
-    heavy = "{'torch', 'jax', 'gymnasium', 'h5py', 'pettingzoo'}"
+    heavy = "{'torch', 'jax', 'gymnasium', 'h5py', 'pettingzoo', 'stable_baselines3', 'lz4'}"
     code = f"import sys, replaybank; print({heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

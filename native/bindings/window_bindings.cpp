@@ -1,6 +1,8 @@
 // Loops along episodes: windows, folds, scans and looking up steps by time.
 #include <nanobind/stl/optional.h>
 
+#include <memory>
+
 #include "bindings/ring.h"
 #include "sampling/timeline.h"
 #include "store/scans.h"
@@ -36,6 +38,25 @@ nb::tuple fold_windows(nb::handle step_ids, nb::handle step_rewards, nb::handle 
   const Array<float> sums(lasts.shape()), discounts(lasts.shape());
   fold({rows, width, ids.data(), rewards.data(), stops.data()}, gamma, most, lasts.data(),
        sums.data(), discounts.data());
+  return nb::make_tuple(lasts.object(), sums.object(), discounts.object());
+}
+
+// follow and fold in one call, on the stored rewards, with no arrays made in between.
+nb::tuple fold_stored(Ring& ring, nb::handle start_ids, size_t width, double gamma) {
+  const Array<int64_t> starts(start_ids), lasts(starts.shape());
+  const Array<float> sums(starts.shape()), discounts(starts.shape());
+  const size_t rows = starts.size();
+  require(width <= INT32_MAX && rows <= INT32_MAX, "the windows are too large");
+  const auto ids = std::make_unique_for_overwrite<int64_t[]>(rows * width);
+  const auto rewards = std::make_unique_for_overwrite<float[]>(rows * width);
+  const auto stops = std::make_unique_for_overwrite<uint8_t[]>(rows * width);
+  const Windows windows{rows, width, ids.get(), rewards.get(), stops.get()};
+  {
+    const Locked locked(ring.store);
+    ring.store.require_held(starts.span());
+    follow(ring.store, starts.data(), true, windows);
+  }
+  fold(windows, gamma, width, lasts.data(), sums.data(), discounts.data());
   return nb::make_tuple(lasts.object(), sums.object(), discounts.object());
 }
 
@@ -81,7 +102,7 @@ nb::object goals(Timeline& self, nb::handle step_ids, Strategy strategy, Random&
 
 void bind_windows(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("follow", follow_steps).def("fold", fold_windows);
+  module.def("follow", follow_steps).def("fold", fold_windows).def("fold_stored", fold_stored);
   module.def("scan", scan, any, any, any, any, any, any, any, any, any);
   nb::enum_<Strategy>(module, "Strategy")
       .value("FUTURE", Strategy::Future)

@@ -20,7 +20,10 @@ void follow(const Store& store, const int64_t* starts, bool for_targets, const W
   auto fetch = [&](int64_t id) {
     if (id < store.next_id()) prefetch(&store.head(id), offsetof(Head, episode));
   };
-  for (size_t row = 0; row < rows; ++row) fetch(ids[row * width] = starts[row]);
+  // A start's whole row will be gathered, and costs little more to fetch with its head.
+  for (size_t row = 0; row < rows; ++row) {
+    prefetch(store.row(store.slot_of(ids[row * width] = starts[row])), store.layout().row_bytes);
+  }
   for (size_t column = 0; column < width; ++column) {
     for (size_t at = column; at < rows * width; at += width) {
       Head head = ids[at] == kPadding ? Head{} : store.head(ids[at]);
@@ -37,18 +40,18 @@ void follow(const Store& store, const int64_t* starts, bool for_targets, const W
   }
 }
 
-void fold(const Windows& windows, double gamma, size_t most, int64_t* lasts, float* rewards,
-          float* discounts) {
-  for (size_t row = 0; row < windows.rows; ++row) {
+void fold(const Windows& windows, double gamma, size_t most, int64_t* __restrict lasts,
+          float* __restrict rewards, float* __restrict discounts) {
+  const auto [rows, width, ids, step_rewards, stops] = windows;
+  const size_t taken = std::min(most, width);
+  for (size_t row = 0; row < rows; ++row) {
     double sum = 0, discount = 1;
     int64_t last = kPadding;
-    for (size_t at = row * windows.width, end = at + std::min(most, windows.width); at < end;
-         ++at) {
-      if (windows.ids[at] == kPadding) break;
-      last = windows.ids[at];
-      sum += discount * windows.rewards[at];
+    for (size_t at = row * width, end = at + taken; at < end && ids[at] != kPadding; ++at) {
+      last = ids[at];
+      sum += discount * step_rewards[at];
       discount *= gamma;
-      if (windows.stops[at]) {
+      if (stops[at]) [[unlikely]] {
         discount = 0;
         break;
       }

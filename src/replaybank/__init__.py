@@ -4,6 +4,7 @@ Everything public is imported from here; modules with a leading underscore may c
 """
 
 from replaybank._batch import Batch
+from replaybank._checkpoint import in_memory as _in_memory  # noqa: F401 (lets Buffers be pickled)
 from replaybank._checkpoint.checkpoint import restore, save
 from replaybank._errors import (
     FileAccessError,

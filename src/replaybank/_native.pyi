@@ -132,6 +132,9 @@ def scan(
     chained: bool,
     /,
 ) -> _Floats: ...
+def fold_stored(
+    ring: Ring, starts: _Ids, width: int, gamma: float, /
+) -> tuple[_Ids, _Floats, _Floats]: ...
 def fold(
     ids: _Ids, rewards: _Floats, stops: _Flags, gamma: float, most: int, /
 ) -> tuple[_Ids, _Floats, _Floats]: ...

@@ -31,21 +31,9 @@ def save(target: Target, path: str | os.PathLike[str]) -> None:
     Steps that this buffer already saved there, or restored from there, are not written again.
     Other threads can go on adding steps meanwhile.
     """
-    graph = _Graph(target)
+    instance_of("target", target, Buffer, Sampler, Mix)
     with folders.writing(as_path("path", path)) as folder:
-        writers = [BufferWriter(store, folder, graph.priorities(store)) for store in graph.stores]
-        for writer in writers:
-            writer.catch_up()
-        with folder.postponing(), graph.locked():
-            content = {
-                "structure": graph.structure,
-                "buffers": [writer.finish() for writer in writers],
-                "samplers": [sampling_state.describe_sampler(own) for own in graph.samplers],
-                "mix": sampling_state.describe_mix(target) if isinstance(target, Mix) else None,
-            }
-        folder.publish(content, {part for writer in writers for part in writer.parts()})
-        for writer in writers:
-            writer.remember()
+        write_to(target, folder)
 
 
 def restore(target: Target, path: str | os.PathLike[str]) -> None:
@@ -54,29 +42,50 @@ def restore(target: Target, path: str | os.PathLike[str]) -> None:
     The next batches then equal those of an uninterrupted run. Every file is checked first, and if
     any is damaged or the target does not match, the target is unchanged.
     """
-    graph = _Graph(target)
+    instance_of("target", target, Buffer, Sampler, Mix)
     with folders.reading(as_path("path", path)) as folder:
-        content = folder.manifest()
-        try:
-            readers = _matching_readers(graph, folder, content)
-            changes = _sampling_changes(graph, readers, content)
-        except InputError as error:
-            raise InputError(f"cannot restore from {folder.path}: {error}") from None
-        for reader in readers:
-            reader.check(reader.first_id)
-        with graph.locked(), _emptied_on_failure(graph.stores):
-            for store, reader in zip(graph.stores, readers, strict=True):
-                reader.fill(store, reader.first_id)
-                reader.remember(store)
-            for change in changes:
-                change()
+        read_from(target, folder)
+
+
+def write_to(target: Target, folder: Folder) -> None:
+    graph = _Graph(target)
+    writers = [BufferWriter(store, folder, graph.priorities(store)) for store in graph.stores]
+    for writer in writers:
+        writer.catch_up()
+    with folder.postponing(), graph.locked():
+        content = {
+            "structure": graph.structure,
+            "buffers": [writer.finish() for writer in writers],
+            "samplers": [sampling_state.describe_sampler(own) for own in graph.samplers],
+            "mix": sampling_state.describe_mix(target) if isinstance(target, Mix) else None,
+        }
+    folder.publish(content, {part for writer in writers for part in writer.parts()})
+    for writer in writers:
+        writer.remember()
+
+
+def read_from(target: Target, folder: Folder) -> None:
+    graph = _Graph(target)
+    content = folder.manifest()
+    try:
+        readers = _matching_readers(graph, folder, content)
+        changes = _sampling_changes(graph, readers, content)
+    except InputError as error:
+        raise InputError(f"cannot restore from {folder.path}: {error}") from None
+    for reader in readers:
+        reader.check(reader.first_id)
+    with graph.locked(), _emptied_on_failure(graph.stores):
+        for store, reader in zip(graph.stores, readers, strict=True):
+            reader.fill(store, reader.first_id)
+            reader.remember(store)
+        for change in changes:
+            change()
 
 
 class _Graph:
     """The distinct samplers and stores beneath a target, and how they are joined."""
 
     def __init__(self, target: Target) -> None:
-        instance_of("target", target, Buffer, Sampler, Mix)
         sources = dict(target.samplers) if isinstance(target, Mix) else {"": target}
         for name, source in sources.items():
             instance_of(f"the source {name!r}", source, Buffer, Sampler)

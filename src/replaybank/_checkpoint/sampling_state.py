@@ -17,6 +17,7 @@ from replaybank._native import Random, masses, set_masses
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.shares import Shares
+from replaybank._sampling.views import Transition
 from replaybank._store.schema import Spec
 
 Change = Callable[[], None]
@@ -102,7 +103,7 @@ def _settings(sampler: Sampler) -> dict[str, Any]:
         ("view", sampler.view),
         ("hindsight", goals and goals.hindsight),
     ):
-        settings[role] = own and type(own).__name__
+        settings[role] = "Transition" if isinstance(own, Transition) else own and type(own).__name__
         for field in dataclasses.fields(own) if own else ():  # type: ignore[arg-type]
             value = getattr(own, field.name)
             value = value.item() if isinstance(value, np.generic) else value

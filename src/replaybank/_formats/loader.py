@@ -8,7 +8,7 @@ from replaybank._errors import FormatError, InputError
 from replaybank._formats.dataset import Dataset, Ending, Run
 from replaybank._formats.doubts import Doubts
 from replaybank._formats.time_limits import TimeLimits
-from replaybank._nested import Nested
+from replaybank._nested import Nested, dotted
 from replaybank._store import writing
 from replaybank._store.schema import Spec, conform, infer_specs
 from replaybank._store.store import Store
@@ -45,20 +45,27 @@ def _conform_run(store: Store, run: Run) -> None:
     schema, rows = store.schema, (len(run.ending),)
     obs = schema.obs if schema else infer_specs("obs", run.obs, 1)
     action = schema.action if schema else infer_specs("action", run.action, 1)
-    run.obs = conform("obs", _reshaped(run.obs, obs), obs, rows)
-    run.next_obs = conform("next_obs", _reshaped(run.next_obs, obs), obs, rows)
-    run.action = conform("action", _reshaped(run.action, action), action, rows)
+    run.obs = conform("obs", _reshaped("obs", run.obs, obs), obs, rows)
+    run.next_obs = conform("next_obs", _reshaped("next_obs", run.next_obs, obs), obs, rows)
+    run.action = conform("action", _reshaped("action", run.action, action), action, rows)
 
 
-def _reshaped(values: Nested, specs: Nested) -> Nested:
+def _reshaped(name: str, values: Nested, specs: Nested) -> Nested:
     """Adds or drops axes of length 1, on which files and spaces often disagree."""
     if isinstance(specs, Spec) and isinstance(values, np.ndarray):
         own, wanted = ([n for n in shape if n != 1] for shape in (values.shape[1:], specs.shape))
-        return values.reshape(len(values), *specs.shape) if own == wanted else values
+        if own != wanted:
+            raise InputError(
+                f"{name} has shape {values.shape[1:]} in the data, but {specs.shape} in like"
+            )
+        return values.reshape(len(values), *specs.shape)
     if isinstance(specs, dict) and isinstance(values, Mapping):
-        return {key: _reshaped(value, specs.get(key)) for key, value in values.items()}
+        return {
+            key: _reshaped(dotted(name, key), value, specs.get(key))
+            for key, value in values.items()
+        }
     if isinstance(specs, tuple) and isinstance(values, Mapping):  # files have no tuples
         values = tuple(values.get(str(index)) for index in range(len(values)))
     if isinstance(specs, tuple) and isinstance(values, tuple) and len(values) == len(specs):
-        return tuple(map(_reshaped, values, specs))
+        return tuple(_reshaped(dotted(name, i), values[i], own) for i, own in enumerate(specs))
     return values

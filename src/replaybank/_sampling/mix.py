@@ -154,6 +154,11 @@ class Mix:
         shares = self.shares
         return f"Mix({self._names}, {dict(shares) if isinstance(shares, Mapping) else shares!r})"
 
+    def _reseed(self, seed: np.random.SeedSequence) -> None:
+        self._random = random_from(seed)
+        for source, own_seed in zip(self._sources, seed.spawn(len(self._sources)), strict=True):
+            source._reseed(own_seed)
+
     def _split_real(self, ids: Ids) -> tuple[Ids, list[tuple[Ids, Ids]]]:
         sources, groups = split_ids(ids, len(self._sources))
         if sum(len(rows) for rows, _ in groups) < ids.size:

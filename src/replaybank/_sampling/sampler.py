@@ -1,5 +1,6 @@
 """Draws batches from one buffer."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -88,6 +89,12 @@ class Sampler(Source):
         self._settings = RowSettings(self._store, names, checked_reward(reward), timeline, goals)
         self._rule = view._rule() if hindsight is None else hindsight._narrow(view._rule())
         self._ragged, self._burn_in = isinstance(view, Episode), getattr(view, "burn_in", 0)
+        self._options = {
+            "reward": reward,
+            "hindsight": hindsight,
+            "transform": transform,
+            "fields": names,
+        }
         self._transforms = None if transform is None else Transforms(transform)
         self._random, self._seeded = random_from(seed_sequence(seed)), seed is not None
         self._prioritized = select if isinstance(select, Prioritized) else None
@@ -269,7 +276,14 @@ class Sampler(Source):
 
     def _seed_if_unseeded(self, seed: np.random.SeedSequence) -> None:
         if not self._seeded:
-            self._random, self._seeded = random_from(seed), True
+            self._reseed(seed)
+
+    def _reseed(self, seed: np.random.SeedSequence) -> None:
+        self._random, self._seeded = random_from(seed), True
+
+    def _replace_reward(self, reward: Reward) -> None:
+        self._settings = dataclasses.replace(self._settings, reward=reward)
+        self._rows_version = -1
 
 
 def row_ids(ids: Any) -> Ids:

@@ -68,6 +68,9 @@ class Source(ABC):
         """Let steps added from now on start at no less than `mass`; return where they start."""
 
     @abstractmethod
+    def _reseed(self, seed: np.random.SeedSequence) -> None: ...
+
+    @abstractmethod
     def _seed_if_unseeded(self, seed: np.random.SeedSequence) -> None: ...
 
 

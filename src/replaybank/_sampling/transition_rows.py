@@ -3,12 +3,12 @@
 import numpy as np
 
 from replaybank._casting import Ids
-from replaybank._native import Random, fold, follow
+from replaybank._native import Random, fold, fold_stored, follow
 from replaybank._nested import Fields, leaves, take_rows
 from replaybank._sampling.revision import Revision, Windows
 from replaybank._sampling.rewards import stored_overwrite
 from replaybank._sampling.rows import Rows, RowSettings
-from replaybank._sampling.views import Transition
+from replaybank._sampling.views import CountedTransition, Transition
 from replaybank._store.reading import Reader
 
 _NARROW = 10_000
@@ -16,14 +16,25 @@ _OF_LAST_STEP = ("next_obs", "next_action", "next_known", "terminated", "truncat
 
 
 def transition_rows(view: Transition, settings: RowSettings) -> Rows:
-    return (_RevisedRows if settings.has_callbacks else _StoredRows)(view, settings)
+    if settings.has_callbacks:
+        return _RevisedRows(view, settings)
+    plain = type(view) is Transition and not view.one_step and settings.reward is None
+    is_usual = (
+        plain and view.gamma is not None and view.n_step <= _NARROW and "reward" in settings.names
+    )
+    return (_UsualRows if is_usual else _StoredRows)(view, settings)
+
+
+def _row_names(view: Transition, settings: RowSettings) -> tuple[str, ...]:
+    return settings.names if view.require_next else (*settings.names, "next_known")
 
 
 class _Folding:
     def __init__(self, view: Transition, settings: RowSettings) -> None:
         self._view, self._store, self._ring = view, settings.store, settings.store.ring
+        self._counts = isinstance(view, CountedTransition) and view.n_step > 1
         self._gamma = 1.0 if view.gamma is None else view.gamma
-        names = settings.names if view.require_next else (*settings.names, "next_known")
+        names = _row_names(view, settings)
         self._row = Reader(settings.store, names, view.next_action)
         next_obs_names = [name for name in names if name.partition(".")[0] == "next_obs"]
         self._one_step = Reader(settings.store, (*next_obs_names, "terminated", "reward"))
@@ -65,9 +76,30 @@ class _StoredRows(_Folding):
             self._overwrite(rewards, step_ids)
         lasts, reward, discount = fold(step_ids, rewards, stops, self._gamma, n_step)
         fields = self._with_sums(self._read(ids, lasts), reward, discount)
+        if self._counts:
+            fields["_taken"] = np.count_nonzero(step_ids >= 0, axis=1)
         if self._view.one_step:
             reward, discount = fold(step_ids, rewards, stops, self._gamma, 1)[1:]
             fields["one_step"] = self._with_sums(self._one_step.read(ids, ids), reward, discount)
+        return fields
+
+    def finish(self, fetched: Fields) -> Fields:
+        return fetched
+
+
+class _UsualRows:
+    """The same as _StoredRows for n-step rows with no other options, in fewer calls."""
+
+    def __init__(self, view: Transition, settings: RowSettings) -> None:
+        assert view.gamma is not None
+        names = [name for name in _row_names(view, settings) if name != "reward"]
+        self._read = Reader(settings.store, names, view.next_action).read
+        self._ring, self._n_step, self._gamma = settings.store.ring, view.n_step, view.gamma
+
+    def fetch(self, ids: Ids, _: Random) -> Fields:
+        lasts, reward, discount = fold_stored(self._ring, ids, self._n_step, self._gamma)
+        fields = self._read(ids, lasts)
+        fields["reward"], fields["discount"] = reward, discount
         return fields
 
     def finish(self, fetched: Fields) -> Fields:
@@ -94,6 +126,8 @@ class _RevisedRows(_Folding):
             fields = self._row.pick(windows.steps)
         else:
             fields = self._folded(windows, self._row.nesting, self._view.n_step)
+        if self._counts:
+            fields["_taken"] = np.count_nonzero(windows.places >= 0, axis=1)
         if self._view.one_step:
             fields["one_step"] = self._folded(windows, self._one_step.nesting, 1)
         if windows.relabeled is not None:

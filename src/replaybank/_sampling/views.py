@@ -63,6 +63,11 @@ class Transition(View):
 
 
 @dataclass(frozen=True)
+class CountedTransition(Transition):
+    """For frameworks that want `gamma ** k` even after a termination: it adds `k` as `_taken`."""
+
+
+@dataclass(frozen=True)
 class Sequence(View):
     """`burn_in` steps before the drawn one, then `length` steps starting with it.
 

@@ -1,0 +1,87 @@
+"""Hindsight experience replay."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import stable_baselines3
+from gymnasium import spaces
+
+from replaybank._errors import InputError
+from replaybank._sampling.hindsight import Hindsight
+from replaybank.integrations.sb3._buffers import ReplayBuffer
+
+_ADDED_BY_SB3 = ("TimeLimit.truncated", "terminal_observation", "episode")
+
+
+class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
+    """Takes the arguments of SB3's own, and those of ReplayBuffer, such as `demos` and `n_steps`.
+
+    It also draws from episodes that are still open, except with the "final" strategy. With
+    `copy_info_dict`, the numeric entries of the first step's `info` are kept for every step.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Dict,
+        action_space: spaces.Space,
+        env: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_sampled_goal: int = 4,
+        goal_selection_strategy: Any = "future",
+        copy_info_dict: bool = False,
+        **options: Any,
+    ) -> None:
+        keys = getattr(observation_space, "spaces", {})
+        for key in {"achieved_goal", "desired_goal"} - set(keys):
+            raise InputError(f"hindsight needs a Dict observation space with the key {key!r}")
+        self.env, self.n_sampled_goal, self.copy_info_dict = env, n_sampled_goal, copy_info_dict
+        self._strategy = str(
+            getattr(goal_selection_strategy, "name", goal_selection_strategy)
+        ).lower()
+        self._info_keys: list[str] | None = None
+        super().__init__(
+            buffer_size,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            optimize_memory_usage,
+            handle_timeout_termination,
+            **options,
+        )
+
+    def truncate_last_trajectory(self) -> None:
+        self.steps.cut()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "env": None}
+
+    def _sampler_options(self, is_demo: bool) -> dict[str, Any]:
+        strategy: Any = self._strategy
+        return {"hindsight": Hindsight(self._reward, strategy=strategy, goals=self.n_sampled_goal)}
+
+    def _reward(self, achieved: np.ndarray, desired: np.ndarray, extras: dict[str, Any]) -> Any:
+        if self.env is None:
+            raise InputError("this HerReplayBuffer has no environment; call set_env first")
+        kept = extras.get("info", {}) if self.copy_info_dict else {}
+        infos = np.array(
+            [{key: rows[i] for key, rows in kept.items()} for i in range(len(achieved))]
+        )
+        goals = (goal[:, None] if goal.ndim == 1 else goal for goal in (achieved, desired))
+        return self.env.env_method("compute_reward", *goals, infos, indices=[0])[0]
+
+    def _extras(self, infos: list[dict[str, Any]]) -> dict[str, Any]:
+        if not self.copy_info_dict:
+            return {}
+        if self._info_keys is None:
+            numeric = (numbers.Number, np.ndarray, np.generic)
+            found = (key for key, value in infos[0].items() if isinstance(value, numeric))
+            self._info_keys = [key for key in found if key not in _ADDED_BY_SB3]
+        for key in (key for key in self._info_keys for info in infos if key not in info):
+            raise InputError(f"copy_info_dict needs {key!r} in every step's info, as in the first")
+        return {"info": {key: np.array([info[key] for info in infos]) for key in self._info_keys}}

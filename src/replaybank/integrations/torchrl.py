@@ -1,0 +1,139 @@
+"""A replay buffer that takes and returns TensorDicts in TorchRL's layout."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaybank._arguments import instance_of
+from replaybank._casting import as_numbers
+from replaybank._checkpoint.in_memory import from_files, to_files
+from replaybank._errors import InputError
+from replaybank._nested import Fields, get_at, map_leaves
+from replaybank._optional import require
+from replaybank._sampling.mix import Mix
+from replaybank._sampling.sampler import Sampler
+from replaybank._store.buffer import Buffer
+
+tensordict = require("tensordict", extra="torchrl", purpose="replaybank.integrations.torchrl")
+torch = require("torch", extra="torchrl", purpose="replaybank.integrations.torchrl")
+
+__all__ = ["TensorDictReplay"]
+
+_TORCHRL_NAMES = {"id": "index", "weight": "priority_weight", "discount": "gamma"}
+
+
+class TensorDictReplay:
+    """Writes collectors' TensorDicts to `buffer`, and gives `source`'s batches to loss modules.
+
+    Args:
+        source: a Sampler or Mix; by default, uniform transitions from `buffer`.
+        observation_keys: with one key it is the buffer's `obs`; with several, `obs` is their dict.
+        extra_keys: further root keys to keep as extra fields.
+    """
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        source: Sampler | Mix | None = None,
+        *,
+        batch_size: int | None = None,
+        observation_keys: Sequence[str] = ("observation",),
+        extra_keys: Sequence[str] = (),
+        device: Any = None,
+    ) -> None:
+        instance_of("buffer", buffer, Buffer)
+        self.buffer, self.source = buffer, Sampler(buffer) if source is None else source
+        instance_of("source", self.source, Sampler, Mix)
+        self.batch_size, self._device = batch_size, device
+        self._observation_keys, self._extra_keys = tuple(observation_keys), tuple(extra_keys)
+
+    def extend(self, data: Any) -> Any:
+        """Add steps, with time on the last batch axis and a stream for each row of the others."""
+        rows = data.reshape(-1, data.shape[-1] if data.ndim else 1)
+        ids = []
+        for stream, steps in enumerate(rows.unbind(0)):
+            mask = steps.get(("collector", "mask"), None)
+            steps = steps if mask is None else steps[mask.reshape(-1)]
+            ids.append(self.buffer.extend(**self._fields(steps), stream=stream))
+        return torch.from_numpy(np.concatenate(ids))
+
+    def sample(self, batch_size: int | None = None) -> Any:
+        """Ids are under "index", importance weights "priority_weight", and discounts "gamma"."""
+        size = self.batch_size if batch_size is None else batch_size
+        if size is None:
+            raise InputError("give batch_size, here or when making the TensorDictReplay")
+        fields = dict(self.source.sample(size))
+        following = self._observations(fields.pop("next_obs", None))
+        for name in fields.keys() & {"reward", "terminated", "truncated"}:
+            following[name] = fields.pop(name)[..., None]
+        if following.keys() >= {"terminated", "truncated"}:
+            following["done"] = following["terminated"] | following["truncated"]
+        root = self._observations(fields.pop("obs", None))
+        for name, values in fields.items():
+            values = values[:, None] if name == "discount" else values
+            root[_TORCHRL_NAMES.get(name, name)] = dict(values) if name == "one_step" else values
+        tensors = map_leaves(torch.from_numpy, {**root, "next": following})
+        result = tensordict.TensorDict(tensors, batch_size=[size])
+        return result if self._device is None else result.to(self._device)
+
+    def update_tensordict_priority(self, data: Any) -> None:
+        """From the "td_error" that loss modules write. With several a row, the largest counts."""
+        if "td_error" in data:
+            errors = as_numbers("td_error", data["td_error"])
+            self.source.update_priorities(
+                data["index"], abs(errors).reshape(len(errors), -1).max(axis=1)
+            )
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self.sample()
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    @property
+    def write_count(self) -> int:
+        return self.buffer._ring.next_id
+
+    def state_dict(self) -> dict[str, Any]:
+        """The source's checkpoint, as a tensor of bytes for each file."""
+        files = to_files(self.source).items()
+        return {name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in files}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        from_files(
+            self.source, {name: as_numbers(name, data).tobytes() for name, data in state.items()}
+        )
+
+    def _observations(self, obs: Any) -> Fields:
+        if obs is None or len(self._observation_keys) > 1:
+            return dict(obs or {})
+        return {self._observation_keys[0]: obs}
+
+    def _fields(self, steps: Any) -> Fields:
+        plain = steps.detach().cpu().to_dict()
+
+        def get(*path: str) -> Any:
+            try:
+                return get_at(plain, path)
+            except KeyError:
+                raise InputError(f"the TensorDict has no {path}; it has {list(plain)}") from None
+
+        def observation(*prefix: str) -> Any:
+            found = {key: get(*prefix, key) for key in self._observation_keys}
+            return found if len(found) > 1 else found.popitem()[1]
+
+        done = get("next", "done").reshape(-1)
+        # Only "done" ends an episode. A flattening trainer sets "truncated" on steps that go on,
+        # and the jumps between its rows are noticed anyway.
+        reward = get("next", "reward")
+        return {
+            "obs": observation(),
+            "action": get("action"),
+            "reward": reward.squeeze(1) if reward.ndim > 1 else reward,
+            "next_obs": observation("next"),
+            "terminated": plain["next"].get("terminated", done).reshape(-1),
+            "truncated": done,
+            **{key: get(key) for key in self._extra_keys},
+        }

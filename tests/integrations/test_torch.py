@@ -1,0 +1,115 @@
+import copy
+import gc
+import threading
+
+import numpy as np
+import pytest
+import torch
+from helpers import buffer_of
+from torch.utils.data import DataLoader
+from torchrl.collectors import Collector
+from torchrl.envs import GymEnv, SerialEnv
+from torchrl.trainers import ReplayBufferTrainer
+
+from replaybank import (
+    Buffer,
+    InputError,
+    NothingToSampleError,
+    Prioritized,
+    Sampler,
+    Transition,
+    sqil,
+)
+from replaybank.integrations.torch import Prefetcher, ReplayDataset
+from replaybank.integrations.torchrl import TensorDictReplay
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(("workers", "start"), [(0, None), (2, "fork"), (2, "spawn")])
+def test_a_data_loaders_workers_draw_different_batches(workers, start):
+    dataset = ReplayDataset(sqil(buffer_of(50), buffer_of(50), seed=0), 8, batches=5)
+    batches = list(
+        DataLoader(dataset, batch_size=None, num_workers=workers, multiprocessing_context=start)
+    )
+    assert len({tuple(batch.obs.tolist()) for batch in batches}) == len(batches) == 5
+    assert all(isinstance(batch.obs, torch.Tensor) and batch.reward.sum() == 4 for batch in batches)
+
+
+def test_prefetched_batches_are_the_samplers_own_in_order():
+    buffer, threads = buffer_of(50), threading.active_count()
+    expected = Sampler(buffer, seed=0)
+    with Prefetcher(Sampler(buffer, seed=0), 8) as batches:
+        assert all(next(batches).obs.tolist() == expected.sample(8).obs.tolist() for _ in range(9))
+    assert threading.active_count() == threads and list(batches) == []
+
+
+def test_a_prefetcher_passes_errors_on_and_stops_when_dropped():
+    threads = threading.active_count()
+    with pytest.raises(NothingToSampleError):
+        next(Prefetcher(Sampler(Buffer(1)), 8))
+    next(Prefetcher(Sampler(buffer_of(5)), 8, depth=1))
+    gc.collect()
+    assert threading.active_count() == threads
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_batches_reach_a_cuda_device():
+    with Prefetcher(Sampler(buffer_of(5)), 8, device="cuda") as batches:
+        batch = next(batches)
+    assert batch.obs.is_cuda and batch.obs.tolist() == batch.id.tolist()
+
+
+def test_a_copied_buffer_is_whole_and_its_own():
+    buffer = buffer_of(3, 4, capacity=5)
+    copied = copy.deepcopy(buffer)
+    assert copied.read() == buffer.read()
+    copied.clear()
+    assert len(buffer) == 5
+
+
+@pytest.fixture(scope="module")
+def collected():
+    env = SerialEnv(2, lambda: GymEnv("CartPole-v1"))
+    env.set_seed(0)
+    torch.manual_seed(0)
+    return [steps.clone() for steps in Collector(env, frames_per_batch=40, total_frames=160)]
+
+
+def test_a_collectors_steps_come_back_in_torchrls_layout(collected):
+    replay = TensorDictReplay(buffer := Buffer(200))
+    ids = torch.cat([replay.extend(steps) for steps in collected])
+    everything = torch.cat([steps.reshape(-1) for steps in collected])
+    assert (
+        ids.tolist() == list(range(160))
+        and len(buffer.episodes) == everything["next", "done"].sum()
+    )
+    batch = replay.sample(500)
+    keys = [key for key in batch.keys(True, True) if key != "index"]
+    assert len(keys) == 7
+    for key in keys:
+        torch.testing.assert_close(batch[key], everything[batch["index"]][key])
+
+
+def test_a_trainer_hook_writes_priorities_and_saves_state(collected):
+    def build():
+        buffer = Buffer(200)
+        sampler = Sampler(buffer, Prioritized(1, epsilon=0), Transition(3, 0.5), seed=0)
+        return ReplayBufferTrainer(
+            TensorDictReplay(buffer, sampler), batch_size=4, flatten_tensordicts=True
+        )
+
+    hook, resumed = build(), build()
+    hook.extend(collected[0].clone())
+    batch = hook.sample(None)
+    assert batch["gamma"].shape == (4, 1)
+    hook.update_priority(batch.set("td_error", torch.full((4, 1), 1e9)))
+    resumed.load_state_dict(hook.state_dict())
+    following = resumed.sample(None)
+    assert (following == hook.sample(None)).all() and np.isin(
+        following["index"], batch["index"]
+    ).all()
+
+
+def test_a_missing_key_is_named(collected):
+    with pytest.raises(InputError, match="pixels"):
+        TensorDictReplay(Buffer(9), observation_keys=["pixels"]).extend(collected[0])
