@@ -26,7 +26,7 @@ GAMMA, N_STEP, BATCH_SIZE = 0.99, 10, 64
 FEATURES, BANDWIDTH, LEARNING_RATE = 256, 0.7, 0.01
 MARGIN, MARGIN_WEIGHT = 0.8, 20.0
 TARGET_PERIOD, EXPLORATION = 100, 0.05
-CURVE_POINTS, CURVE_EPISODES, FINAL_EPISODES = 10, 5, 20
+CURVE_POINTS, EPISODES = 10, 20
 
 
 class Learner:
@@ -98,7 +98,7 @@ def train(options: argparse.Namespace, demos: rb.Buffer, label: str) -> dict[int
     obs, _ = env.reset(seed=options.seed)
     for step in (progress := tqdm(range(options.steps), label, unit="step")):
         if step % max(1, options.steps // CURVE_POINTS) == 0:
-            curve[step] = evaluate(options.env, learner, CURVE_EPISODES)
+            curve[step] = evaluate(options.env, learner)
             progress.set_postfix_str(f"return {curve[step]:.0f}")
         explores = rng.random() < EXPLORATION
         action = int(rng.integers(env.action_space.n)) if explores else learner.act(obs)
@@ -106,17 +106,17 @@ def train(options: argparse.Namespace, demos: rb.Buffer, label: str) -> dict[int
         online.add(obs, action, reward, next_obs, terminated, truncated)
         obs = env.reset()[0] if terminated or truncated else next_obs
         learn()
-    return {**curve, options.steps: evaluate(options.env, learner, FINAL_EPISODES)}
+    return {**curve, options.steps: evaluate(options.env, learner)}
 
 
-def evaluate(env_id: str, learner: Learner, episodes: int) -> float:
+def evaluate(env_id: str, learner: Learner) -> float:
     env, total = gym.make(env_id), 0.0
-    for episode in range(episodes):
+    for episode in range(EPISODES):
         (obs, _), ended = env.reset(seed=10_000 + episode), False
         while not ended:
             obs, reward, terminated, truncated, _ = env.step(learner.act(obs))
             total, ended = total + float(reward), terminated or truncated
-    return total / episodes
+    return total / EPISODES
 
 
 def random_observations(env: gym.Env, seed: int) -> np.ndarray:

@@ -149,6 +149,7 @@ def with_extra():
         (lambda: Sampler(buffer_of(5)), "select is Prioritized.*but Uniform"),
         (lambda: Sampler(buffer_of(5), Prioritized(alpha=1)), "select.alpha is 0.6"),
         (lambda: Sampler(buffer_of(5), Prioritized(), Transition(2, 0.9)), "view.n_step is 1"),
+        (lambda: Sampler(buffer_of(5), Prioritized(), reward=1), "reward is None.*but 1.0"),
         (lambda: Sampler(with_extra(), Prioritized()), "cost is absent in the checkpoint"),
         (
             lambda: Sampler(

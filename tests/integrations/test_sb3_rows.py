@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from stable_baselines3.common import buffers
 
-from replaybank import ReplayError, load
+from replaybank import ReplayError, ReplayWarning, load
 from replaybank._nested import leaves
 from replaybank.integrations.sb3 import ReplayBuffer, SQILReplayBuffer
 
@@ -117,3 +117,21 @@ def test_demonstrations_that_do_not_fit_are_refused_with_both_shapes(as_buffer):
 def test_n_steps_without_gamma_is_refused():
     with pytest.raises(ReplayError, match="gamma"):
         ReplayBuffer(9, VECTOR, VECTOR, n_steps=3)
+
+
+@pytest.mark.parametrize("as_buffer", [False, True])
+def test_demonstrated_images_are_transposed_as_the_environments_are(as_buffer):
+    images = np.random.default_rng(0).integers(0, 256, (2, 1, 6, 5, 3), np.uint8)
+    demos = demo(obs=images[0], next_obs=images[1], rews=[0])
+    as_stored, actions = spaces.Box(0, 255, (3, 6, 5), np.uint8), spaces.Box(0, 10, (1,))
+    buffer = ReplayBuffer(9, as_stored, actions, demos=load(demos) if as_buffer else demos)
+    samples = pickle.loads(pickle.dumps(buffer)).sample(1)
+    assert np.array_equal(samples.next_observations, images[1].transpose(0, 3, 1, 2))
+
+
+def test_demonstrated_actions_outside_the_space_are_refused_or_clipped():
+    with pytest.raises(ReplayError, match="outside Discrete"):
+        ReplayBuffer(9, VECTOR, spaces.Discrete(2), demos=load(demo(acts=[5], rews=[0])))
+    with pytest.warns(ReplayWarning, match="clipped"):
+        buffer = ReplayBuffer(9, VECTOR, spaces.Box(-2, 2, (1,)), demos=load(demo(rews=[0])))
+    assert buffer.sample(1).actions == 1

@@ -159,3 +159,16 @@ def test_pre_training_makes_the_demonstrated_actions_greedy():
         **SMALL,
     ).learn(1)
     assert (model.predict(obs, deterministic=True)[0] == actions).mean() > 0.9
+
+
+def test_copied_infos_may_be_nested_and_change_from_int_to_float():
+    env = BitFlippingEnv(2)
+    buffer = HerReplayBuffer(9, env.observation_space, env.action_space, None, copy_info_dict=True)
+    obs = {key: value[None] for key, value in env.reset(seed=0)[0].items()}
+    for cost in (0, 0.5):
+        info = {"costs": {"now": cost}, "pair": [1, 2], "name": "text"}
+        buffer.add(
+            obs, {key: value.copy() for key, value in obs.items()}, [0], [0], [False], [info]
+        )
+    kept = buffer.steps.read().info
+    assert (kept["costs"]["now"].tolist(), kept["pair"].shape, len(kept)) == ([0, 0.5], (2, 2), 2)

@@ -9,6 +9,7 @@ from helpers import buffer_of
 from torch.utils.data import DataLoader
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv, SerialEnv
+from torchrl.objectives.value import TD0Estimator
 from torchrl.trainers import ReplayBufferTrainer
 
 from replaybank import (
@@ -33,6 +34,13 @@ def test_a_data_loaders_workers_draw_different_batches(workers, start):
     )
     assert len({tuple(batch.obs.tolist()) for batch in batches}) == len(batches) == 5
     assert all(isinstance(batch.obs, torch.Tensor) and batch.reward.sum() == 4 for batch in batches)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_persistent_worker_draws_afresh_in_each_pass():
+    dataset = ReplayDataset(Sampler(buffer_of(50)), 8, batches=1)
+    loader = DataLoader(dataset, batch_size=None, num_workers=1, persistent_workers=True)
+    assert next(iter(loader)).obs.tolist() != next(iter(loader)).obs.tolist()
 
 
 def test_prefetched_batches_are_the_samplers_own_in_order():
@@ -113,3 +121,19 @@ def test_a_trainer_hook_writes_priorities_and_saves_state(collected):
 def test_a_missing_key_is_named(collected):
     with pytest.raises(InputError, match="pixels"):
         TensorDictReplay(Buffer(9), observation_keys=["pixels"]).extend(collected[0])
+
+
+def test_torchrls_own_estimator_discounts_n_step_rows_by_their_lengths():
+    buffer = buffer_of(4, end="truncated")
+    batch = TensorDictReplay(buffer, Sampler(buffer, view=Transition(3, 0.5), seed=0)).sample(20)
+    targets = TD0Estimator(gamma=0.5, value_network=None).value_estimate(
+        batch, next_value=torch.full((20, 1), 100.0)
+    )
+    assert (targets[:, 0] == torch.tensor([14.25, 14.25, 26.5, 51])[batch["index"]]).all()
+
+
+def test_a_timeout_is_kept_without_a_terminated_key(collected):
+    steps = collected[0][0, :2].exclude(("next", "terminated")).clone()
+    steps["next", "done"][1] = steps["next", "truncated"][1] = True
+    TensorDictReplay(buffer := Buffer(9)).extend(steps)
+    assert buffer.read().truncated.tolist() == [False, True]

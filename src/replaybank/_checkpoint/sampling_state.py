@@ -15,6 +15,7 @@ from replaybank._checkpoint.parts import Arrays
 from replaybank._errors import InputError
 from replaybank._native import Random, masses, set_masses
 from replaybank._sampling.mix import Mix
+from replaybank._sampling.rewards import checked_reward
 from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.shares import Shares
 from replaybank._sampling.views import Transition
@@ -97,7 +98,11 @@ def mix_change(mix: Mix, entry: dict[str, Any]) -> Change:
 def _settings(sampler: Sampler) -> dict[str, Any]:
     """Functions cannot be saved, so the program must pass the same ones again."""
     goals = sampler._settings.goals
-    settings: dict[str, Any] = {}
+    reward, fields = checked_reward(sampler._options["reward"]), sampler._settings.fields
+    settings: dict[str, Any] = {
+        "reward": "a function" if callable(reward) else reward,
+        "fields": None if fields is None else sorted(fields),
+    }
     for role, own in (
         ("select", sampler.select),
         ("view", sampler.view),

@@ -1,6 +1,7 @@
 """Named arrays, whatever holds them, read a range of rows at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -29,6 +30,18 @@ class Unreadable:
     """Stands for a member that cannot be stored."""
 
     reason: str  # follows the member's name
+
+
+@contextmanager
+def reporting_damage(signs: tuple[type[Exception], ...], what: str) -> Iterator[None]:
+    """Turns what a library raises on a bad file into a FormatError."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except signs as error:
+        cause = str(error).partition("\n")[0]
+        raise FormatError(f"{what} is damaged or cut off ({cause}); fetch it again") from error
 
 
 class Negated:

@@ -67,7 +67,7 @@ class Doubts:
     def _watch_actions(self, actions: Nested) -> None:
         spaces = named_leaves(self._action_space, "action")
         for (name, space), values in zip(spaces, leaves(actions), strict=True):
-            low, high = _bounds(space)
+            low, high = action_bounds(space)
             outside = ~((values >= low) & (values <= high))
             if outside.any():
                 row = self._steps + int(np.argmax(outside.reshape(len(values), -1).any(axis=1)))
@@ -75,7 +75,7 @@ class Doubts:
                 self._outside[name] = (first, count + int(outside.sum()))
 
 
-def _bounds(space: Any) -> tuple[Any, Any]:
+def action_bounds(space: Any) -> tuple[Any, Any]:
     if hasattr(space, "low"):
         low, high = np.asarray(space.low, np.float64), np.asarray(space.high, np.float64)
         return low - _BOUNDS_SLACK * (1 + abs(low)), high + _BOUNDS_SLACK * (1 + abs(high))

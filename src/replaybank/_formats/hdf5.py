@@ -1,5 +1,6 @@
 """HDF5 files, through h5py. Nothing that lies in another file is read."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,24 +10,15 @@ import numpy as np
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable
+from replaybank._formats.arrays import Unreadable, reporting_damage
 from replaybank._nested import Fields, Nested
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
 
 _ELSEWHERE = Unreadable("is a link to another file, which is not followed")
 _MOST_MEMBERS = 5_000_000
-
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except FormatError:
-        raise
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
-        cause = str(error).partition("\n")[0]
-        raise FormatError(f"{what} is damaged or cut off ({cause}); fetch it again") from error
+_DAMAGE = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
+_reading = functools.partial(reporting_damage, _DAMAGE)
 
 
 class _Dataset:

@@ -1,5 +1,6 @@
 """NumPy's .npz: a zip of .npy members, each read as a stream. Pickled members are never opened."""
 
+import functools
 import math
 import tokenize
 import zipfile
@@ -14,7 +15,7 @@ from numpy.lib import format as npy
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable, nest_by_slashes
+from replaybank._formats.arrays import Unreadable, nest_by_slashes, reporting_damage
 from replaybank._nested import Fields
 
 _DAMAGE = (
@@ -22,16 +23,7 @@ _DAMAGE = (
     *(ValueError, TypeError, SyntaxError, tokenize.TokenError),
     RuntimeError,  # an encrypted member, or a compression method that is not available
 )
-
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except FormatError:
-        raise
-    except _DAMAGE as error:
-        raise FormatError(f"{what} is damaged or cut off ({error}); fetch it again") from error
+_reading = functools.partial(reporting_damage, _DAMAGE)
 
 
 class _Member:

@@ -40,13 +40,14 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
         instance_of("source", source, Sampler, Mix)
         self._source, self._batch_size = source, whole_number("batch_size", batch_size)
         self._batches = None if batches is None else whole_number("batches", batches, 0, 2**62)
-        self._device = device
+        self._device, self._passes = device, 0
 
     def __iter__(self) -> Iterator[Batch]:
         worker, first, step = torch.utils.data.get_worker_info(), 0, 1
         if worker is not None:
             first, step = worker.id, worker.num_workers
-            self._source._reseed(np.random.SeedSequence(worker.seed))
+            self._passes += 1  # a persistent worker keeps its seed from one pass to the next
+            self._source._reseed(np.random.SeedSequence([worker.seed, self._passes]))
         for _ in itertools.count() if self._batches is None else range(first, self._batches, step):
             yield _on_device(self._source.sample(self._batch_size), self._device)
 

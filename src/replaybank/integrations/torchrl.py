@@ -8,7 +8,7 @@ import numpy as np
 from replaybank._arguments import instance_of
 from replaybank._casting import as_numbers
 from replaybank._checkpoint.in_memory import from_files, to_files
-from replaybank._errors import InputError
+from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Fields, get_at, map_leaves
 from replaybank._optional import require
 from replaybank._sampling.mix import Mix
@@ -45,11 +45,17 @@ class TensorDictReplay:
         instance_of("buffer", buffer, Buffer)
         self.buffer, self.source = buffer, Sampler(buffer) if source is None else source
         instance_of("source", self.source, Sampler, Mix)
+        for keys in (observation_keys, extra_keys):
+            if isinstance(keys, str) or not all(isinstance(key, str) for key in keys):
+                raise InputTypeError(
+                    f"keys must be a list of root keys, whose values may be nested, not {keys!r}"
+                )
         self.batch_size, self._device = batch_size, device
         self._observation_keys, self._extra_keys = tuple(observation_keys), tuple(extra_keys)
 
     def extend(self, data: Any) -> Any:
         """Add steps, with time on the last batch axis and a stream for each row of the others."""
+        instance_of("data", data, tensordict.TensorDictBase)
         rows = data.reshape(-1, data.shape[-1] if data.ndim else 1)
         ids = []
         for stream, steps in enumerate(rows.unbind(0)):
@@ -59,7 +65,7 @@ class TensorDictReplay:
         return torch.from_numpy(np.concatenate(ids))
 
     def sample(self, batch_size: int | None = None) -> Any:
-        """Ids are under "index", importance weights "priority_weight", and discounts "gamma"."""
+        """Ids are "index", weights "priority_weight", and windows' lengths "steps_to_next_obs"."""
         size = self.batch_size if batch_size is None else batch_size
         if size is None:
             raise InputError("give batch_size, here or when making the TensorDictReplay")
@@ -69,6 +75,8 @@ class TensorDictReplay:
             following[name] = fields.pop(name)[..., None]
         if following.keys() >= {"terminated", "truncated"}:
             following["done"] = following["terminated"] | following["truncated"]
+        if "discount" in fields:
+            fields["steps_to_next_obs"] = self._steps_taken(fields)[:, None]
         root = self._observations(fields.pop("obs", None))
         for name, values in fields.items():
             values = values[:, None] if name == "discount" else values
@@ -106,6 +114,19 @@ class TensorDictReplay:
             self.source, {name: as_numbers(name, data).tobytes() for name, data in state.items()}
         )
 
+    def _steps_taken(self, fields: Fields) -> np.ndarray:
+        """Loss modules raise their own gamma to this. Where the discount does not tell it, as after
+        a termination, it has no effect on their targets."""
+        source = self.source
+        views: list[Any] = [
+            own.view for own in (source.samplers.values() if isinstance(source, Mix) else [source])
+        ]
+        rows = fields.get("source", np.zeros(len(fields["id"]), int))
+        gammas, most = np.array([(view.gamma, view.n_step) for view in views]).T[:, rows]
+        with np.errstate(all="ignore"):
+            taken = np.rint(np.log(fields["discount"], dtype=float) / np.log(gammas))
+        return np.asarray(np.where(np.isfinite(taken), taken, most), np.int64)
+
     def _observations(self, obs: Any) -> Fields:
         if obs is None or len(self._observation_keys) > 1:
             return dict(obs or {})
@@ -128,12 +149,13 @@ class TensorDictReplay:
         # Only "done" ends an episode. A flattening trainer sets "truncated" on steps that go on,
         # and the jumps between its rows are noticed anyway.
         reward = get("next", "reward")
+        timed_out = plain["next"].get("truncated", done & False).reshape(-1)
         return {
             "obs": observation(),
             "action": get("action"),
             "reward": reward.squeeze(1) if reward.ndim > 1 else reward,
             "next_obs": observation("next"),
-            "terminated": plain["next"].get("terminated", done).reshape(-1),
+            "terminated": plain["next"].get("terminated", done & ~timed_out).reshape(-1),
             "truncated": done,
             **{key: get(key) for key in self._extra_keys},
         }

@@ -77,15 +77,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         # With that option a second learn() writes here. The reset is noticed without it.
         self.dones: Any = defaultdict(bool)
-        self.n_steps, self.gamma = n_steps, gamma
+        self.n_steps, self.gamma = whole_number("n_steps", n_steps), gamma
         self._priorities = None if priorities is None else dict(priorities)
         self._demo_share = (
             None if demo_share is None else real_number("demo_share", demo_share, 0, 1)
         )
         storage = {"frame_stack": frame_stack, "compress": compress, "directory": directory}
+        self._transposed: list[str] = []
         if demos is not None:
             options = {**storage, **(demo_options or {})}
-            demos = conventions.demonstrations(demos, observation_space, action_space, options)
+            demos, self._transposed = conventions.demonstrations(
+                demos, observation_space, action_space, options
+            )
         seed = int(np.random.randint(2**31)) if seed is None else seed  # noqa: NPY002
         self._build({"capacity": rows * n_envs, **storage}, demos, seed)
 
@@ -200,15 +203,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
 
     def _sampler(self, buffer: Buffer, is_demo: bool, seed: int | None = None) -> Sampler:
-        select, transform = None, None
+        select = None
+        transform: dict[str, Any] = dict.fromkeys(
+            self._transposed * is_demo, conventions.channels_first
+        )
         if self._priorities is not None:
             settings = dict(self._priorities)
             demo_epsilon = settings.pop("demo_epsilon", 1.0)
             select = Prioritized(**{**settings, "epsilon": demo_epsilon} if is_demo else settings)
         if is_demo and isinstance(self.action_space, spaces.Box):
-            transform = {
-                "action": functools.partial(conventions.scaled_actions, space=self.action_space)
-            }
+            transform["action"] = functools.partial(
+                conventions.scaled_actions, space=self.action_space
+            )
         if self.n_steps > 1 and self.gamma is None:
             raise InputError(
                 "n_steps needs gamma beside it in replay_buffer_kwargs: the model's own"
@@ -219,7 +225,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
         options = self._sampler_options(is_demo)
         return Sampler(
-            buffer, select, view, transform=transform, fields=_FIELDS, seed=seed, **options
+            buffer, select, view, transform=transform or None, fields=_FIELDS, seed=seed, **options
         )
 
     def _sampler_options(self, is_demo: bool) -> dict[str, Any]:

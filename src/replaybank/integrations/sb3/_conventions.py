@@ -1,12 +1,15 @@
 """How Stable-Baselines3 stores and shapes things, where that differs from an environment's way."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 
-from replaybank._errors import InputError
+from replaybank._errors import FormatError, InputError, warn
+from replaybank._formats.doubts import action_bounds
 from replaybank._formats.load import load
 from replaybank._nested import named_leaves
 from replaybank._store.buffer import Buffer
@@ -23,7 +26,7 @@ def stored_action_space(space: Any) -> Any:
 def scaled_actions(actions: np.ndarray, space: Any) -> np.ndarray:
     width = np.where(space.high > space.low, space.high - space.low, 1)
     scaled: np.ndarray = 2 * (actions - space.low) / width - 1
-    return scaled.astype(stored_action_space(space).dtype)
+    return scaled.clip(-1, 1).astype(stored_action_space(space).dtype)
 
 
 def in_shape(values: Any, space: Any) -> Any:
@@ -40,28 +43,70 @@ def as_columns(values: Any) -> Any:
     return values[:, None] if values.ndim == 1 else values
 
 
+def channels_first(images: np.ndarray) -> np.ndarray:
+    return np.moveaxis(images, -1, -3)
+
+
 def demonstrations(
     demos: Any, observation_space: Any, action_space: Any, options: Mapping[str, Any]
-) -> Buffer:
-    """Their actions stay on the environment's scale, and are rescaled as they are drawn."""
-    like = (observation_space, action_space)
-    buffer = demos if isinstance(demos, Buffer) else load(demos, like=like, **options)
-    if buffer._store.schema is None:
-        raise InputError("demos is a Buffer with no steps and no like=, so it cannot be checked")
-    found = dict(
-        named_leaves({"obs": buffer._store.schema.obs, "action": buffer._store.schema.action})
+) -> tuple[Buffer, list[str]]:
+    """Them, as the environment gave them, and the names of their images that have channels last.
+
+    SB3 transposes such images on their way from the environment, so these must be transposed too.
+    """
+    like, last = (
+        (observation_space, action_space),
+        (_channels_last(observation_space), action_space),
     )
-    wanted = dict(named_leaves(schema_of(like).stored))
+    buffer = demos if isinstance(demos, Buffer) else _loaded(demos, like, last, options)
+    schema = buffer._store.schema
+    if schema is None:
+        raise InputError("demos is a Buffer with no steps and no like=, so it cannot be checked")
+    found = dict(named_leaves({"obs": schema.obs, "action": schema.action}))
+    wanted, untransposed = (dict(named_leaves(schema_of(own).stored)) for own in (like, last))
+    transposed = []
     for name in {**wanted, **found}:
         own, needed = found.get(name), wanted.get(name)
-        if not (
-            own
-            and needed
-            and own.shape == needed.shape
-            and (own.dtype.kind == "f") == (needed.dtype.kind == "f")
-        ):
+        if _fits(own, needed):
+            continue
+        if not _fits(own, untransposed.get(name)):
             raise InputError(
                 f"{name} is {own or 'absent'} in the demonstrations, "
                 f"but {needed or 'absent'} in the environment"
             )
-    return buffer
+        transposed.append(name)
+    _check_actions(buffer, action_space)
+    return buffer, transposed
+
+
+def _loaded(demos: Any, like: Any, last: Any, options: Mapping[str, Any]) -> Buffer:
+    if schema_of(last) != schema_of(like):
+        with contextlib.suppress(FormatError):  # then they may be in SB3's layout already
+            return load(demos, like=last, **{**options, "frame_stack": None})
+    return load(demos, like=like, **options)
+
+
+def _channels_last(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({key: _channels_last(member) for key, member in space.spaces.items()})
+    if not is_image_space(space):
+        return space
+    return spaces.Box(0, 255, (*space.shape[1:], space.shape[0]), space.dtype)
+
+
+def _fits(own: Any, needed: Any) -> bool:
+    if own is None or needed is None:
+        return False
+    return bool(own.shape == needed.shape and (own.dtype.kind == "f") == (needed.dtype.kind == "f"))
+
+
+def _check_actions(buffer: Buffer, space: Any) -> None:
+    if len(buffer) == 0:
+        return
+    stats, (low, high) = buffer.stats("action"), action_bounds(space)
+    if (stats.min >= low).all() and (stats.max <= high).all():
+        return
+    outside = f"action runs from {stats.min} to {stats.max} in the demonstrations, outside {space}"
+    if not isinstance(space, spaces.Box):
+        raise InputError(outside)
+    warn(f"{outside}; it is clipped, as it would be on its way to the environment")

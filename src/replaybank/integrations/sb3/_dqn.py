@@ -8,7 +8,7 @@ from stable_baselines3 import DQN
 from torch.nn import functional
 
 from replaybank._batch import Batch
-from replaybank._errors import InputTypeError
+from replaybank._errors import InputError, InputTypeError
 from replaybank.integrations.sb3._buffers import ReplayBuffer
 
 
@@ -76,6 +76,8 @@ class PrioritizedDQN(DQN):
         return result
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        if self.replay_buffer._priorities is None:
+            raise InputError("this replay buffer was made without priorities, by another algorithm")
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         remaining = min(max(self._current_progress_remaining, 0.0), 1.0)

@@ -1,13 +1,15 @@
 """Hindsight experience replay."""
 
-import numbers
+import operator
 from typing import Any
 
 import numpy as np
 import stable_baselines3
 from gymnasium import spaces
 
+from replaybank._casting import as_numbers
 from replaybank._errors import InputError
+from replaybank._nested import map_leaves, map_named
 from replaybank._sampling.hindsight import Hindsight
 from replaybank.integrations.sb3._buffers import ReplayBuffer
 
@@ -69,8 +71,9 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
         if self.env is None:
             raise InputError("this HerReplayBuffer has no environment; call set_env first")
         kept = extras.get("info", {}) if self.copy_info_dict else {}
+        rows = range(len(achieved))
         infos = np.array(
-            [{key: rows[i] for key, rows in kept.items()} for i in range(len(achieved))]
+            [map_leaves(operator.itemgetter(row), kept) if kept else {} for row in rows]
         )
         goals = (goal[:, None] if goal.ndim == 1 else goal for goal in (achieved, desired))
         return self.env.env_method("compute_reward", *goals, infos, indices=[0])[0]
@@ -79,9 +82,29 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
         if not self.copy_info_dict:
             return {}
         if self._info_keys is None:
-            numeric = (numbers.Number, np.ndarray, np.generic)
-            found = (key for key, value in infos[0].items() if isinstance(value, numeric))
-            self._info_keys = [key for key in found if key not in _ADDED_BY_SB3]
+            kept = (key for key in infos[0] if key not in _ADDED_BY_SB3)
+            self._info_keys = [key for key in kept if _is_numeric(infos[0][key])]
         for key in (key for key in self._info_keys for info in infos if key not in info):
             raise InputError(f"copy_info_dict needs {key!r} in every step's info, as in the first")
-        return {"info": {key: np.array([info[key] for info in infos]) for key in self._info_keys}}
+        rows = [
+            map_named(_as_stored, {key: info[key] for key in self._info_keys}) for info in infos
+        ]
+        return {"info": map_leaves(lambda *values: np.stack(values), *rows)}
+
+
+def _as_stored(name: str, value: Any) -> np.ndarray:
+    """A Python 0 in the first info must not make later fractions an error."""
+    array = as_numbers(name, value)
+    return (
+        array.astype(np.float64)
+        if array.dtype.kind == "i" and not hasattr(value, "dtype")
+        else array
+    )
+
+
+def _is_numeric(value: Any) -> bool:
+    try:
+        map_named(as_numbers, value)
+    except InputError:
+        return False
+    return True
