@@ -142,7 +142,7 @@ def _contiguous(leaf: Any) -> Any:
 
 @functools.cache
 def _jax_identity(jax: Any) -> Any:
-    """A compiled call moves all the arrays in a tenth of the time that device_put takes."""
+    """A compiled call moves all the arrays several times faster than device_put does."""
     return jax.jit(lambda arrays: arrays, donate_argnums=0)
 
 
