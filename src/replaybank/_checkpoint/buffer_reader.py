@@ -92,11 +92,8 @@ class BufferReader:
         if self.schema is None:
             return
         store.define(self.schema)
-        store.ring.mute_mistakes(True)
-        try:
+        with store.mistakes_muted():
             self._fill_steps(store, first_id)
-        finally:
-            store.ring.mute_mistakes(False)
 
     def remember(self, store: Store) -> None:
         """Lets the next save to this folder leave out what was just read from it."""

@@ -68,7 +68,7 @@ def copy_out(store: Store, ids: Ids) -> tuple[Fields, Fields, Ids]:
     This is all that needs the lock.
     """
     assert store.schema is not None
-    names = ("obs", "action", *written_specs(store.schema), "episode", "t")
+    names = ("obs", "action", *written_specs(store.schema), "episode")
     steps = Reader(store, names).read(ids, ids)
     _, from_end, places = np.unique(steps["episode"][::-1], return_index=True, return_inverse=True)
     last_ids = ids[::-1][from_end]

@@ -18,24 +18,25 @@ def fill(
     store: Store, dataset: Dataset, time_limit: int | None, action_space: Nested | None
 ) -> None:
     limits, doubts = TimeLimits(time_limit), Doubts(action_space)
-    store.ring.mute_mistakes(True)
-    for run in dataset.runs:
-        try:
-            _conform_run(store, run)
-            terminated = limits.terminated(run)
-            reward = np.zeros(len(terminated), np.float32) if run.reward is None else run.reward
-            ends = run.ending != Ending.NONE
-            steps = writing.Steps(
-                run.obs, run.action, reward, run.next_obs, terminated, ends, run.extras
-            )
-            writing.extend(store, steps, 0, run.next_known)
-        except InputError as error:
-            first = store.ring.next_id
-            raise FormatError(f"{error}{f' (counting from row {first})' * (first > 0)}") from error
-        doubts.watch(run, terminated)
-    unflagged_jumps = store.ring.cuts
-    store.ring.cut(None)
-    store.ring.mute_mistakes(False)
+    with store.mistakes_muted():
+        for run in dataset.runs:
+            try:
+                _conform_run(store, run)
+                terminated = limits.terminated(run)
+                reward = np.zeros(len(terminated), np.float32) if run.reward is None else run.reward
+                ends = run.ending != Ending.NONE
+                steps = writing.Steps(
+                    run.obs, run.action, reward, run.next_obs, terminated, ends, run.extras
+                )
+                writing.extend(store, steps, 0, run.next_known)
+            except InputError as error:
+                first = store.ring.next_id
+                raise FormatError(
+                    f"{error}{f' (counting from row {first})' * (first > 0)}"
+                ) from error
+            doubts.watch(run, terminated)
+        unflagged_jumps = store.ring.cuts
+        store.ring.cut(None)
     limits.report()
     doubts.report(store.capacity, unflagged_jumps)
 

@@ -16,7 +16,6 @@ from replaybank._store import writing
 from replaybank._store.buffer import Buffer
 from replaybank._store.episodes import step_ids
 from replaybank._store.reading import Reader, written_names
-from replaybank._store.schema import STEP_FIELDS
 from replaybank._store.subsets import episode_positions
 
 _STREAM = "hindsight copies"
@@ -55,13 +54,9 @@ def add_hindsight(
     goals = get_at(outcomes["next_obs"], relabeller.achieved)[copy_numbers]
     relabeller.relabel(steps, np.arange(len(ids)), goals)
     steps = _as_closed_episodes(steps, copy_numbers)
-    values = (*(steps[name] for name in STEP_FIELDS), {name: steps[name] for name in extras})
-    with target._ring:
-        target._ring.mute_mistakes(True)  # a copy may well start where the one before it ended
-        try:
-            return writing.extend(target._store, writing.Steps._make(values), _STREAM)
-        finally:
-            target._ring.mute_mistakes(False)
+    # A copy may well start where the one before it ended.
+    with target._ring, target._store.mistakes_muted():
+        return writing.extend(target._store, writing.Steps.from_fields(steps, extras), _STREAM)
 
 
 def _plan_copies(

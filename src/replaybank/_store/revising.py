@@ -52,9 +52,9 @@ def checked_update(store: Store, ids: Any, fields: Mapping[str, Any]) -> Callabl
     """Checks an update. The function returned makes it, and gives the number of steps written."""
     if not fields:
         raise InputError("update needs a field to write, as in update(ids, reward=...)")
-    leading = np.shape(ids) if np.isscalar(ids) else as_ids(ids).shape
-    real = as_ids(ids).reshape(leading) != -1
-    wanted = as_ids(ids).reshape(leading)[real]
+    given = as_ids(ids).reshape(()) if np.isscalar(ids) else as_ids(ids)
+    real = given != -1
+    wanted = given[real]
     store.ring.require_issued(wanted)
     rows = {
         name: _checked_rows(store, name, pick_rows(name, value, real), wanted.shape)

@@ -4,7 +4,8 @@ import enum
 import itertools
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +108,15 @@ class Store:
         if self.streams.crowded:
             self.streams.keep_only(self.episode_table().stream)
         self.streams.register(streams)
+
+    @contextmanager
+    def mistakes_muted(self) -> Iterator[None]:
+        """For the library's own writes, which the warnings about training loops do not concern."""
+        self.ring.mute_mistakes(True)
+        try:
+            yield
+        finally:
+            self.ring.mute_mistakes(False)
 
     def clear(self) -> None:
         with self.ring:

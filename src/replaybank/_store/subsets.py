@@ -14,7 +14,6 @@ from replaybank._store import writing
 from replaybank._store.chunks import in_chunks
 from replaybank._store.episodes import EpisodeIndex, step_ids
 from replaybank._store.reading import written_names
-from replaybank._store.schema import STEP_FIELDS
 from replaybank._store.store import Store
 
 
@@ -86,15 +85,15 @@ def copy_episodes(source: Store, starts: Ids, lengths: Ids, target: Store) -> No
     copies = {
         name: target.new_annotation(name, own.specs) for name, own in source.annotations.items()
     }
-    target.ring.mute_mistakes(True)
-    for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
-        for chunk in in_chunks(source, step_ids(source, start, length), names):
-            extras = {name: chunk[name] for name in source.schema.extras}
-            steps = writing.Steps._make((*(chunk[name] for name in STEP_FIELDS), extras))
-            new_ids = writing.extend(target, steps, chunk["stream"][0], chunk["next_known"])
-            for name, copy in copies.items():
-                covered = source.annotations[name].covers(chunk["id"])
-                copy.write(new_ids[covered], source.annotations[name].read(chunk["id"][covered]))
-    target.ring.mute_mistakes(False)
+    with target.mistakes_muted():
+        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+            for chunk in in_chunks(source, step_ids(source, start, length), names):
+                steps = writing.Steps.from_fields(chunk, source.schema.extras)
+                new_ids = writing.extend(target, steps, chunk["stream"][0], chunk["next_known"])
+                for name, copy in copies.items():
+                    covered = source.annotations[name].covers(chunk["id"])
+                    copy.write(
+                        new_ids[covered], source.annotations[name].read(chunk["id"][covered])
+                    )
     for name, copy in copies.items():
         target.set_annotation(name, copy)

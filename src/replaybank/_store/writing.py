@@ -12,7 +12,7 @@ import numpy as np
 from replaybank._casting import Ids, as_flags, as_numbers, as_rewards, pick_rows, require_shape
 from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Fields, Nested, leaves, map_leaves
-from replaybank._store.schema import Schema, conform, infer_specs, require_free_name
+from replaybank._store.schema import STEP_FIELDS, Schema, conform, infer_specs, require_free_name
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream, as_stream
 
@@ -29,6 +29,11 @@ class Steps(NamedTuple):
     terminated: Any
     truncated: Any
     extras: Fields
+
+    @classmethod
+    def from_fields(cls, fields: Fields, extra_names: Iterable[str]) -> "Steps":
+        extras = {name: fields[name] for name in extra_names}
+        return cls._make((*(fields[name] for name in STEP_FIELDS), extras))
 
 
 def add(store: Store, given: Steps, stream: Any) -> int:
