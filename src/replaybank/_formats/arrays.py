@@ -8,13 +8,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from replaybank._casting import as_numbers
-from replaybank._errors import FormatError, InputError
+from replaybank._errors import FormatError, InputError, ReplayError
 from replaybank._nested import Fields, Nested, children, dotted
 from replaybank._store.schema import MOST_NESTING
 
 
 class Array(Protocol):
-    """Numbers. Ranges are asked for in order, and may overlap the last one by a row."""
+    """Numbers. Ranges mostly come in order, and may overlap the last one by a row.
+
+    One that holds a file or a cache has a method `release`, after which it can still be read.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -32,27 +35,23 @@ class Unreadable:
     reason: str  # follows the member's name
 
 
+@dataclass(frozen=True)
+class Encoded(Unreadable):
+    """Strings of bytes, which a format that knows them for images can decode."""
+
+    rows: Array
+
+
 @contextmanager
 def reporting_damage(signs: tuple[type[Exception], ...], what: str) -> Iterator[None]:
     """Turns what a library raises on a bad file into a FormatError."""
     try:
         yield
-    except FormatError:
+    except ReplayError:
         raise
     except signs as error:
         cause = str(error).partition("\n")[0]
         raise FormatError(f"{what} is damaged or cut off ({cause}); fetch it again") from error
-
-
-class Negated:
-    """Flags that are set while an episode goes on, read as flags for its end."""
-
-    def __init__(self, array: Array) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        flags = self._array[rows]
-        return ~flags if flags.dtype == bool else 1 - flags
 
 
 def arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
@@ -92,3 +91,17 @@ def nest_by_slashes(members: Mapping[str, Any]) -> Fields:
             raise FormatError(f"the name {name!r} clashes with another member's")
         node[last] = member
     return root
+
+
+def with_tuples(node: Nested) -> Nested:
+    """Files have no tuples, so Minari's way of naming their members stands for one anywhere."""
+    if not isinstance(node, dict):
+        return node
+    members = {key: with_tuples(child) for key, child in node.items()}
+    names = [f"_index_{index}" for index in range(len(members))]
+    return tuple(map(members.get, names)) if names and members.keys() == set(names) else members
+
+
+def shape_of(member: Any) -> tuple[int, ...]:
+    """Empty for groups and for whatever cannot be read."""
+    return getattr(member, "shape", ())

@@ -1,11 +1,17 @@
 """Finds which of a file's arrays plays which part, by their usual names and by `columns=`."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from replaybank._errors import FormatError, InputError, InputTypeError, warn
-from replaybank._formats.arrays import Negated, Unreadable
+import numpy as np
+
+from replaybank._errors import FormatError, InputError, InputTypeError
+from replaybank._formats.arrays import Unreadable, shape_of, with_tuples
+from replaybank._formats.dataset import ReadOptions
+from replaybank._formats.findings import report
+from replaybank._formats.views import mapped
 from replaybank._nested import (
     Fields,
     Nested,
@@ -34,9 +40,11 @@ _USUAL_NAMES = {
     "episode_start": ("episode_starts", "episode_start"),
     "episode_end": ("episode_terminals", "episode_end"),
     "episode": ("episode", "episode_id", "episode_ids", "episode_index", "eps_id"),
+    "next_known": ("next_known",),
 }
 # Beside observations, "states" are the simulator's; they are the observations only by default.
 _STATE_NAMES = {"obs": ("states", "state"), "next_obs": ("next_states", "next_state")}
+_SLICE = re.compile(r"(.+)\[(-?\d{0,9})(:?)(-?\d{0,9})\]")
 
 
 @dataclass
@@ -55,9 +63,8 @@ class Columns:
         """The arrays with a row for each step that play no other part."""
         others = self.others
         if wanted is not None:
-            wanted = [name for name in wanted if name not in {*_USUAL_NAMES, *self.named_extras}]
-            others = {}
-            for name in wanted:
+            parts, others = {*_USUAL_NAMES, *self.named_extras}, {}
+            for name in (name for name in wanted if name.partition(".")[0] not in parts):
                 path = _path_of(self.others, name, "fields")
                 others = with_value_at(others, path, get_at(self.others, path))
         extras = dict(self.named_extras)
@@ -87,7 +94,46 @@ def checked_columns(columns: Any) -> dict[str, str | None]:
     return checked
 
 
-def find_columns(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
+def with_defaults(options: ReadOptions, defaults: Mapping[str, str]) -> ReadOptions:
+    """Adds a format's own names for the parts, wherever the caller has not spoken."""
+    given = options.columns
+    parts = {ours.partition(".")[0] for ours in given}
+    own = {
+        ours: theirs
+        for ours, theirs in defaults.items()
+        if ours.partition(".")[0] not in parts
+        and theirs not in given.values()
+        and given.get(theirs, theirs) is not None
+    }
+    return replace(options, columns={**own, **given})
+
+
+def has_usual_name(name: str, *roles: str) -> bool:
+    """Whether `name` would be taken for one of these parts, or with none named, for any."""
+    return any(name.lower() in _USUAL_NAMES[role] for role in roles or _USUAL_NAMES)
+
+
+def find_columns(arrays: Fields, options: ReadOptions) -> Columns:
+    columns = find_parts(arrays, options.columns)
+    for role in ("obs", "action"):
+        if role not in columns.roles:
+            raise FormatError(
+                f"no array is named like {role!r} among {_listing(arrays)}; "
+                f'say which it is, with columns={{"{role}": ...}}'
+            )
+    for role, arrays_of_role in columns.roles.items():
+        if not leaves(arrays_of_role):
+            raise FormatError(f"{columns.file_names.get(role, role)!r} holds no arrays")
+    _narrow_observations(columns, options.fields or ())
+    for name, leaf in named_leaves({**columns.roles, **columns.named_extras}):
+        if isinstance(leaf, Unreadable):
+            raise FormatError(f"{columns.file_names.get(name, name)!r} {leaf.reason}")
+    return columns
+
+
+def find_parts(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
+    """Whichever parts are there, unchecked."""
+    arrays = {name: with_tuples(member) for name, member in arrays.items()}
     columns = Columns(others=dict(arrays))
     for ours, theirs in given.items():
         if theirs is not None:
@@ -104,35 +150,64 @@ def find_columns(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
         # "masks" can mean many things, but beside "dones_float" it is jaxrl's.
         jaxrl = columns.file_names.get("done") == "dones_float"
         _take_usual(columns, "terminated", ("not_done", "not_dones", *["masks"] * jaxrl))
-        if hasattr(columns.roles.get("terminated"), "shape"):
-            columns.roles["terminated"] = Negated(columns.roles["terminated"])
+        if shape_of(columns.roles.get("terminated")):
+            columns.roles["terminated"] = mapped(columns.roles["terminated"], _negated)
     for role in (ours for ours, theirs in given.items() if theirs is None):
         for name in _matches(columns.others, _USUAL_NAMES.get(role, (role,))):
             del columns.others[name]
-    for role in ("obs", "action"):
-        if role not in columns.roles:
-            raise FormatError(
-                f"no array is named like {role!r} among {_listing(arrays)}; "
-                f'say which it is, with columns={{"{role}": ...}}'
-            )
-    for role, arrays_of_role in columns.roles.items():
-        if not leaves(arrays_of_role):
-            raise FormatError(f"{columns.file_names.get(role, role)!r} holds no arrays")
-    for name, leaf in named_leaves({**columns.roles, **columns.named_extras}):
-        if isinstance(leaf, Unreadable):
-            raise FormatError(f"{columns.file_names.get(name, name)!r} {leaf.reason}")
     return columns
 
 
+def _negated(flags: np.ndarray) -> np.ndarray:
+    return ~flags if flags.dtype == bool else 1 - flags
+
+
+def _narrow_observations(columns: Columns, fields: Iterable[str]) -> None:
+    """Keeps the parts that `fields` names, if it names any, and that can be stored."""
+    wanted = [name.removeprefix("obs.") for name in fields if name.startswith("obs.")]
+    obs = columns.roles["obs"]
+    for name in (name for name in wanted if find_path(obs, name) is None):
+        parts = ", ".join(name for name, _ in named_leaves(obs, "obs"))
+        raise FormatError(f"fields= names 'obs.{name}', but the observations are {parts}")
+    chosen = {
+        name: leaf
+        for name, leaf in named_leaves(obs)
+        if not wanted or any(f"{name}.".startswith(f"{part}.") for part in wanted)
+    }
+    unreadable = {name: leaf for name, leaf in chosen.items() if isinstance(leaf, Unreadable)}
+    if len(unreadable) < len(chosen):  # otherwise the caller raises
+        for name, leaf in unreadable.items():
+            report("skipped", f"skipped the observation {name!r}, which {leaf.reason}")
+            del chosen[name]
+    left_out = {name for name, _ in named_leaves(obs)} - chosen.keys()
+    for role in columns.roles.keys() & {"obs", "next_obs"} if left_out else ():
+        kept = _kept("", columns.roles[role], lambda name, _: name not in left_out)
+        columns.roles[role] = {} if kept is None else kept
+
+
 def _take_given(columns: Columns, arrays: Fields, ours: str, theirs: str) -> None:
-    path = _path_of(arrays, theirs, "columns")
-    place = tuple(ours.split("."))
+    sliced = None if find_path(arrays, theirs) else _SLICE.fullmatch(theirs)
+    path = _path_of(arrays, sliced[1] if sliced else theirs, "columns")
+    member, place = get_at(arrays, path), tuple(ours.split("."))
+    if sliced and not isinstance(member, Unreadable):
+        member = _sliced(theirs, member, *sliced.groups()[1:])
     if place[0] in _USUAL_NAMES:
-        columns.roles = with_value_at(columns.roles, place, get_at(arrays, path))
+        columns.roles = with_value_at(columns.roles, place, member)
     else:
-        columns.named_extras = with_value_at(columns.named_extras, place, get_at(arrays, path))
+        columns.named_extras = with_value_at(columns.named_extras, place, member)
     columns.file_names[ours] = theirs
     columns.others = _without(columns.others, path)
+
+
+def _sliced(name: str, array: Any, first: str, colon: str, last: str) -> Any:
+    """Part of the last axis, written as in Python."""
+    width = shape_of(array)[-1] if len(shape_of(array)) > 1 else 0
+    numbers = [int(text) if text.strip("-") else None for text in (first, last)]
+    part: Any = slice(*numbers) if colon else numbers[0]
+    beyond = any(number is not None and not -width <= number <= width for number in numbers)
+    if beyond or (not range(width)[part] if colon else part in (None, width)):
+        raise FormatError(f"columns= names {name!r}, but that array has {width} columns")
+    return mapped(array, lambda rows: rows[..., part])
 
 
 def _take_usual(columns: Columns, role: str, usual: tuple[str, ...]) -> None:
@@ -165,13 +240,20 @@ def _without(node: Nested, path: tuple[Any, ...]) -> Nested:
 
 
 def _per_step(name: str, member: Nested, steps: int) -> Nested | None:
-    if isinstance(member, Unreadable):
-        warn(f"skipped {name!r}, which {member.reason}")
-        return None
+    def is_per_step(leaf_name: str, leaf: Any) -> bool:
+        if isinstance(leaf, Unreadable):
+            report("skipped", f"skipped {leaf_name!r}, which {leaf.reason}")
+        return shape_of(leaf)[:1] == (steps,)
+
+    return _kept(name, member, is_per_step)
+
+
+def _kept(name: str, member: Nested, keep: Callable[[str, Any], bool]) -> Nested | None:
+    """A tuple that loses a member becomes a dict, so that the others keep their numbers."""
     pairs = children(member)
     if pairs is None:
-        return member if member.shape[:1] == (steps,) else None
-    every = {key: _per_step(dotted(name, key), child, steps) for key, child in pairs}
+        return member if keep(name, member) else None
+    every = {key: _kept(dotted(name, key), child, keep) for key, child in pairs}
     kept = {key: child for key, child in every.items() if child is not None}
     if isinstance(member, tuple) and len(kept) == len(member):
         return tuple(kept.values()) or None
@@ -183,7 +265,7 @@ def _free_name(name: str, taken: set[str]) -> str:
     while not free or is_reserved(free) or free in taken:
         free = f"file_{free}"
     if free != name:
-        warn(f"the name {name!r} is taken, so that array is loaded as {free!r}")
+        report("renamed", f"the name {name!r} is taken, so that array is loaded as {free!r}")
     return free
 
 

@@ -2,10 +2,12 @@
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaybank._formats.picking import Pick
 from replaybank._nested import Fields, Nested
 
 
@@ -33,12 +35,24 @@ class Run:
 
 @dataclass
 class Dataset:
+    format: str
     steps: int
     runs: Iterator[Run]
+    # What the file says of itself: "version", "env", "time_limit", "splits"...
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Outline(NamedTuple):
+    """A format's own episodes, which override its flags."""
+
+    lengths: np.ndarray
+    finals: np.ndarray  # whether the episode's observations have one more row, the final one
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    columns: dict[str, str | None]
-    fields: tuple[str, ...] | None
-    time_limit: int | None
+    columns: dict[str, str | None] = field(default_factory=dict)
+    fields: tuple[str, ...] | None = None
+    time_limit: int | None = None
+    episodes: Pick = None
+    format: str | None = None

@@ -2,22 +2,25 @@
 
 import numpy as np
 
-from replaybank._errors import FormatError, warn
+from replaybank._errors import FormatError
 from replaybank._formats.arrays import Array
 from replaybank._formats.columns import Columns
-from replaybank._formats.dataset import Ending
+from replaybank._formats.dataset import Ending, Outline
+from replaybank._formats.findings import report
 from replaybank._nested import leaves
 
 _BOUNDARY_ROLES = ("episode_start", "episode_end", "episode")
-FLAG_ROLES = ("terminated", "truncated", "done", *_BOUNDARY_ROLES)
+FLAG_ROLES = ("terminated", "truncated", "done", *_BOUNDARY_ROLES, "next_known")
 _SHORTEST_USUAL_LIMIT = 25
 _ROWS_AT_ONCE = 1 << 20
 
 
-def read_endings(columns: Columns, steps: int, time_limit: int | None) -> np.ndarray:
+def read_endings(
+    columns: Columns, steps: int, time_limit: int | None, outline: Outline | None
+) -> np.ndarray:
     """An Ending for each step."""
     ending = _flagged(columns, steps)
-    boundaries = _boundaries(columns, steps)
+    boundaries = _boundaries(columns, steps) if outline is None else last_steps(outline.lengths)
     if boundaries is not None:
         _report_inner_flags(ending, boundaries)
         ending[~boundaries] = Ending.NONE
@@ -31,6 +34,13 @@ def read_endings(columns: Columns, steps: int, time_limit: int | None) -> np.nda
             _report_unseen_resets(ending, columns)
     ending[-1] = ending[-1] or Ending.TRUNCATED
     return ending
+
+
+def last_steps(lengths: np.ndarray, where: np.ndarray | bool = True) -> np.ndarray:
+    """A mask over the steps of episodes of these lengths."""
+    last = np.zeros(int(lengths.sum()), bool)
+    last[np.cumsum(lengths) - 1] = where
+    return last
 
 
 def read_flags(name: str, array: Array) -> np.ndarray:
@@ -72,10 +82,11 @@ def _flagged(columns: Columns, steps: int) -> np.ndarray:
         and not columns.terminated_is_explicit
     ):
         name = columns.file_names["terminated"]
-        warn(
+        report(
+            "timeout-as-terminal",
             f"{name!r} is also set on every timeout, which looks like a time limit, yet those "
             "steps were loaded as terminations. To load them as truncations, pass "
-            f'columns={{"done": "{name}"}}'
+            f'columns={{"done": "{name}"}}',
         )
     ending[terminated] = Ending.TERMINATED if certain else Ending.DONE
     return ending
@@ -92,9 +103,10 @@ def _boundaries(columns: Columns, steps: int) -> np.ndarray | None:
         changes = numbers[1:] != numbers[:-1]
         last[:-1] |= changes
         if changes.sum() >= len(np.unique(numbers)) and "next_obs" not in columns.roles:
-            warn(
+            report(
+                "interleaved-episodes",
                 f"values of {columns.file_names['episode']!r} come back after others; each "
-                "stretch was taken as an episode. If episodes are interleaved, sort the rows first"
+                "stretch was taken as an episode. If episodes are interleaved, sort the rows first",
             )
     last[-1] = True
     return last
@@ -103,9 +115,10 @@ def _boundaries(columns: Columns, steps: int) -> np.ndarray | None:
 def _report_inner_flags(ending: np.ndarray, boundaries: np.ndarray) -> None:
     inner = np.flatnonzero((ending != Ending.NONE) & ~boundaries)
     if inner.size:
-        warn(
+        report(
+            "flags-inside-episodes",
             f"{inner.size:,} end flags lie inside episodes, the first at row {inner[0]}; "
-            "the file's own episode boundaries were followed, and those flags ignored"
+            "the file's own episode boundaries were followed, and those flags ignored",
         )
 
 
@@ -115,10 +128,11 @@ def _report_runs(ending: np.ndarray, columns: Columns) -> None:
     if repeats.size == 0 or not all(_may_go_on(columns, row) for row in repeats[:5].tolist()):
         return
     roles = [role for role in ("terminated", "done") if role in columns.roles]
-    warn(
+    report(
+        "run-of-flags",
         f"there is a run of terminal flags at row {repeats[0]} ({repeats.size:,} flags follow "
         "another directly). Each flag was taken to end an episode, which makes one-step episodes; "
-        f"if the flags mark success and not an end, pass columns={dict.fromkeys(roles)}"
+        f"if the flags mark success and not an end, pass columns={dict.fromkeys(roles)}",
     )
 
 
@@ -138,7 +152,7 @@ def _report_unseen_resets(ending: np.ndarray, columns: Columns) -> None:
         found = "there are no timeouts, so only terminal flags were taken to end episodes"
     else:
         return
-    warn(f"{found}; if any ended at a step limit, pass time_limit= or like=env")
+    report("no-timeouts", f"{found}; if any ended at a step limit, pass time_limit= or like=env")
 
 
 def _end_at_time_limit(ending: np.ndarray, time_limit: int) -> None:
@@ -149,7 +163,8 @@ def _end_at_time_limit(ending: np.ndarray, time_limit: int) -> None:
     for start, stop in zip(starts[too_long], stops[too_long], strict=True):
         ending[start + time_limit - 1 : stop - 1 : time_limit] = Ending.TRUNCATED
     if too_long.size:
-        warn(
+        report(
+            "ended-at-time-limit",
             f"the file has no timeouts, and runs past the time limit of {time_limit} steps with no "
-            f"flag at row {starts[too_long[0]] + time_limit - 1}; episodes were ended at the limit"
+            f"flag at row {starts[too_long[0]] + time_limit - 1}; episodes were ended at the limit",
         )

@@ -1,10 +1,10 @@
 """Warns of arrays that look like a part the file otherwise lacks, under a name we do not know."""
 
 import re
-from typing import Any
 
-from replaybank._errors import warn
+from replaybank._formats.arrays import shape_of
 from replaybank._formats.columns import Columns
+from replaybank._formats.findings import report
 from replaybank._nested import leaves, named_leaves
 
 _LIKE_A_FLAG = re.compile(r"done|termin|trunc|timeout|mask|(^|_)(end|last|first|start)", re.I)
@@ -14,22 +14,22 @@ _LIKE_A_SUCCESSOR = re.compile(r"next|new|prime|post|tp1|2$|_$|^sp$", re.I)
 def warn_of_overlooked(columns: Columns, steps: int, needs_next_obs: bool) -> None:
     unused = dict(named_leaves(columns.others))
     if not columns.roles.keys() & {"terminated", "done"}:
-        flags = [name for name, array in unused.items() if _shape(array) in ((steps,), (steps, 1))]
+        flags = [
+            name for name, array in unused.items() if shape_of(array) in ((steps,), (steps, 1))
+        ]
         for name in list(filter(_LIKE_A_FLAG.search, flags))[:1]:
-            warn(
+            report(
+                "overlooked-column",
                 f"no terminations were found, and {name!r} was not recognised as an end flag. If "
                 f'it is one, pass columns={{"terminated": "{name}"}} or name it "done" or '
-                '"truncated"; otherwise no step is terminal'
+                '"truncated"; otherwise no step is terminal',
             )
     if needs_next_obs:
         shapes = [array.shape for array in leaves(columns.roles["obs"])]
-        alike = [name for name, array in unused.items() if _shape(array) in shapes]
+        alike = [name for name, array in unused.items() if shape_of(array) in shapes]
         for name in list(filter(_LIKE_A_SUCCESSOR.search, alike))[:1]:
-            warn(
+            report(
+                "overlooked-column",
                 f"{name!r} may be the next observations, but each step was taken to lead to the "
-                f'following row. If it is, pass columns={{"next_obs": "{name}"}}'
+                f'following row. If it is, pass columns={{"next_obs": "{name}"}}',
             )
-
-
-def _shape(array: Any) -> tuple[int, ...] | None:
-    return getattr(array, "shape", None)

@@ -1,6 +1,7 @@
-"""NumPy's .npz: a zip of .npy members, each read as a stream. Pickled members are never opened."""
+"""NumPy's .npy, and .npz, a zip of them, each read as a stream. Pickled ones are never opened."""
 
 import functools
+import lzma
 import math
 import tokenize
 import zipfile
@@ -16,10 +17,12 @@ from numpy.lib import format as npy
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Unreadable, nest_by_slashes, reporting_damage
+from replaybank._formats.limits import beyond_limits
 from replaybank._nested import Fields
 
+OPEN_IT_YOURSELF = "open it yourself and pass load a dict of arrays"
 _DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, OverflowError),
     *(ValueError, TypeError, SyntaxError, tokenize.TokenError),
     RuntimeError,  # an encrypted member, or a compression method that is not available
 )
@@ -61,8 +64,20 @@ def open_npz(path: Path) -> Iterator[Fields]:
         for entry in entries:
             name = entry.filename.removesuffix(".npy")
             with _reading(f"the member {name!r}"):
-                members[name] = _member(name, stack.enter_context(archive.open(entry)), entry)
+                stream = stack.enter_context(archive.open(entry))
+                members[name] = _member(name, stream, entry.file_size, path.stat().st_size)
         yield nest_by_slashes(members)
+
+
+@contextmanager
+def open_npy(path: Path) -> Iterator[Fields]:
+    """A lone array has no name of its own, and is called "array"."""
+    with path.open("rb") as stream:
+        with _reading("the .npy file"):
+            member = _member("array", stream, path.stat().st_size, path.stat().st_size)
+        if isinstance(member, Unreadable):
+            raise FormatError(f"it {member.reason}; {OPEN_IT_YOURSELF}")
+        yield {"array": member}
 
 
 def _check_directory(archive: zipfile.ZipFile) -> None:
@@ -73,7 +88,7 @@ def _check_directory(archive: zipfile.ZipFile) -> None:
             raise ValueError("one directory entry runs into the next")
 
 
-def _member(name: str, stream: IO[bytes], entry: zipfile.ZipInfo) -> Any:
+def _member(name: str, stream: IO[bytes], size: int, size_on_disk: int) -> Any:
     major, _ = npy.read_magic(stream)
     read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
     shape, column_major, dtype = read_header(stream)
@@ -82,8 +97,10 @@ def _member(name: str, stream: IO[bytes], entry: zipfile.ZipInfo) -> Any:
     if dtype.kind not in NUMERIC_KINDS:
         return Unreadable(f"holds {'text' if dtype.kind in 'SU' else dtype}, not numbers")
     declared = math.prod(shape) * dtype.itemsize
-    if min(shape, default=0) < 0 or declared != entry.file_size - stream.tell():
+    if min(shape, default=0) < 0 or declared != size - stream.tell():
         raise ValueError(f"its size does not match its shape {shape}")
+    if refusal := beyond_limits(shape, dtype, size_on_disk):
+        return refusal
     if column_major and len(shape) > 1:  # its rows are not contiguous, so it cannot be streamed
         return np.frombuffer(stream.read(), dtype).reshape(shape, order="F")
     return _Member(name, stream, shape, dtype)
@@ -93,6 +110,8 @@ def _explain_foreign_zip(names: list[str]) -> str:
     if any(name.endswith((".pkl", ".pth")) for name in names):
         return (
             "it is a zip of pickles, as PyTorch saves, and pickles are never loaded; "
-            "if you trust it, open it yourself and pass load a dict of arrays"
+            f"if you trust it, {OPEN_IT_YOURSELF}"
         )
-    return "it is a zip file with no .npy members, so not a NumPy .npz"
+    if any(name.startswith("xl/") or name == "content.xml" for name in names):
+        return "it is a spreadsheet; save the sheet as CSV"
+    return "it is a zip file with no .npy members, so not a NumPy .npz; unpack it first"

@@ -1,0 +1,208 @@
+"""Parquet and Arrow IPC files, through pyarrow, as columns that are read a batch at a time."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank._errors import FormatError
+from replaybank._formats.arrays import Encoded, Unreadable, reporting_damage
+from replaybank._formats.containers.arrow_values import (
+    as_numpy,
+    element_dtype,
+    is_bytes,
+    list_depth,
+    pyarrow,
+    storage_type,
+)
+from replaybank._formats.containers.signatures import refuse_known_strangers
+from replaybank._formats.limits import beyond_limits
+from replaybank._nested import Fields, Nested
+from replaybank._optional import require
+from replaybank._store.schema import MOST_NESTING
+
+_BYTES_AT_ONCE, _MOST_ROWS_AT_ONCE = 4 << 20, 1 << 16
+_RAGGED = Unreadable("holds lists of unequal length, or empty cells")
+
+
+class ArrowFile:
+    """It keeps no file open. A column is named by a string, or by a path through structs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._pa = path, pyarrow()
+        self._metadata: Any = None  # Parquet's
+        with path.open("rb") as file:
+            self._start = file.read(64)
+        with self.reading():
+            if self._start.startswith(b"PAR1"):
+                with self._parquet() as parquet:
+                    self._metadata, self.schema = parquet.metadata, parquet.schema_arrow
+                groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+                self._group_starts = np.cumsum([0, *(group.num_rows for group in groups)])
+                self.rows = int(self._group_starts[-1])
+            else:
+                self._refuse_strangers()
+                with self._pa.memory_map(str(path)) as source:
+                    reader, batches = self._ipc(source)
+                    self.schema, self.rows = reader.schema, sum(map(len, batches))
+            if len(set(self.schema.names)) < len(self.schema.names):
+                raise FormatError(f"{path.name!r} has two columns of the same name")
+
+    def reading(self) -> AbstractContextManager[None]:
+        signs = (self._pa.ArrowException, OSError, ValueError, KeyError, MemoryError)
+        return reporting_damage(signs, repr(self.path.name))
+
+    def columns(self) -> Fields:
+        with self.reading():
+            return {field.name: self._member((field.name,), field.type) for field in self.schema}
+
+    def batches(self, column: str | tuple[str, ...]) -> Iterator[Any]:
+        """The column's values, as Arrow arrays."""
+        return (batch for _, batch in self.batches_from(column, 0))
+
+    def batches_from(self, column: str | tuple[str, ...], row: int) -> Iterator[tuple[int, Any]]:
+        """Each with the number of its first row; they start at `row` or before it."""
+        path = (column,) if isinstance(column, str) else column
+        first = self.nearest_start(row)
+        with self.reading():
+            for batch in self._parquet_batches(path, first) if self._metadata else self._batches():
+                values = batch.column(path[0])
+                values.validate(full=True)  # Arrow trusts the offsets in a file
+                for name in path[1:]:
+                    values = getattr(values, "storage", values)
+                    values = values.flatten()[values.type.get_field_index(name)]
+                yield first, values
+                first += len(values)
+
+    def nearest_start(self, row: int) -> int:
+        """The last row up to `row` at which reading can begin."""
+        if self._metadata is None:
+            return 0
+        return int(self._group_starts[np.searchsorted(self._group_starts, row, "right") - 1])
+
+    def _refuse_strangers(self) -> None:
+        try:
+            refuse_known_strangers(self._start)
+        except FormatError as error:
+            raise FormatError(f"{self.path.name!r}: {error}") from None
+
+    def _parquet(self) -> Any:
+        parquet = require("pyarrow.parquet", extra="arrow", purpose="reading Parquet")
+        return parquet.ParquetFile(
+            str(self.path), metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False
+        )
+
+    def _parquet_batches(self, path: tuple[str, ...], first_row: int) -> Iterator[Any]:
+        size = sum(chunk.total_uncompressed_size for chunk in self._chunks(path))
+        values = sum(chunk.num_values for chunk in self._chunks(path))
+        rows = min(_MOST_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE * self.rows // max(size, 8 * values, 1))
+        groups = np.flatnonzero(self._group_starts[:-1] >= first_row).tolist()
+        with self._parquet() as file:
+            for group in groups:  # one at a time, or pyarrow keeps them all
+                yield from file.iter_batches(rows, [group], [".".join(path)], use_threads=False)
+
+    def _chunks(self, path: tuple[str, ...]) -> list[Any]:
+        metadata, prefix = self._metadata, ".".join(path) + "."
+        if not hasattr(self, "_leaf_names"):
+            self._leaf_names = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
+        own = [i for i, name in enumerate(self._leaf_names) if f"{name}.".startswith(prefix)]
+        # A sibling's name can begin alike, as "action.gripper" beside "action".
+        exact = [i for i in own if self._leaf_names[i][len(prefix) :].partition(".")[0] in _INNER]
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        return [group.column(i) for group in groups for i in exact or own]
+
+    def _batches(self) -> Iterator[Any]:
+        with self._pa.memory_map(str(self.path)) as source:
+            yield from self._ipc(source)[1]
+
+    def _ipc(self, source: Any) -> tuple[Any, Iterator[Any]]:
+        if not self._start.startswith(b"ARROW1"):
+            stream = self._pa.ipc.open_stream(source)
+            return stream, iter(stream)
+        file = self._pa.ipc.open_file(source)
+        return file, map(file.get_batch, range(file.num_record_batches))
+
+    def _member(self, path: tuple[str, ...], kind: Any) -> Nested:
+        kind = storage_type(kind)
+        if len(path) > MOST_NESTING:
+            raise FormatError(f"{path[0]!r} is nested more than {MOST_NESTING} deep")
+        if self._pa.types.is_struct(kind):
+            return {field.name: self._member((*path, field.name), field.type) for field in kind}
+        if is_bytes(kind):
+            return Encoded("holds bytes, not numbers", _Column(self, path, (), np.dtype(object)))
+        dtype = element_dtype(kind)
+        if dtype is None:
+            return Unreadable(f"holds {'text' if 'string' in str(kind) else kind}, not numbers")
+        shape = self._row_shape(path, kind, dtype)
+        if shape is None:
+            return _RAGGED
+        refusal = beyond_limits((self.rows, *shape), dtype, self.path.stat().st_size)
+        return refusal or _Column(self, path, shape, dtype)
+
+    def _row_shape(
+        self, path: tuple[str, ...], kind: Any, dtype: np.dtype[Any]
+    ) -> tuple[int, ...] | None:
+        """None if the rows differ. Parquet's counts mostly show that without reading them."""
+        sizes = list_depth(kind)
+        if self._metadata is None or (None in sizes and self.rows):
+            batches = filter(len, self.batches(path))
+            shapes = set()
+            for batch in batches if self._metadata is None else [next(batches, None)]:
+                values = None if batch is None else as_numpy(batch)
+                shapes.add(None if values is None else values.shape[1:])
+            if len(shapes) > 1 or None in shapes:
+                return None
+            sizes = shapes.pop() if shapes else sizes  # type: ignore[assignment]
+        shape = tuple(size or 0 for size in sizes)
+        if self._metadata is None or not math.prod(shape):
+            return shape
+        chunks = self._chunks(path)
+        nulls = any(chunk.is_stats_set and chunk.statistics.null_count for chunk in chunks)
+        even = sum(chunk.num_values for chunk in chunks) == self.rows * math.prod(shape)
+        return shape if even and not (nulls and dtype.kind != "f") else None
+
+
+_INNER = ("", "list", "bag", "array")  # what Parquet writers call a list's inner level
+
+
+class _Column:
+    def __init__(
+        self, file: ArrowFile, path: tuple[str, ...], shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        self._file, self._path = file, path
+        self.shape, self.dtype = (file.rows, *shape), dtype
+        self.release()
+
+    def release(self) -> None:
+        self._batches: Iterator[tuple[int, Any]] | None = None
+        self._first, self._batch = 0, ()
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        values = np.empty((max(stop - start, 0), *self.shape[1:]), self.dtype)
+        row = start
+        while row < stop:
+            batch = self._batch_with(row)[row - self._first : stop - self._first]
+            with self._file.reading():
+                piece = as_numpy(batch)
+            if piece is None or piece.shape[1:] != self.shape[1:]:
+                raise FormatError(
+                    f"{'.'.join(self._path)!r} {_RAGGED.reason}, from row {row:,} of "
+                    f"{self._file.path.name!r}; leave it out with fields="
+                )
+            values[row - start : row - start + len(piece)] = piece
+            row += len(piece)
+        return values
+
+    def _batch_with(self, row: int) -> Any:
+        after = self._first + len(self._batch)
+        if self._batches is None or row < self._first or self._file.nearest_start(row) > after:
+            self._batches, self._batch = self._file.batches_from(self._path, row), ()
+        while not self._first <= row < self._first + len(self._batch):
+            self._first, self._batch = next(self._batches, (-1, ()))
+            if self._first < 0:
+                raise FormatError(f"{self._file.path.name!r} is cut off; fetch it again")
+        return self._batch

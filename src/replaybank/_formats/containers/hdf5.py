@@ -1,0 +1,153 @@
+"""HDF5 files, through h5py. Nothing that lies in another file is read."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank._casting import NUMERIC_KINDS
+from replaybank._errors import FormatError
+from replaybank._formats.arrays import Encoded, Unreadable, reporting_damage
+from replaybank._formats.limits import MOST_MEMBERS, beyond_limits
+from replaybank._nested import Fields, Nested
+from replaybank._optional import require
+from replaybank._store.schema import MOST_NESTING
+
+_ELSEWHERE = Unreadable("is a link to another file, which is not followed")
+_CHUNK_CACHE_BYTES = 32 << 20  # for each dataset being read, so that a chunk is unpacked once
+_DAMAGE = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError)
+_reading = functools.partial(reporting_damage, _DAMAGE)
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator["Group"]:
+    h5py = require("h5py", extra="hdf5", purpose="reading HDF5")
+    with _reading("the HDF5 file"):
+        file = h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
+    with file:
+        yield Group(_File(h5py, file, path.stat().st_size), file, ())
+
+
+class Group(Mapping[str, Any]):
+    """Its members are Groups, Arrays and Unreadables, looked at only when asked for."""
+
+    def __init__(self, file: "_File", group: Any, above: tuple[Any, ...]) -> None:
+        self._file, self._group, self._above = file, group, above
+        with _reading("the HDF5 file"):
+            file.count(len(group))
+            if len(above) > MOST_NESTING or group.id in above:
+                raise FormatError(f"its groups go over {MOST_NESTING} deep")
+            self._names = {str(name): name for name in group}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Any:
+        key, file = self._names[name], self._file
+        with _reading("the HDF5 file"):
+            node = file.resolve(self._group, key)
+            if isinstance(node, file.h5py.Group):
+                return Group(file, node, (*self._above, self._group.id))
+            return file.array(node)
+
+    def whole(self) -> Fields:
+        """Everything beneath it, as nested dicts."""
+        return {name: whole(member) for name, member in self.items()}
+
+    def attribute(self, name: str) -> str | int | float | bool | None:
+        with _reading(f"the attribute {name!r}"):
+            return _plain(self._group.attrs.get(name))
+
+    def values_of(self, name: str) -> list[Any]:
+        """A small dataset's text or numbers, which no Array would give."""
+        with _reading(f"the dataset {name!r}"):
+            node = self._file.resolve(self._group, self._names[name])
+            if not self._file.is_local(node) or (node.size or 0) > MOST_MEMBERS:
+                raise FormatError(f"{name!r} is not a short list of values in this file")
+            if beyond_limits((node.size or 0,), node.dtype, self._file.size):
+                raise FormatError(f"{name!r} declares more than the file can hold")
+            return [_plain(value) for value in np.ravel(node[()])]
+
+
+def whole(member: Any) -> Nested:
+    return member.whole() if isinstance(member, Group) else member
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float) else None
+
+
+class _File:
+    def __init__(self, h5py: Any, root: Any, size: int) -> None:
+        self.h5py, self.root, self.size = h5py, root, size
+        self._seen = 0
+
+    def count(self, members: int) -> None:
+        """Links can lead to a group many times over; a real member takes dozens of bytes."""
+        self._seen += members
+        if self._seen > min(MOST_MEMBERS, max(1000, self.size // 8)):
+            raise FormatError(
+                f"its groups hold over {MOST_MEMBERS:,} members, or more than its size allows"
+            )
+
+    def resolve(self, group: Any, name: str) -> Any:
+        """Follows soft links a part at a time, since one could pass through an external link."""
+        node, parts, hops = group, [name], 0
+        while parts and isinstance(node, self.h5py.Group):
+            part = parts.pop(0)
+            link = node.get(part, getlink=True)
+            if isinstance(link, self.h5py.HardLink):
+                node = node[part]
+            elif isinstance(link, self.h5py.SoftLink) and (hops := hops + 1) <= MOST_NESTING:
+                node = self.root if link.path.startswith("/") else node
+                parts[:0] = [part for part in link.path.split("/") if part not in ("", ".")]
+            else:
+                return _ELSEWHERE if isinstance(link, self.h5py.ExternalLink) else None
+        return None if parts else node
+
+    def is_local(self, node: Any) -> bool:
+        return isinstance(node, self.h5py.Dataset) and not (node.is_virtual or node.external)
+
+    def array(self, node: Any) -> Any:
+        if not self.is_local(node):
+            elsewhere = node is _ELSEWHERE or isinstance(node, self.h5py.Dataset)
+            return _ELSEWHERE if elsewhere else Unreadable("is not an array")
+        if not node.shape:
+            return np.empty(())  # a lone value is never a step's
+        if refusal := beyond_limits(node.shape, node.dtype, self.size):
+            return refusal
+        if node.dtype.kind in NUMERIC_KINDS:
+            return _Dataset(self.root, node)
+        reason = "holds text or ragged values, not numbers"
+        if node.ndim == 1 and self.h5py.check_vlen_dtype(node.dtype) == np.uint8:
+            return Encoded(reason, _Dataset(self.root, node))
+        return Unreadable(reason)
+
+
+class _Dataset:
+    """It holds no handle until it is read, because a file can have a million of them."""
+
+    def __init__(self, root: Any, dataset: Any) -> None:
+        self._root, self._name, self._open = root, dataset.name, None
+        self.shape: tuple[int, ...] = dataset.shape
+        self.dtype: np.dtype[Any] = dataset.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        with _reading(f"the dataset {self._name!r}"):
+            dataset = self._open = self._root[self._name] if self._open is None else self._open
+            return np.asarray(dataset[rows])
+
+    def release(self) -> None:
+        self._open = None

@@ -1,0 +1,80 @@
+"""Reads flat columns as runs of steps, a few megabytes at a time."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from replaybank._formats.dataset import Ending, Run
+from replaybank._formats.flat_ends import read_flags
+from replaybank._formats.time_limits import rows_equal
+from replaybank._nested import Fields, Nested, leaves, map_leaves
+
+_BYTES_AT_ONCE = 4 << 20
+
+
+class Rows:
+    """`finals` marks the steps after which the observations have a row more, the final one."""
+
+    def __init__(
+        self, roles: Fields, extras: Fields, ending: np.ndarray, finals: np.ndarray
+    ) -> None:
+        self._roles, self._extras, self._ending, self._finals = roles, extras, ending, finals
+        self._steps_with_finals = np.flatnonzero(finals)
+        self._known = (ending == Ending.NONE) | finals | ("next_obs" in roles)
+        if "next_known" in roles:
+            self._known &= read_flags("next_known", roles["next_known"])
+            ending[~self._known & (ending == Ending.NONE)] = Ending.TRUNCATED
+        row_bytes = sum(
+            math.prod(array.shape[1:]) * array.dtype.itemsize for array in leaves((roles, extras))
+        )
+        self._at_once = max(1, _BYTES_AT_ONCE // max(row_bytes, 1))
+
+    def runs(self, spans: Iterable[tuple[int, int]]) -> Iterator[Run]:
+        roles = self._roles
+        for start, stop in self._pieces(spans):
+            obs, next_obs = self._observations(start, stop)
+            reward = roles["reward"][start:stop].reshape(-1) if "reward" in roles else None
+            action, extras = _rows((roles["action"], self._extras), start, stop)
+            known, ending = self._known[start:stop], self._ending[start:stop]
+            yield Run(obs, action, reward, next_obs, known, ending, extras)
+
+    def jumps(self) -> np.ndarray:
+        """The steps whose stored next_obs is not the following row's obs, and the last one."""
+        roles, jumps = self._roles, self._ending != Ending.NONE
+        if "next_obs" in roles and _shapes(roles["next_obs"]) == _shapes(roles["obs"]):
+            for start, stop in self._pieces([(0, len(jumps) - 1)]):
+                obs = leaves(_rows(roles["obs"], start + 1, stop + 1))
+                after = zip(leaves(_rows(roles["next_obs"], start, stop)), obs, strict=True)
+                jumps[start:stop] |= ~rows_equal(
+                    tuple(np.ascontiguousarray(own, like.dtype) for own, like in after),
+                    tuple(map(np.ascontiguousarray, obs)),
+                )
+        return jumps
+
+    def _pieces(self, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+        for first, last in spans:
+            for start in range(first, last, self._at_once):
+                yield start, min(start + self._at_once, last)
+
+    def _observations(self, start: int, stop: int) -> tuple[Nested, Nested]:
+        finals, count = self._finals[start:stop], stop - start
+        first = start + int(np.searchsorted(self._steps_with_finals, start))
+        own_rows = count + int(finals[:-1].sum())
+        places = np.arange(count) + np.cumsum(finals) - finals if own_rows > count else None
+        needs_successor = "next_obs" not in self._roles and bool(self._known[stop - 1])
+        rows = _rows(self._roles["obs"], first, first + own_rows + needs_successor)
+        obs = map_leaves(lambda a: a[:count] if places is None else a[places], rows)
+        if "next_obs" in self._roles:
+            return obs, _rows(self._roles["next_obs"], start, stop)
+        if not needs_successor:  # the last row stands in for its own unknown successor
+            rows = map_leaves(lambda a: np.concatenate([a, a[-1:]]), rows)
+        return obs, map_leaves(lambda a: a[1:] if places is None else a[places + 1], rows)
+
+
+def _rows(arrays: Nested, start: int, stop: int) -> Nested:
+    return map_leaves(lambda array: array[start:stop], arrays)
+
+
+def _shapes(arrays: Nested) -> list[tuple[int, ...]]:
+    return [array.shape for array in leaves(arrays)]
