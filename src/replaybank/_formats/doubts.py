@@ -1,85 +1,106 @@
-"""Watches the steps being loaded, and warns afterwards of what looks wrong with them."""
+"""Watches the steps being read, and says afterwards what looks wrong with them.
 
-from typing import Any
+`load` warns of these doubts, and the audit makes findings of them.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from replaybank._errors import warn
-from replaybank._formats.dataset import Ending, Run
-from replaybank._formats.time_limits import rows_equal, rows_of
-from replaybank._nested import Nested, leaves, named_leaves
+from replaybank._formats.bounds import Outside, tolerant_bounds
+from replaybank._formats.stretches import Stretch
+from replaybank._formats.time_limits import TimeLimits
+from replaybank._nested import Nested
 
 _FEWEST_TO_JUDGE = 5
-_BOUNDS_SLACK = 1e-5
+action_bounds = tolerant_bounds
+
+
+class Doubt(NamedTuple):
+    kind: str
+    message: str
+    field: str | None = None
+    row: int | None = None
 
 
 class Doubts:
-    def __init__(self, action_space: Nested | None) -> None:
-        self._action_space = action_space
-        self._steps = 0
+    def __init__(self, limits: TimeLimits, action_space: Nested | None) -> None:
+        self._limits = limits
+        self._actions = Outside("action", action_space)
+        self._steps = self._jumps = 0
         self._rewards_missing = self._rewards_drawable = self._rewards_undrawable = False
-        self._outside: dict[str, tuple[int, int]] = {}  # by leaf: its first such row, and a count
         self._timeouts = self._timeouts_at_next_start = 0
+        self._ends_in_timeout = False
 
-    def watch(self, run: Run, terminated: np.ndarray) -> None:
+    def watch(self, stretch: Stretch) -> None:
+        run = stretch.run
         if run.reward is None:
             self._rewards_missing = True
         else:
-            rewarded, drawable = run.reward != 0, run.next_known | terminated
+            rewarded, drawable = run.reward != 0, run.next_known | stretch.terminated
             self._rewards_drawable |= bool((rewarded & drawable).any())
             self._rewards_undrawable |= bool((rewarded & ~drawable).any())
-        if self._action_space is not None:
-            self._watch_actions(run.action)
-        timeouts = np.flatnonzero(((run.ending != Ending.NONE) & run.next_known & ~terminated)[:-1])
-        joined = rows_equal(rows_of(run.next_obs, timeouts), rows_of(run.obs, timeouts + 1))
-        self._timeouts += len(timeouts)
-        self._timeouts_at_next_start += int(joined.sum())
-        self._steps += len(terminated)
+        self._actions.watch(run.action, stretch.first_row)
+        jumps = stretch.jumps
+        timeouts = stretch.last & ~jumps & run.next_known & ~stretch.terminated
+        self._timeouts += int(np.count_nonzero(timeouts))
+        self._timeouts_at_next_start += int(np.count_nonzero(timeouts & stretch.joined))
+        self._ends_in_timeout = bool(timeouts[-1])
+        self._jumps += int(np.count_nonzero(jumps))
+        self._steps += len(jumps)
 
-    def report(self, capacity: int, unflagged_jumps: int) -> None:
+    def found(self) -> list[Doubt]:
+        return [*self._of_time_limit(), *self._of_values(), *self._of_successors()]
+
+    def _of_time_limit(self) -> Iterator[Doubt]:
+        if suspected := self._limits.suspected():
+            length, count = suspected
+            yield Doubt(
+                "timeout-as-terminal",
+                f"{count:,} episodes are flagged done after exactly {length} steps and "
+                "none is longer, which looks like a time limit. They were loaded as terminations; "
+                f"pass time_limit={length} to load them as truncations",
+            )
+
+    def _of_values(self) -> Iterator[Doubt]:
         if self._rewards_missing:
-            warn('there are no rewards, so all are 0; name them with columns={"reward": ...}')
+            yield Doubt(
+                "missing-rewards",
+                'there are no rewards, so all are 0; name them with columns={"reward": ...}',
+                "reward",
+            )
         if self._rewards_undrawable and not self._rewards_drawable:
-            warn(
+            yield Doubt(
+                "unreachable-rewards",
                 "every reward is on a last step with no final observation and no termination, "
                 "which Transition cannot draw, so a learner would see none. If those steps do end "
-                'the task, name a column that says so with columns={"terminated": ...}'
+                'the task, name a column that says so with columns={"terminated": ...}',
+                "reward",
             )
-        for name, (row, count) in self._outside.items():
-            warn(
-                f"{count:,} values of {name} are outside the action space, the first at row {row}; "
-                "they were kept. Check their scale, and that like= is the right environment"
+        for name, excess in self._actions.found.items():
+            yield Doubt(
+                "outside-space",
+                f"{excess.values:,} values of {name} are outside the action space, the first at "
+                f"row {excess.first_row}; they were kept. Check their scale, and that like= is "
+                "the right environment",
+                name,
+                excess.first_row,
             )
-        if self._timeouts_at_next_start == self._timeouts >= _FEWEST_TO_JUDGE:
-            warn(
+
+    def _of_successors(self) -> Iterator[Doubt]:
+        followed = self._timeouts - self._ends_in_timeout
+        if self._timeouts_at_next_start == followed >= _FEWEST_TO_JUDGE:
+            yield Doubt(
+                "final-observation-after-reset",
                 "every truncated episode's final observation is the next episode's first. If that "
-                'is the observation after a reset, pass columns={"next_obs": None}'
+                'is the observation after a reset, pass columns={"next_obs": None}',
+                "next_obs",
             )
-        if unflagged_jumps > max(self._steps // 2, _FEWEST_TO_JUDGE):
-            warn(
+        if self._jumps > max(self._steps // 2, _FEWEST_TO_JUDGE):
+            yield Doubt(
+                "shuffled-rows",
                 "most rows do not start at the previous row's next_obs, as if shuffled or "
                 "interleaved. Each was cut off as truncated: 1-step rows are right, but there are "
-                "no longer windows, and no time limit can be recognised"
+                "no longer windows, and no time limit can be recognised",
             )
-        if capacity < self._steps:
-            warn(f"capacity {capacity:,} is below the {self._steps:,} steps; the last were kept")
-
-    def _watch_actions(self, actions: Nested) -> None:
-        spaces = named_leaves(self._action_space, "action")
-        for (name, space), values in zip(spaces, leaves(actions), strict=True):
-            low, high = action_bounds(space)
-            outside = ~((values >= low) & (values <= high))
-            if outside.any():
-                row = self._steps + int(np.argmax(outside.reshape(len(values), -1).any(axis=1)))
-                first, count = self._outside.get(name, (row, 0))
-                self._outside[name] = (first, count + int(outside.sum()))
-
-
-def action_bounds(space: Any) -> tuple[Any, Any]:
-    if hasattr(space, "low"):
-        low, high = np.asarray(space.low, np.float64), np.asarray(space.high, np.float64)
-        return low - _BOUNDS_SLACK * (1 + abs(low)), high + _BOUNDS_SLACK * (1 + abs(high))
-    if hasattr(space, "nvec"):
-        start = getattr(space, "start", 0)
-        return start, start + space.nvec - 1
-    return (space.start, space.start + space.n - 1) if hasattr(space, "start") else (0, 1)

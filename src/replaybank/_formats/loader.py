@@ -1,61 +1,81 @@
 """Fills a buffer from any format's runs of steps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
 from replaybank._errors import FormatError, InputError
+from replaybank._formats.bounds import fits
 from replaybank._formats.dataset import Dataset, Ending, Run
 from replaybank._formats.doubts import Doubts
+from replaybank._formats.findings import report
+from replaybank._formats.stretches import Stretch, stretches_of
 from replaybank._formats.time_limits import TimeLimits
 from replaybank._nested import Nested, dotted
 from replaybank._store import writing
-from replaybank._store.schema import Spec, conform, infer_specs
+from replaybank._store.schema import Schema, Spec, conform, infer_specs
 from replaybank._store.store import Store
 
 
 def fill(
     store: Store, dataset: Dataset, time_limit: int | None, action_space: Nested | None
 ) -> None:
-    limits, doubts = TimeLimits(time_limit), Doubts(action_space)
+    limits = TimeLimits(time_limit)
+    doubts = Doubts(limits, action_space)
     with store.mistakes_muted():
-        for run in dataset.runs:
-            try:
-                _conform_run(store, run)
-                terminated = limits.terminated(run)
-                reward = np.zeros(len(terminated), np.float32) if run.reward is None else run.reward
-                ends = run.ending != Ending.NONE
-                steps = writing.Steps(
-                    run.obs, run.action, reward, run.next_obs, terminated, ends, run.extras
-                )
-                writing.extend(store, steps, 0, run.next_known)
-            except InputError as error:
-                first = store.ring.next_id
-                raise FormatError(
-                    f"{error}{f' (counting from row {first})' * (first > 0)}"
-                ) from error
-            doubts.watch(run, terminated)
-        unflagged_jumps = store.ring.cuts
+        for stretch in stretches_of(conformed(dataset.runs, store.schema), limits):
+            with _counting_from(stretch.first_row):
+                _write(store, stretch)
+            doubts.watch(stretch)
         store.ring.cut(None)
-    limits.report()
-    doubts.report(store.capacity, unflagged_jumps)
+    for doubt in doubts.found():
+        report(doubt.kind, doubt.message)
+    if store.capacity < dataset.steps:
+        report(
+            "capacity",
+            f"capacity {store.capacity:,} is below the {dataset.steps:,} steps; the last were kept",
+        )
 
 
-def _conform_run(store: Store, run: Run) -> None:
-    """Casts first, since the store compares observations as stored."""
-    schema, rows = store.schema, (len(run.ending),)
-    obs = schema.obs if schema else infer_specs("obs", run.obs, 1)
-    action = schema.action if schema else infer_specs("action", run.action, 1)
-    run.obs = conform("obs", _reshaped("obs", run.obs, obs), obs, rows)
-    run.next_obs = conform("next_obs", _reshaped("next_obs", run.next_obs, obs), obs, rows)
-    run.action = conform("action", _reshaped("action", run.action, action), action, rows)
+def conformed(runs: Iterable[Run], schema: Schema | None) -> Iterator[Run]:
+    """Cast to `schema`, or to the first run's, since the store compares observations as stored."""
+    first_row = 0
+    for run in runs:
+        rows = (len(run.ending),)
+        with _counting_from(first_row):
+            if schema is None:
+                schema = Schema(
+                    infer_specs("obs", run.obs, 1), infer_specs("action", run.action, 1)
+                )
+            obs, action = schema.obs, schema.action
+            run.obs = conform("obs", _reshaped("obs", run.obs, obs), obs, rows)
+            run.next_obs = conform("next_obs", _reshaped("next_obs", run.next_obs, obs), obs, rows)
+            run.action = conform("action", _reshaped("action", run.action, action), action, rows)
+        first_row += len(run.ending)
+        yield run
+
+
+def _write(store: Store, stretch: Stretch) -> None:
+    run = stretch.run
+    reward = np.zeros(len(run.ending), np.float32) if run.reward is None else run.reward
+    flags = (stretch.terminated, run.ending != Ending.NONE)
+    steps = writing.Steps(run.obs, run.action, reward, run.next_obs, *flags, run.extras)
+    writing.extend(store, steps, 0, run.next_known)
+
+
+@contextmanager
+def _counting_from(row: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise FormatError(f"{error}{f' (counting from row {row})' * (row > 0)}") from error
 
 
 def _reshaped(name: str, values: Nested, specs: Nested) -> Nested:
-    """Adds or drops axes of length 1, on which files and spaces often disagree."""
+    """Adds or drops axes of length 1."""
     if isinstance(specs, Spec) and isinstance(values, np.ndarray):
-        own, wanted = ([n for n in shape if n != 1] for shape in (values.shape[1:], specs.shape))
-        if own != wanted:
+        if not fits(values.shape[1:], specs.shape):
             raise InputError(
                 f"{name} has shape {values.shape[1:]} in the data, but {specs.shape} in like"
             )

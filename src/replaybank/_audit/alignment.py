@@ -1,0 +1,83 @@
+"""Finds actions recorded a row away from their states, by which action explains each change."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from replaybank._audit.finding import Finding, as_code
+from replaybank._audit.motion import Block
+from replaybank._audit.survey import Survey
+
+_FEWEST_CHANGES, _ROWS_A_FEATURE, _MOST_ROWS = 30, 10, 5_000
+_FAR_BETTER, _BETTER, _ROUNDING, _FREE_CHOICE = 0.1, 0.5, 1e-3, 0.1
+_USUAL_NAMES = ("obs", "observations", "observation", "observation.state", "states", "state")
+
+
+def misaligned_actions(survey: Survey) -> Iterator[Finding]:
+    sample, source = survey.motion.sample, survey.source
+    if sample is None:
+        return
+    if _explains_better(sample, 1):
+        given = source.columns.get("obs")
+        cures = ({"columns": {"obs": None, "next_obs": name}} for name in (given, *_USUAL_NAMES))
+        cure = source.first_cure(cure for cure in cures if cure["columns"]["next_obs"])
+        yield Finding(
+            "error",
+            "misaligned-actions",
+            "the following row's action explains each change of state far better than the row's "
+            "own, so each row seems to hold the state after its action",
+            f"pass {as_code(cure)}" if cure else "move the actions up one row before loading",
+            cure,
+            "action",
+        )
+    elif _explains_better(sample, -1):
+        yield Finding(
+            "warning",
+            "misaligned-actions",
+            "the previous row's action explains each change of state far better than the row's own",
+            "if actions take effect a step late, that is as it should be; otherwise move them down "
+            "one row before loading",
+            field="action",
+        )
+
+
+def _explains_better(sample: Block, shift: int) -> bool:
+    usable = ~sample.last & np.isfinite(np.hstack(sample[:3])).all(axis=1)
+    rows = np.flatnonzero(usable[:-1] & usable[1:])[:_MOST_ROWS] + (shift < 0)
+    obs, own, other = sample.obs[rows], sample.action[rows], sample.action[rows + shift]
+    changed = (own != other).any(axis=1)
+    features = 3 * (obs.shape[1] + own.shape[1])
+    if changed.sum() < _FEWEST_CHANGES or len(rows) < _ROWS_A_FEATURE * features:
+        return False
+    change = _standardized(sample.next_obs[rows] - obs)
+    with_own, with_other = (
+        np.median(_misses(np.hstack([obs, action]), change)[changed], axis=0)
+        for action in (own, other)
+    )
+    if not ((with_other < _FAR_BETTER * with_own) & (with_own > _ROUNDING)).any():
+        return False
+    if ((with_own < _BETTER * with_other) & (with_other > _ROUNDING)).any():
+        return False
+    # An action that is a function of its own state gives that state away, and proves nothing.
+    choices = _misses(sample.obs[rows + shift], _standardized(other))[changed]
+    return bool(np.median(choices, axis=0).min() > _FREE_CHOICE)
+
+
+def _misses(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """A cubic fit's absolute errors. It is refitted to play down rare events, such as a bounce."""
+    scaled = _standardized(inputs)
+    design = np.hstack([np.ones((len(scaled), 1)), scaled, scaled**2, scaled**3])
+    weights = np.ones((len(design), 1))
+    for _ in range(3):
+        weighted = design * weights
+        fit = np.linalg.lstsq(weighted.T @ design, weighted.T @ targets, rcond=1e-12)[0]
+        misses: np.ndarray = np.abs(design @ fit - targets)
+        size = np.linalg.norm(misses, axis=1, keepdims=True)
+        weights = 1 / np.maximum(size / (3 * np.median(size) + 1e-9), 1) ** 2
+    return misses
+
+
+def _standardized(values: np.ndarray) -> np.ndarray:
+    """Without the dimensions that never change."""
+    varying = values[:, np.ptp(values, axis=0) > 0].astype(np.float64)
+    return np.asarray((varying - varying.mean(axis=0)) / varying.std(axis=0))

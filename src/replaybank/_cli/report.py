@@ -1,0 +1,142 @@
+"""The report: one page with no scripts, which asks for nothing from the network."""
+
+import html
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from replaybank._audit.finding import Finding
+from replaybank._audit.ranges import role_of
+from replaybank._audit.survey import Survey
+from replaybank._cli import plots
+from replaybank._cli.summary import FIELD_HEADINGS, Summary, field_rows, overview_rows, verdict
+from replaybank._cli.terminal import printable
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff;
+  max-width: 1120px; margin: 0 auto; padding: 24px 16px 48px; overflow-wrap: anywhere }
+h1 { font-size: 1.6em; line-height: 1.25; margin: 0 }
+h2 { font-size: 1.15em; margin: 32px 0 12px; padding-bottom: 4px; border-bottom: 1px solid #d1d9e0 }
+h3 { font-size: 1em; margin: 16px 0 6px }
+p { margin: 4px 0 }
+.quiet, dt, th, figcaption { color: #59636e }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 20px; margin: 20px 0 0 }
+dd { margin: 0 }
+.scrolls { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: 4px 12px 4px 0; text-align: left; border-bottom: 1px solid #eff2f5;
+  white-space: nowrap; vertical-align: top }
+td:first-child { white-space: normal; min-width: 8em }
+th:nth-child(n+4), td:nth-child(n+4) { text-align: right }
+article { border-left: 4px solid #818b98; background: #f6f8fa; padding: 6px 12px; margin: 8px 0 }
+.error { border-color: #cf222e; background: #fff1f0 }
+.warning { border-color: #bf8700; background: #fff9e5 }
+.grid { display: grid; gap: 12px 16px; align-items: end;
+  grid-template-columns: repeat(auto-fill, minmax(min(var(--cell), 100%), 1fr)) }
+.plots { --cell: 320px } .actions, .frames { --cell: 150px }
+figure { margin: 0 }
+figcaption { font-size: .85em }
+img { display: block; width: 100% }
+.frames img { image-rendering: pixelated; outline: 1px solid #d1d9e0 }
+"""
+
+
+def report_page(survey: Survey, summary: Summary, findings: list[Finding]) -> str:
+    path = Path(summary["path"])
+    name = _text(path.resolve().name)
+    rows = [*overview_rows(summary), ("findings", verdict(findings))]
+    with plots.plain_style():
+        sections = {
+            "Findings": "".join(map(_finding, findings)) or "<p>Nothing looks wrong.</p>",
+            "Fields": _table(FIELD_HEADINGS, field_rows(summary)),
+            "Episodes": _episodes(survey),
+            "Actions": _actions(survey),
+            "Frames": _frames(survey),
+        }
+    return "\n".join(
+        [
+            '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f"<title>{name} - replaybank</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
+            f'<h1>{name}</h1>\n<p class="quiet">{_text(str(path))}</p>\n<dl>',
+            *(f"<dt>{_text(term)}</dt><dd>{_text(value)}</dd>" for term, value in rows),
+            "</dl>",
+            *(f"<h2>{title}</h2>\n{body}" for title, body in sections.items() if body),
+            "</body>\n</html>\n",
+        ]
+    )
+
+
+def _finding(finding: Finding) -> str:
+    return (
+        f'<article class="{finding.severity}"><p><b>{finding.severity}: {_text(finding.kind)}</b> '
+        f'<span class="quiet">{_text(finding.where)}</span></p><p>{_text(finding.message)}</p>'
+        f'<p class="quiet">&rarr; {_text(finding.advice)}</p></article>\n'
+    )
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>\n"
+
+    body = "".join(line("td", row) for row in rows)
+    return f'<div class="scrolls"><table>{line("th", headings)}{body}</table></div>'
+
+
+def _episodes(survey: Survey) -> str:
+    episodes = survey.episodes
+    if not len(episodes):
+        return ""
+    lengths = {"Lengths": plots.by_ending(episodes.lengths, episodes, "steps")}
+    if "reward" not in survey.ranges.fields:
+        in_order = plots.in_order(episodes.lengths, episodes, "steps")
+        return _grid("plots", {**lengths, "Lengths in order": in_order})
+    returns = {
+        "Returns": plots.by_ending(episodes.returns, episodes, "return"),
+        "Returns in order": plots.in_order(episodes.returns, episodes, "return"),
+    }
+    return _grid("plots", {**returns, **lengths})
+
+
+def _actions(survey: Survey) -> str:
+    columns = survey.samples.actions()
+    if not columns:
+        return ""
+    fields, steps = survey.ranges.fields, survey.episodes.lengths.sum()
+    width = sum(math.prod(own.shape) for name, own in fields.items() if role_of(name) == "action")
+    drawn = len(next(iter(columns.values())))
+    which = f"the first {len(columns)} of {width:,} dimensions" if width > len(columns) else ""
+    sample = f"{drawn:,} steps drawn at random" if drawn < steps else "all steps"
+    pictures = {name: plots.distribution(values) for name, values in columns.items()}
+    note = f'<p class="quiet">Histograms of {which or "each dimension"}, over {sample}.</p>'
+    return note + _grid("actions", pictures)
+
+
+def _frames(survey: Survey) -> str:
+    parts = []
+    for name, frames in survey.samples.frames.items():
+        own = survey.ranges.fields[name]
+        pictures = {
+            f"episode {survey.episodes.holding(row):,}, row {row:,}": plots.picture(
+                frame, own.low, own.high
+            )
+            for row, frame in frames.items()
+        }
+        heading = f'<h3>{_text(name)} <span class="quiet">{own.shape}</span></h3>'
+        parts.append(heading + _grid("frames", pictures))
+    return "\n".join(parts)
+
+
+def _grid(kind: str, pictures: dict[str, str]) -> str:
+    figures = "\n".join(
+        f"<figure><figcaption>{_text(name)}</figcaption>"
+        f'<img alt="{_text(name)}" src="{uri}"></figure>'
+        for name, uri in pictures.items()
+    )
+    return f'<div class="grid {kind}">{figures}</div>'
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
