@@ -25,7 +25,7 @@ class Episode(NamedTuple):
 
 
 def read_episodes(
-    episodes: Sequence[Episode], options: ReadOptions, expect_finals: bool = False
+    episodes: Sequence[Episode], options: ReadOptions, finals_expected: bool = False
 ) -> Dataset:
     """`episodes` are those already picked. Each may or may not have its final observation."""
     names = [episode.name for episode in episodes]
@@ -43,7 +43,7 @@ def read_episodes(
         empty = names[int(np.argmin(kept))]
         report("skipped", f"skipped {np.sum(kept == 0):,} episodes with no steps, as {empty!r}")
     finals = (kept > 0) & (after_action or _finals(obs, lengths))
-    if (expect_finals or finals.any()) and (lacking := np.flatnonzero((kept > 0) & ~finals)).size:
+    if (finals_expected or finals.any()) and (lacking := np.flatnonzero((kept > 0) & ~finals)).size:
         report(
             "missing-final-observation",
             f"{lacking.size:,} episodes lack their final observation, the first being "
@@ -112,7 +112,7 @@ def _require_lengths(
 def _finals(obs: Nested, lengths: np.ndarray) -> np.ndarray:
     """Beside parts that have a final row, one that never changes, such as a goal, needs none."""
     longer = np.array([array.lengths > lengths for array in leaves(obs)])
-    finals: np.ndarray = longer.any(axis=0)
+    finals = np.asarray(longer.any(axis=0))
     for array, has_final in zip(leaves(obs), longer, strict=True):
         for at in np.flatnonzero(finals & ~has_final & (lengths > 0)):
             finals[at] = lengths[at] > 1 and _is_constant(array, int(at))

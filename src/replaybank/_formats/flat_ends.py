@@ -43,6 +43,14 @@ def last_steps(lengths: np.ndarray, where: np.ndarray | bool = True) -> np.ndarr
     return last
 
 
+def episode_bounds(name: str, last_rows: Array) -> list[int]:
+    """The first row of each episode, and then the number of rows."""
+    if last_rows.shape[1:] not in ((), (1,)):
+        raise FormatError(f"{name!r} must have one number a row, not shape {last_rows.shape}")
+    ends = np.flatnonzero(read_flags(name, last_rows)[:-1]) + 1
+    return [0, *ends.tolist(), last_rows.shape[0]]
+
+
 def read_flags(name: str, array: Array) -> np.ndarray:
     flags = np.empty(array.shape[0], bool)
     for start in range(0, len(flags), _ROWS_AT_ONCE):

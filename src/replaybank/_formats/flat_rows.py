@@ -41,7 +41,8 @@ class Rows:
 
     def jumps(self) -> np.ndarray:
         """The steps whose stored next_obs is not the following row's obs, and the last one."""
-        roles, jumps = self._roles, self._ending != Ending.NONE
+        roles = self._roles
+        jumps: np.ndarray = self._ending != Ending.NONE
         if "next_obs" in roles and _shapes(roles["next_obs"]) == _shapes(roles["obs"]):
             for start, stop in self._pieces([(0, len(jumps) - 1)]):
                 obs = leaves(_rows(roles["obs"], start + 1, stop + 1))

@@ -21,7 +21,9 @@ def checked_pick(episodes: Any) -> Pick:
     if episodes is None or isinstance(episodes, str | range | slice):
         return episodes
     if np.isscalar(episodes):
-        raise InputError(f"episodes must be a list or a slice: [{episodes}] or slice({episodes})")
+        raise InputError(
+            f"episodes must be a list or a slice: [{episodes!s}] or slice({episodes!s})"
+        )
     listed = sorted(episodes) if isinstance(episodes, set | frozenset) else episodes
     return tuple(as_ids(listed, "episodes").reshape(-1).tolist())
 

@@ -63,7 +63,7 @@ class Group(Mapping[str, Any]):
         """Everything beneath it, as nested dicts."""
         return {name: whole(member) for name, member in self.items()}
 
-    def attribute(self, name: str) -> str | int | float | bool | None:
+    def attribute(self, name: str) -> Any:
         with _reading(f"the attribute {name!r}"):
             return _plain(self._group.attrs.get(name))
 
@@ -80,6 +80,11 @@ class Group(Mapping[str, Any]):
 
 def whole(member: Any) -> Nested:
     return member.whole() if isinstance(member, Group) else member
+
+
+def attribute(member: Any, name: str) -> Any:
+    """None where there is none, as in containers without attributes."""
+    return member.attribute(name) if isinstance(member, Group) else None
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from replaybank._errors import FormatError
 from replaybank._formats.limits import MOST_METADATA_BYTES
@@ -38,7 +38,7 @@ def hint(text: Any, key: str) -> Any:
         return None
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: Any) -> TypeGuard[int]:
     return isinstance(value, int) and not isinstance(value, bool) and 0 <= value < 2**62
 
 

@@ -86,7 +86,7 @@ def _arrays(file: ArrowFile, cells: dict[str, Any]) -> Fields:
         arrays = {name: _array(cell) for name, cell in cells.items() if name != "terminal"}
         done = "terminal" in cells and cells["terminal"].to_pylist() == [True]
     steps = shape_of(arrays.get("acts"))[:1]
-    return {**arrays, "dones": flag_on_last(*steps, done)} if steps else arrays
+    return {**arrays, "dones": flag_on_last(steps[0], done)} if steps else arrays
 
 
 def _array(cell: Any) -> Any:

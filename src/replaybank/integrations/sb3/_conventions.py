@@ -82,7 +82,8 @@ def demonstrations(
 def _loaded(demos: Any, like: Any, last: Any, options: Mapping[str, Any]) -> Buffer:
     if schema_of(last) != schema_of(like):
         with contextlib.suppress(FormatError):  # then they may be in SB3's layout already
-            return load(demos, like=last, **{**options, "frame_stack": None})
+            unstacked: dict[str, Any] = {**options, "frame_stack": None}
+            return load(demos, like=last, **unstacked)
     return load(demos, like=like, **options)
 
 

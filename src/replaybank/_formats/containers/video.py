@@ -1,0 +1,92 @@
+"""MP4 videos, through PyAV, as arrays of the RGB frames shown at given times."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank._errors import FormatError
+from replaybank._formats.arrays import Array, reporting_damage
+from replaybank._optional import require
+
+_SECONDS_WORTH_A_SEEK = 2.0
+
+
+def frame_shape(path: Path) -> tuple[int, int, int]:
+    with closing(_frames(path, 0.0)) as frames:
+        for frame in frames:
+            return frame.height, frame.width, 3
+    raise FormatError(f"the video {path.name!r} has no frames; fetch it again")
+
+
+class Frames:
+    """Row i is the frame within half a period of `offset + times[i]` seconds."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(
+        self, path: Path, shape: tuple[int, ...], times: Array, offset: float, period: float
+    ) -> None:
+        self.shape = (times.shape[0], *shape)
+        self._path, self._times, self._offset, self._slack = path, times, offset, period / 2
+        self._frames: Any = None
+        self._frame: Any = None
+
+    def release(self) -> None:
+        self._frames = self._frame = None
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        times = self._times[rows].reshape(-1).astype(np.float64) + self._offset
+        images = np.empty((len(times), *self.shape[1:]), np.uint8)
+        for index, time in enumerate(times.tolist()):
+            with _reading(self._path):
+                image = self._frame_at(time).to_ndarray(format="rgb24")
+            if image.shape != self.shape[1:]:
+                raise FormatError(
+                    f"the video {self._path.name!r} has frames of shape {image.shape}, and others "
+                    f"of {self.shape[1:]}; leave that camera out with fields="
+                )
+            images[index] = image
+        return images
+
+    def _frame_at(self, time: float) -> Any:
+        ahead = math.inf if self._frame is None else time - self._frame.time
+        if math.isfinite(time) and not -self._slack <= ahead <= _SECONDS_WORTH_A_SEEK:
+            self._frames = _frames(self._path, time)
+            self._frame = next(self._frames, None)
+        while self._frame is not None and self._frame.time < time - self._slack:
+            self._frame = next(self._frames, None)
+        if self._frame is None or not abs(self._frame.time - time) <= self._slack:
+            raise FormatError(
+                f"the video {self._path.name!r} has no frame at {time:.3f} s; fetch it again, or "
+                "leave that camera out with fields="
+            )
+        return self._frame
+
+
+def _av() -> Any:
+    return require("av", extra="video", purpose="decoding videos")
+
+
+def _reading(path: Path) -> AbstractContextManager[None]:
+    signs = (_av().FFmpegError, IndexError, ValueError, TypeError, OverflowError)
+    return reporting_damage(signs, f"the video {path.name!r}")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    # Left to guess the format, FFmpeg would follow a playlist to other files and hosts.
+    with path.open("rb") as file, _av().open(file, format="mp4") as container:
+        yield container
+
+
+def _frames(path: Path, seconds: float) -> Any:
+    """From the last key frame at or before that time."""
+    with _reading(path), _opened(path) as container:
+        stream = container.streams.video[0]
+        if seconds > 0:
+            container.seek(int(seconds / stream.time_base), stream=stream)
+        yield from container.decode(stream)

@@ -1,0 +1,149 @@
+"""Zarr folders and zips, versions 2 and 3, through the zarr package."""
+
+import functools
+import math
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from replaybank._casting import NUMERIC_KINDS
+from replaybank._errors import FormatError
+from replaybank._formats.arrays import Unreadable, nest_by_slashes, reporting_damage
+from replaybank._formats.containers.metadata import parse_json
+from replaybank._formats.findings import report
+from replaybank._formats.limits import MOST_METADATA_BYTES, beyond_limits
+from replaybank._nested import Fields
+from replaybank._optional import require
+
+_DESCRIPTIONS = (".zarray", "zarr.json")
+_NOT_CHUNKS = (*_DESCRIPTIONS, ".zattrs", ".zgroup")
+# An array names its codecs, and one of those on offer unpickles.
+_SAFE_CODECS = frozenset(
+    (
+        *("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "packbits"),
+        *("bytes", "transpose", "sharding_indexed", "crc32", "crc32c", "adler32", "fletcher32"),
+        *("astype", "bitround", "quantize", "fixedscaleoffset"),
+    )
+)
+_reading = functools.partial(reporting_damage, (Exception,))  # each codec has errors of its own
+
+
+def is_zarr_folder(folder: Path) -> bool:
+    marks = (".zgroup", "zarr.json", "meta/episode_ends")
+    return any((folder / mark).exists() for mark in marks)
+
+
+@contextmanager
+def open_zarr(path: Path) -> Iterator[Fields]:
+    storage = require("zarr.storage", extra="zarr", purpose="reading zarr")
+    root: Path | zipfile.Path
+    with ExitStack() as stack:
+        with _reading("the zarr store"):
+            if path.is_dir():
+                store, root = storage.LocalStore(path, read_only=True), path
+                files = (file for file in path.rglob("*") if file.is_file())
+                sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in files}
+            else:
+                archive = stack.enter_context(zipfile.ZipFile(path))
+                store, root = storage.ZipStore(path, mode="r"), zipfile.Path(archive)
+                stack.callback(lambda: hasattr(store, "_zf") and store.close())
+                sizes = {e.filename: e.file_size for e in archive.infolist() if not e.is_dir()}
+            members = _members(store, root, sizes)
+        if not members:
+            raise FormatError(
+                "it looks like a zarr store but describes no arrays; copy it again with its "
+                "hidden files (.zarray, .zgroup)"
+            )
+        yield nest_by_slashes(members)
+
+
+def _members(store: Any, root: Any, sizes: dict[str, int]) -> dict[str, Any]:
+    chunks: dict[str, int] = {}  # by each folder above them
+    for file in map(PurePosixPath, sizes):
+        for folder in map(str, file.parents) if file.name not in _NOT_CHUNKS else ():
+            chunks[folder] = chunks.get(folder, 0) + 1
+    members, total = {}, sum(sizes.values())
+    for file in sorted(PurePosixPath(name) for name in sizes if name.endswith(_DESCRIPTIONS)):
+        if sizes[str(file)] > MOST_METADATA_BYTES:
+            raise FormatError(f"{str(file)!r} is over the limit of {MOST_METADATA_BYTES >> 20} MiB")
+        description = parse_json(repr(str(file)), (root / str(file)).read_bytes())
+        if "shape" in description and (name := str(file.parent)) != ".":
+            members[name] = _member(store, name, description, chunks.get(name, 0), total)
+    return members
+
+
+def _member(store: Any, name: str, description: Any, chunks: int, store_bytes: int) -> Any:
+    for codec in set(_codecs(description)) - _SAFE_CODECS:
+        return Unreadable(f"is encoded with {codec!r}, which is never run")
+    zarr = require("zarr", extra="zarr", purpose="reading zarr")
+    with _reading(f"the array {name!r}"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about codecs outside the specification
+        version = description.get("zarr_format")
+        array = zarr.open_array(store, path=name, mode="r", zarr_format=version)
+    if array.dtype.kind not in NUMERIC_KINDS:
+        return Unreadable(f"holds {array.dtype}, not numbers")
+    if not array.shape:
+        return np.empty(())
+    block = array.shards or array.chunks
+    for shape in (array.shape, block):
+        if refusal := beyond_limits(shape, array.dtype, store_bytes):
+            return refusal
+    expected = math.prod(-(-size // step) for size, step in zip(array.shape, block, strict=True))
+    if expected > max(1000, 100 * chunks):
+        return Unreadable(f"has only {chunks:,} of its {expected:,} chunks; fetch it again")
+    return _Array(name, array, expected - chunks)
+
+
+def _codecs(node: Any, listed: bool = False) -> Iterator[str]:
+    """Wherever they are named, as inside a shard's configuration."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _codecs(item, listed)
+    elif isinstance(node, dict):
+        if listed:
+            yield from (str(node[k]).removeprefix("numcodecs.") for k in {"id", "name"} & {*node})
+            inner = node.get("configuration")
+            yield from [str(inner["id"])] if isinstance(inner, dict) and "id" in inner else ()
+        for key in node.keys() - {"attributes"}:
+            yield from _codecs(
+                node[key], key in ("compressor", "filters", "codecs", "index_codecs")
+            )
+    elif listed and node is not None:
+        yield str(node)
+
+
+class _Array:
+    """Reads whole chunks and keeps the last of them, so that each is unpacked once."""
+
+    def __init__(self, name: str, array: Any, missing_chunks: int) -> None:
+        self._name, self._array, self._missing = name, array, missing_chunks
+        self.shape: tuple[int, ...] = array.shape
+        self.dtype: np.dtype[Any] = array.dtype
+        self._first, self._kept = 0, np.empty((0, *self.shape[1:]), self.dtype)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if self._missing > 0:
+            report(
+                "missing-chunks",
+                f"{self._missing:,} chunks of {self._name!r} are absent, and were read as "
+                f"{self._array.fill_value}. Zarr 3 leaves out such chunks on purpose; otherwise "
+                "the copy is incomplete, so fetch it again",
+            )
+            self._missing = 0
+        start, stop, _ = rows.indices(self.shape[0])
+        step, after = self._array.chunks[0], self._first + len(self._kept)
+        if not self._first <= start <= after:
+            self._first = after = start - start % step
+            self._kept = self._kept[:0]
+        if stop > after:
+            with _reading(f"the array {self._name!r}"):
+                more = self._array[after : stop + -stop % step]
+            keep_from = min(start, after)
+            self._kept = np.concatenate([self._kept[keep_from - self._first :], more])
+            self._first = keep_from
+        return self._kept[start - self._first : stop - self._first]

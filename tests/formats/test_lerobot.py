@@ -1,0 +1,183 @@
+"""Small LeRobot datasets in which every value and every frame tells its episode and time."""
+
+import io
+import json
+import shutil
+import sys
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from replaybank import FormatError, ReplayWarning, Sampler, Sequence, load
+
+LENGTHS, FPS, CAMERA = (6, 4, 35, 3), 10, "observation.images.top"
+PATHS = {
+    "v2.1": (
+        "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+        "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    ),
+    "v3.0": (
+        "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+        "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+    ),
+}
+versions = pytest.mark.parametrize("version", PATHS)
+
+
+def shades(episode):
+    return 20 + 10 * episode + 5 * np.arange(LENGTHS[episode])
+
+
+def image(shade):
+    return np.full((16, 32, 3), shade, np.uint8)
+
+
+def png(shade):
+    Image.fromarray(image(shade)).save(file := io.BytesIO(), "PNG")
+    return {"bytes": file.getvalue(), "path": None}
+
+
+def table(episode, camera):
+    t = np.arange(LENGTHS[episode])
+    columns = {
+        "observation.state": [[episode, step] for step in t],
+        "action": pa.array([[float(step)] for step in t], pa.list_(pa.float32(), 1)),
+        "next.reward": t * 1.0,
+        "next.done": (t == t[-1]) & (episode == 1),
+        "timestamp": np.float32(t / FPS),
+        "frame_index": t,
+        "episode_index": t * 0 + episode,
+    }
+    return pa.table(
+        {**columns, CAMERA: list(map(png, shades(episode)))} if camera == "image" else columns
+    )
+
+
+def write_video(path, episodes):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream("libx264", FPS, options={"g": "4", "crf": "5"})
+        stream.height, stream.width = 16, 32
+        for shade in np.concatenate(list(map(shades, episodes))):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(image(shade))))
+        file.mux(stream.encode())
+
+
+def write(folder, version, camera=None, stale=False):
+    groups = [[0], [1], [2], [3]] if version == "v2.1" else [[0, 1], [2, 3]]
+    data_path, video_path = PATHS[version]
+    entries = []
+    for number, group in enumerate(groups):
+        place = {"episode_chunk": group[0] // 3, "episode_index": group[0], "video_key": CAMERA}
+        place.update(chunk_index=0, file_index=number)
+        (path := folder / data_path.format(**place)).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.concat_tables([table(e, camera) for e in group]), path, row_group_size=7)
+        if camera == "video":
+            write_video(folder / video_path.format(**place), group)
+        for episode in group:
+            start = sum(LENGTHS[other] for other in group if other < episode) / FPS
+            entries.append(
+                {"episode_index": episode, "length": LENGTHS[episode], "tasks": ["push"]}
+                | {"data/chunk_index": 0, "data/file_index": 0 if stale else number}
+                | {f"videos/{CAMERA}/chunk_index": 0, f"videos/{CAMERA}/file_index": number}
+                | {f"videos/{CAMERA}/from_timestamp": start}
+            )
+    (folder / "meta/episodes/chunk-000").mkdir(parents=True)
+    if version == "v2.1":
+        (folder / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, entries)))
+    else:
+        pq.write_table(pa.Table.from_pylist(entries), folder / "meta/episodes/chunk-000/a.parquet")
+    info = {"codebase_version": version, "fps": FPS, "chunks_size": 3, "total_episodes": 4}
+    info.update(data_path=data_path, video_path=video_path, splits={"test": "2:4"})
+    info["features"] = {CAMERA: {"dtype": camera, "shape": [3, 16, 32]}} if camera else {}
+    (folder / "meta/info.json").write_text(json.dumps(info))
+    return folder
+
+
+def assert_episodes(buffer, numbers, camera=False):
+    for episode, number in zip(buffer.episodes, numbers, strict=True):
+        t = np.arange(LENGTHS[number])
+        assert episode.obs["state"].tolist() == [[number, step] for step in t]
+        assert episode.reward.tolist() == episode.action[:, 0].tolist() == t.tolist()
+        assert (episode.terminated[-1], episode.next_known[-1]) == (number == 1, False)
+        if camera:
+            frames = episode.obs["images"]["top"]
+            assert frames.shape[1:] == (16, 32, 3)
+            np.testing.assert_allclose(frames.mean(axis=(1, 2, 3)), shades(number), atol=2.4)
+
+
+@versions
+@pytest.mark.parametrize("camera", [None, "video", "image"])
+@pytest.mark.parametrize(
+    ("pick", "numbers"), [(None, range(4)), ([3, 0, 1], [3, 0, 1]), ("test", [2, 3])]
+)
+def test_rows_and_frames_belong_to_their_episode(tmp_path, version, camera, pick, numbers):
+    assert_episodes(load(write(tmp_path, version, camera), episodes=pick), numbers, camera)
+
+
+def test_a_video_is_read_a_few_frames_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("replaybank._formats.flat_rows._BYTES_AT_ONCE", 5000)
+    assert_episodes(load(write(tmp_path, "v3.0", "video")), range(4), camera=True)
+
+
+def test_stale_file_numbers_do_not_give_another_episodes_rows(tmp_path):
+    assert_episodes(load(write(tmp_path, "v3.0", stale=True), episodes=[2]), [2])
+
+
+def test_windows_of_one_picked_episode_stay_inside_it(tmp_path):
+    buffer = load(write(tmp_path, "v3.0"), episodes=[1])
+    batch = Sampler(buffer, view=Sequence(3, pad="zeros")).read([0, 2])
+    assert batch.mask.tolist() == [[1, 1, 1], [1, 1, 0]]
+
+
+@versions
+def test_missing_videos_give_a_warning_and_the_rest(tmp_path, version):
+    sorted(write(tmp_path, version, "video").rglob("*.mp4"))[-1].unlink()
+    with pytest.warns(ReplayWarning, match="lacks its video"):
+        buffer = load(tmp_path)
+    assert_episodes(buffer, range(4))
+    assert set(buffer.read().obs) == {"state"}
+
+
+def test_without_the_video_extra_it_says_how_to_get_it(tmp_path, monkeypatch):
+    write(tmp_path, "v2.1", "video")
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.warns(ReplayWarning, match=r"replaybank\[video\]"):
+        assert_episodes(load(tmp_path), range(4))
+
+
+def test_a_video_that_is_too_short_is_refused_unless_left_out(tmp_path):
+    videos = sorted(write(tmp_path, "v2.1", "video").rglob("*.mp4"))
+    shutil.copy(videos[1], videos[2])
+    with pytest.raises(FormatError, match="no frame at 0.400 s"):
+        load(tmp_path)
+    videos[0].write_bytes(b"#EXTM3U\n" + b"not a video\n" * 40)
+    with pytest.warns(ReplayWarning, match="damaged"):
+        assert_episodes(load(tmp_path), range(4))
+    assert set(load(tmp_path, fields=["obs.state"]).read().obs) == {"state"}
+
+
+@versions
+def test_a_missing_table_is_refused(tmp_path, version):
+    sorted((write(tmp_path, version) / "data").rglob("*.parquet"))[-1].unlink()
+    with pytest.raises(FormatError, match="0 were found"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"codebase_version": "v1.6"}, "only v2 and v3"),
+        ({"data_path": "../{episode_index}.parquet"}, "outside"),
+        ({"fps": "fast"}, "fps"),
+    ],
+)
+def test_odd_metadata_is_refused(tmp_path, change, named):
+    path = write(tmp_path, "v2.1") / "meta/info.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(FormatError, match=named):
+        load(tmp_path)
