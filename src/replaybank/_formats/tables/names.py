@@ -1,0 +1,127 @@
+"""What the names of a table's columns say, however they are spelled."""
+
+import re
+
+from replaybank._formats.columns import has_usual_name
+from replaybank._formats.dataset import ReadOptions
+
+Key = tuple[str, ...]  # a column's name, and then the path through any objects inside it
+
+FLAGS = ("terminated", "truncated", "done")
+COUNTERS = (
+    *("step", "t", "timestep", "time_step", "step_index", "step_idx", "step_id", "step_number"),
+    *("step_num", "episode_step", "frame_index", "transition_number"),
+)
+STREAMS = (
+    *("env", "env_id", "env_index", "env_idx", "worker", "worker_id", "worker_index"),
+    *("agent_id", "agent_index"),
+)
+_ROLES = ("obs", "action", "reward", "next_obs", *FLAGS, "episode", "episode_start", "episode_end")
+# columns.py takes these only when it finds no better name.
+_FALLBACKS = {
+    **dict.fromkeys(("state", "states"), "state"),
+    **dict.fromkeys(("next_state", "next_states"), "next_state"),
+    **dict.fromkeys(("not_done", "not_dones"), "not_done"),
+    "next_known": "next_known",
+}
+_ALIASES = {
+    **dict.fromkeys(("state_feature", "current_state"), "state"),
+    **dict.fromkeys(("next_state_feature", "new_state", "state_next"), "next_state"),
+    **dict.fromkeys(("ep", "ep_id", "episode_number", "episode_num", "episode_no"), "episode"),
+    **dict.fromkeys(("episode_idx", "traj_id", "trajectory_id", "trajectory"), "episode"),
+    **{f"is_{flag}": flag for flag in FLAGS},
+}
+_MAY_BE_OVERLOOKED = re.compile(r"done|termin|trunc|timeout|mask|end|last|first|start|next|new")
+_NUMBER_AT_END = re.compile(r"(?:[_. -]?(?<!\d)(\d{1,9})|\[(\d{1,9})\])$")
+_LONGEST_NAME = 256  # longer ones are kept, but mean nothing
+
+
+def tidy(name: str) -> str:
+    return name.strip("\ufeff\u200b \t\r\n\xa0").strip('"').strip()
+
+
+def plain(name: str) -> str:
+    """As in next_obs, for "Next Obs", "next-obs" or "nextObs"."""
+    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def usual_spelling(name: str) -> str:
+    return _ALIASES.get(plain(name), plain(name))
+
+
+def role_named(name: str) -> str | None:
+    """The part that a name stands for as it is written."""
+    if name.lower() in _FALLBACKS:
+        return _FALLBACKS[name.lower()]
+    return (
+        next(r for r in _ROLES if has_usual_name(name, r))
+        if has_usual_name(name, *_ROLES)
+        else None
+    )
+
+
+def split_number(name: str) -> tuple[str, tuple[int, ...]]:
+    """ "obs_1_2" as ("obs", (1, 2))."""
+    numbers: tuple[int, ...] = ()
+    while len(name) <= _LONGEST_NAME and len(numbers) < 4 and not has_usual_name(name, "next_obs"):
+        found = _NUMBER_AT_END.search(name)
+        if found is None or found.start() == 0:
+            break
+        name, numbers = name[: found.start()], (int(found[1] or found[2]), *numbers)
+    return (name[:3], (2,)) if name.lower() == "obs2" and not numbers else (name, numbers)
+
+
+def split_groups(name: str) -> Key:
+    """ "obs.arm" or "obs/arm" as ("obs", "arm")."""
+    parts = tuple(re.split(r"[./]", name))
+    return parts if all(re.fullmatch(r"\w[\w -]*", part) for part in parts) else (name,)
+
+
+class Names:
+    """Judges names in the light of columns= and fields=."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._given = {
+            name: ours.partition(".")[0]
+            for ours, theirs in options.columns.items()
+            if theirs is not None
+            for name in (theirs, re.sub(r"\[[-\d:]*\]$", "", theirs))
+        }
+        self.in_columns = {name for name in options.columns.values() if name is not None}
+        self.asked = {*self._given, *(options.fields or ())}
+
+    def part_of(self, name: str) -> str | None:
+        """The part that a column is, or belongs to."""
+        stem = split_number(name)[0]
+        for own in (name, stem, split_groups(stem)[0]):
+            if part := self._given.get(own) or role_named(usual_spelling(own)):
+                return part
+        return None
+
+    def is_whole_part(self, name: str) -> bool:
+        return name in self.asked or role_named(usual_spelling(name.replace(".", "_"))) is not None
+
+    def is_label(self, key: Key) -> bool:
+        """Whether its values are names, which need only be told apart."""
+        name = ".".join(key)
+        if name in self._given:
+            return self._given[name] == "episode"
+        return role_named(usual_spelling(name)) == "episode" or plain(name) in STREAMS
+
+    def is_wanted(self, key: Key) -> bool:
+        fields, path = self._options.fields, (*split_groups(key[0]), *key[1:])
+        if fields is None or plain(key[0]) in (*COUNTERS, *STREAMS):
+            return True
+        heads = {split_groups(name)[0] for name in self.asked}
+        hinted = _MAY_BE_OVERLOOKED.search(key[0].lower())
+        return bool(path[0] in heads or self.part_of(key[0]) or hinted)
+
+    def is_kept(self, name: str) -> bool:
+        """Whether fields= keeps this extra."""
+        fields = self._options.fields
+        return fields is None or any(f"{name}.".startswith(f"{field}.") for field in fields)
+
+    def is_ignored(self, name: str) -> bool:
+        """Whether columns= gives it a use of its own, or none."""
+        return name in self._given or self._options.columns.get(name.lower(), "") is None

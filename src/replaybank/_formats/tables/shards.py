@@ -1,0 +1,128 @@
+"""Finds a table's files, tells their kinds by content, and reads them in order."""
+
+import re
+from pathlib import Path
+
+from replaybank._errors import FormatError
+from replaybank._formats.containers.signatures import refuse_known_strangers
+from replaybank._formats.tables.arrow_file import read_arrow
+from replaybank._formats.tables.csv_file import read_csv
+from replaybank._formats.tables.json_file import read_json
+from replaybank._formats.tables.json_records import looks_like_json
+from replaybank._formats.tables.names import Key
+from replaybank._formats.tables.sheet import Sheet
+from replaybank._formats.tables.text import as_text, first_bytes, foreign
+
+_READERS = {"csv": read_csv, "jsonl": read_json, "parquet": read_arrow}
+_ARROW_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_WORKBOOK_STARTS = (b"\xd0\xcf\x11\xe0", b"PK\x03\x04")
+# In a folder, the first of these sets that any file has picks the shards.
+_SUFFIXES = (
+    {".parquet", ".pq", ".arrow", ".feather", ".csv", ".tsv", ".jsonl", ".ndjson"},
+    {".json"},
+    {".txt", ".dat", ".log", ""},
+)
+_NOT_A_SHARD = re.compile(
+    r"[._~]|(readme|licen[cs]e|notes?|changelog|manifest|meta|metadata|info|dataset_info|state"
+    r"|config|params|stats)(\.|$)",
+    re.I,
+)
+_DEEPEST_FOLDER = 3
+
+
+def read_shards(path: Path, sheet: Sheet, format: str | None) -> str:
+    """Returns their format."""
+    if not path.is_dir():
+        return _read(path, "", sheet, format)[0]
+    kinds: dict[str, str] = {}
+    fields: dict[str, set[Key]] = {}
+    for shard in _shards_in(path, format):
+        name, before = shard.relative_to(path).as_posix(), sheet.rows
+        try:
+            kind, present = _read(shard, name, sheet, format)
+        except FormatError as error:
+            raise FormatError(f"in {name!r}, {error}") from error.__cause__
+        kinds.setdefault(kind, name)
+        if len(kinds) > 1:
+            one, other = kinds.values()
+            raise FormatError(
+                f"{one!r} and {other!r} are tables of different formats, perhaps of the same "
+                "steps; load one file, or choose with format="
+            )
+        if sheet.rows > before:
+            fields[name] = present
+    _require_agreement(fields, sheet)
+    return next(iter(kinds))
+
+
+def _read(path: Path, name: str, sheet: Sheet, format: str | None) -> tuple[str, set[Key]]:
+    kind = _kind(first_bytes(path))
+    if format in _READERS and kind != format:
+        raise FormatError(f"its content looks like {kind}, not {format}; leave out format=")
+    sheet.begin_file(name)
+    _READERS[kind](path, sheet)
+    return kind, sheet.end_file()
+
+
+def _kind(start: bytes) -> str:
+    if start.startswith(_ARROW_STARTS):
+        return "parquet"
+    refuse_known_strangers(start)
+    if start.startswith(_WORKBOOK_STARTS):
+        raise FormatError("it looks like a spreadsheet's own file; save the sheet as CSV")
+    text = as_text(start)
+    if text is not None and len(start) < 1024 and not text.strip():
+        raise FormatError("the file is empty but for white space; fetch it again")
+    if text is None or re.match(r"\s*<[!?a-zA-Z]", text):
+        raise foreign(start)
+    return "jsonl" if looks_like_json(text) else "csv"
+
+
+def _shards_in(folder: Path, format: str | None) -> list[Path]:
+    files = _files_in(folder)
+    if format in _READERS:
+        files = [file for file in files if _may_be(file, format)]
+    for suffixes in _SUFFIXES:
+        if shards := [file for file in files if file.suffix.lower() in suffixes]:
+            return sorted(shards, key=lambda shard: _natural(shard.relative_to(folder)))
+    example = f"; to load a file in it, such as {files[0].name!r}, name that file" if files else ""
+    raise FormatError(
+        "it is a folder with no tables (.csv, .jsonl, .parquet), no known layout, and no "
+        f"manifest.json as a checkpoint would have{example or '; check the path'}"
+    )
+
+
+def _files_in(folder: Path, depth: int = 0) -> list[Path]:
+    """Of subfolders only partitions count, named like part=3: others may be other datasets."""
+    files: list[Path] = []
+    for entry in sorted(folder.iterdir()):
+        if _NOT_A_SHARD.match(entry.name):
+            continue
+        if entry.is_file():
+            files.append(entry)
+        elif entry.is_dir() and "=" in entry.name and depth < _DEEPEST_FOLDER:
+            files += _files_in(entry, depth + 1)
+        elif not entry.exists():
+            raise FormatError(f"{entry.name!r} is a link to nothing; restore or delete it")
+    return files
+
+
+def _may_be(file: Path, format: str | None) -> bool:
+    try:
+        return _kind(first_bytes(file)) == format
+    except FormatError:  # a damaged shard must not be passed over
+        return True
+
+
+def _natural(path: Path) -> list[int | str]:
+    """So that part-2 comes before part-10."""
+    pieces = re.split(r"(\d+)", path.as_posix().lower())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+def _require_agreement(fields: dict[str, set[Key]], sheet: Sheet) -> None:
+    for key, column in sheet.columns.items():
+        lacking = next((name for name, present in fields.items() if key not in present), None)
+        if lacking is not None and column.fault is None and column.cell_shape is not None:
+            column.fault = f"is missing from {lacking!r}; give all files the same columns"
+            column.is_spoilt = True
