@@ -20,6 +20,7 @@ from replaybank._errors import (
     UnknownIdError,
 )
 from replaybank._formats.load import load
+from replaybank._formats.writers.export import export
 from replaybank._recipes import dqfd, sqil
 from replaybank._recording.record import record
 from replaybank._sampling.hindsight import Hindsight
@@ -63,6 +64,7 @@ __all__ = [
     "add_hindsight",
     "advantages",
     "dqfd",
+    "export",
     "load",
     "record",
     "restore",

@@ -1,0 +1,124 @@
+"""Writes buffers in formats that other programs read."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from replaybank._arguments import instance_of, one_of, truth_value
+from replaybank._errors import InputError, warn
+from replaybank._formats.writers import minari
+from replaybank._formats.writers.d4rl import write_d4rl
+from replaybank._formats.writers.fields import common_fields
+from replaybank._formats.writers.hdf5 import require_h5py
+from replaybank._formats.writers.layout import Rules, lay_out
+from replaybank._formats.writers.minari_spaces import require_matching_spaces
+from replaybank._formats.writers.npz import write_npz
+from replaybank._formats.writers.parquet import PARQUET_RULES, require_pyarrow, write_parquet
+from replaybank._formats.writers.steps import Steps
+from replaybank._formats.writers.target import Target
+from replaybank._paths import as_path
+from replaybank._store.buffer import Buffer
+from replaybank._store.store import Store
+
+_FLAT_WRITERS = {
+    "d4rl": (Rules(), write_d4rl),
+    "hdf5": (Rules(), write_d4rl),
+    "npz": (Rules(), write_npz),
+    "parquet": (PARQUET_RULES, write_parquet),
+}
+FORMATS = ("minari", *_FLAT_WRITERS)
+_BY_SUFFIX = {".hdf5": "d4rl", ".h5": "d4rl", ".npz": "npz", ".parquet": "parquet"}
+
+
+class Request(NamedTuple):
+    target: Target
+    format: str
+    like: Any = None
+    drop_unknown: bool = False
+
+
+def export(
+    buffer: Buffer,
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    overwrite: bool = False,
+    like: Any = None,
+    drop_unknown: bool = False,
+) -> None:
+    """Write every step held, episode by episode, warning of whatever the format cannot hold.
+
+    The path changes all at once or not at all. Other threads wait while the steps are read.
+
+    Args:
+        format: "minari", "d4rl" (or "hdf5"), "npz" or "parquet". It can be left out if the path
+            ends in .hdf5, .h5, .npz or .parquet, or in a version such as -v0 for Minari.
+        overwrite: replace a file at `path`, or a Minari dataset. No other folder is ever removed.
+        like: an environment or a pair of spaces, for Minari's metadata.
+        drop_unknown: leave out the last step of a truncated episode whose final observation is
+            unknown, for readers that would bootstrap from it.
+    """
+    instance_of("buffer", buffer, Buffer)
+    target, format = checked_target(path, format, overwrite)
+    like = None if isinstance(like, Buffer) else like  # it has no spaces to add
+    request = Request(target, format, like, truth_value("drop_unknown", drop_unknown))
+    export_merged({"the buffer": buffer}, request)
+
+
+def checked_target(path: Any, format: str | None, overwrite: bool) -> tuple[Target, str]:
+    """With the format. It raises all that can be known without the steps."""
+    path = as_path("path", path)
+    format = format_by_name(path) if format is None else format
+    if format is None:
+        raise InputError(f"the name {path} does not tell the format; pass one of {FORMATS}")
+    one_of("format", format, FORMATS)
+    target = Target(path, format == "minari", truth_value("overwrite", overwrite))
+    target.require_free()
+    if format != "npz":
+        (require_pyarrow if format == "parquet" else require_h5py)()
+    return target, format
+
+
+def format_by_name(path: Path) -> str | None:
+    return "minari" if re.search(r".-v\d+$", path.name) else _BY_SUFFIX.get(path.suffix.lower())
+
+
+def export_merged(buffers: Mapping[str, Buffer], request: Request) -> tuple[int, int]:
+    """One after another, keyed by what messages call them. Returns the steps and episodes."""
+    stores = {source: buffer._store for source, buffer in buffers.items()}
+    losses: list[str] = []
+    with request.target.staged() as path:
+        # A writer would otherwise evict the oldest steps before they were reached.
+        with ExitStack() as locks:
+            for source, store in stores.items():
+                locks.enter_context(store.ring)
+                if store.ring.size == 0:
+                    raise InputError(f"{source} holds no steps to export")
+            steps = _write(path, stores, request, losses)
+        for loss in dict.fromkeys(losses):  # where warnings are errors, the path stays as it was
+            warn(loss)
+    return steps.count, len(steps.lengths)
+
+
+def _write(path: Path, stores: Mapping[str, Store], request: Request, losses: list[str]) -> Steps:
+    fields, sources = common_fields(stores, losses), list(stores.values())
+    if request.format in _FLAT_WRITERS:
+        rules, write = _FLAT_WRITERS[request.format]
+        steps = Steps(sources, request.drop_unknown, losses)
+        write(path, steps, lay_out(fields, rules, losses))
+        return steps
+    if request.like is not None:
+        require_matching_spaces(request.like, fields)
+    layout = lay_out(fields, minari.MINARI_RULES, losses)
+    steps = Steps(sources, request.drop_unknown or not minari.can_mark_unknown(layout), losses)
+    if steps.dropped and not request.drop_unknown:
+        losses.append(
+            f"{steps.dropped:,} truncated episodes have no final observation, which Minari needs, "
+            "and integers cannot be NaN; their last steps were left out. Other formats keep them"
+        )
+    name = minari.dataset_id(request.target.real_path)
+    minari.write_minari(path, steps, layout, name, request.like, losses)
+    return steps
