@@ -72,3 +72,19 @@ def check(as_json):
         return {own["kind"]: own for own in reversed(result["findings"])}
 
     return run
+
+
+@pytest.fixture
+def following():
+    def arguments(finding):
+        """A finding's cure as arguments of the command."""
+        for name, value in finding["cure"].items():
+            yield f"--{name.replace('_', '-')}"
+            if name == "columns":
+                yield from (f"{ours}={theirs}" for ours, theirs in value.items())
+            elif name == "fields":
+                yield from value
+            else:
+                yield ",".join(map(str, value)) if isinstance(value, list) else value
+
+    return arguments

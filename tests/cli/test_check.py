@@ -16,20 +16,8 @@ def alarms(findings):
     return {kind: own["severity"] for kind, own in findings.items() if own["severity"] != "note"}
 
 
-def following(finding):
-    """A finding's cure as arguments of the command."""
-    for name, value in finding["cure"].items():
-        yield f"--{name.replace('_', '-')}"
-        if name == "columns":
-            yield from (f"{ours}={theirs}" for ours, theirs in value.items())
-        elif name == "fields":
-            yield from value
-        else:
-            yield ",".join(map(str, value)) if isinstance(value, list) else value
-
-
 @pytest.fixture
-def assert_cured(check, saved):
+def assert_cured(check, saved, following):
     def run(arrays, kind, severity, *options):
         path = saved(arrays)
         finding = check(path, *options)[kind]
@@ -47,6 +35,7 @@ def assert_cured(check, saved):
     [
         *(("CartPole-v1", 100), (PENDULUM, 12), ("Acrobot-v1", 4), ("MountainCar-v0", 10)),
         *(("MountainCarContinuous-v0", 3), ("FrozenLake-v1", 400), ("Blackjack-v1", 500)),
+        (next(name for name in gym.registry if name.startswith("Taxi")), 10),
     ],
 )
 def test_clean_rollouts_raise_no_alarm(check, saved, rollout, name, episodes, without):
@@ -96,6 +85,12 @@ def test_jumps_are_found_exactly_with_next_obs(check, saved, rollout):
 def test_missing_timeouts_are_found_from_step_sizes(assert_cured, rollout, name, limit):
     arrays = rollout(name, 30, limit=limit, without=("next_obs", "truncated"))
     assert assert_cured(arrays, "unflagged-jump", "error")["cure"] == {"time_limit": limit}
+
+
+def test_irregular_resets_with_no_flags_at_all(check, saved, rollout):
+    arrays = rollout("CartPole-v1", 100)
+    finding = check(saved({name: arrays[name] for name in ("obs", "actions")}))["unflagged-jump"]
+    assert finding["severity"] == "error" and arrays["terminated"][finding["row"]]
 
 
 def test_advice_that_would_not_work_is_not_given(check, saved, rollout):
@@ -154,7 +149,7 @@ def test_values_that_are_not_finite(assert_cured, rollout, column, field, value)
 
 
 @pytest.mark.parametrize(("name", "episodes"), [(PENDULUM, 12), ("FrozenLake-v1", 400)])
-def test_a_dataset_merged_with_itself(check, saved, rollout, name, episodes):
+def test_a_dataset_merged_with_itself(check, saved, following, rollout, name, episodes):
     twice = {key: np.concatenate([own, own]) for key, own in rollout(name, episodes).items()}
     path = saved(twice)
     finding = check(path)["duplicate-episodes"]

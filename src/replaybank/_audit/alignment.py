@@ -8,14 +8,15 @@ from replaybank._audit.finding import Finding, as_code
 from replaybank._audit.motion import Block
 from replaybank._audit.survey import Survey
 
-_FEWEST_CHANGES, _ROWS_A_FEATURE, _MOST_ROWS = 30, 10, 5_000
-_FAR_BETTER, _BETTER, _ROUNDING, _FREE_CHOICE = 0.1, 0.5, 1e-3, 0.1
+_FEWEST_CHANGES, _ROWS_A_FEATURE, _MOST_ROWS = 30, 5, 3_000
+_FAR_BETTER, _BETTER, _ROUNDING, _FREE_CHOICE = 0.1, 0.25, 1e-3, 0.1
+_DEGREE, _REFITS = 5, 5
 _USUAL_NAMES = ("obs", "observations", "observation", "observation.state", "states", "state")
 
 
 def misaligned_actions(survey: Survey) -> Iterator[Finding]:
     sample, source = survey.motion.sample, survey.source
-    if sample is None:
+    if sample is None or not survey.motion.can_see_leaps:  # a fit needs continuous states
         return
     if _explains_better(sample, 1):
         given = source.columns.get("obs")
@@ -46,15 +47,16 @@ def _explains_better(sample: Block, shift: int) -> bool:
     rows = np.flatnonzero(usable[:-1] & usable[1:])[:_MOST_ROWS] + (shift < 0)
     obs, own, other = sample.obs[rows], sample.action[rows], sample.action[rows + shift]
     changed = (own != other).any(axis=1)
-    features = 3 * (obs.shape[1] + own.shape[1])
+    features = _DEGREE * (obs.shape[1] + own.shape[1])
     if changed.sum() < _FEWEST_CHANGES or len(rows) < _ROWS_A_FEATURE * features:
         return False
     change = _standardized(sample.next_obs[rows] - obs)
-    with_own, with_other = (
-        np.median(_misses(np.hstack([obs, action]), change)[changed], axis=0)
-        for action in (own, other)
+    with_own, with_other, with_none = (
+        np.quantile(_misses(np.hstack([obs, action]), change)[changed], 0.75, axis=0)
+        for action in (own, other, own[:, :0])
     )
-    if not ((with_other < _FAR_BETTER * with_own) & (with_own > _ROUNDING)).any():
+    without = np.minimum(with_own, with_none)
+    if not ((with_other < _FAR_BETTER * without) & (without > _ROUNDING)).any():
         return False
     if ((with_own < _BETTER * with_other) & (with_other > _ROUNDING)).any():
         return False
@@ -64,13 +66,15 @@ def _explains_better(sample: Block, shift: int) -> bool:
 
 
 def _misses(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """A cubic fit's absolute errors. It is refitted to play down rare events, such as a bounce."""
-    scaled = _standardized(inputs)
-    design = np.hstack([np.ones((len(scaled), 1)), scaled, scaled**2, scaled**3])
+    """A polynomial fit's absolute errors. Refitting plays down rare events, such as a bounce."""
+    scaled = _standardized(inputs) / 2
+    powers = np.cumprod([scaled] * _DEGREE, axis=0)
+    design = np.hstack([np.ones((len(scaled), 1)), *powers])
     weights = np.ones((len(design), 1))
-    for _ in range(3):
+    ridge = np.diag(1e-11 * np.square(design).sum(axis=0))  # inputs often repeat each other
+    for _ in range(_REFITS):
         weighted = design * weights
-        fit = np.linalg.lstsq(weighted.T @ design, weighted.T @ targets, rcond=1e-12)[0]
+        fit = np.linalg.solve(weighted.T @ design + ridge, weighted.T @ targets)
         misses: np.ndarray = np.abs(design @ fit - targets)
         size = np.linalg.norm(misses, axis=1, keepdims=True)
         weights = 1 / np.maximum(size / (3 * np.median(size) + 1e-9), 1) ** 2

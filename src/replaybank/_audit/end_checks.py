@@ -28,7 +28,7 @@ def timeouts_as_terminals(survey: Survey) -> Iterator[Finding]:
     yield Finding(
         severity,
         "timeout-as-terminal",
-        f"{counted(suspects.sum(), 'episode')} of {len(episodes):,} terminate after exactly "
+        f"{suspects.sum():,} of {len(episodes):,} episodes terminate after exactly "
         f"{longest} steps and none is longer, which looks like a time limit. Nothing bootstraps "
         "from a termination",
         f"pass {as_code(cure)} to load them as truncations"
@@ -117,13 +117,15 @@ def overlong_episodes(survey: Survey) -> Iterator[Finding]:
 def missing_final_observations(survey: Survey) -> Iterator[Finding]:
     episodes = survey.episodes
     unknown = ~episodes.final_known
+    effect = "They terminated, so nothing bootstraps from it"
+    if lost := (unknown & ~episodes.terminated).sum():
+        effect = f"Transition does not draw the last step of the {lost:,} truncated"
     if unknown.any():
         yield Finding(
             "note",
             "missing-final-observation",
             f"the final observation is unknown in {unknown.sum():,} of "
-            f"{counted(len(episodes), 'episode')}. Transition does not draw the "
-            f"{counted((unknown & ~episodes.terminated).sum(), 'truncated last step')} among them",
+            f"{counted(len(episodes), 'episode')}. {effect}",
             'if the file has the next observations, name them with columns={"next_obs": ...}',
             field="next_obs",
             row=episodes.first_end(unknown),

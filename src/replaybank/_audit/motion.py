@@ -10,7 +10,7 @@ from replaybank._nested import Nested, leaves
 
 _MOST_DIMENSIONS, _LARGEST_LEAF = 64, 512
 _BLOCK_STEPS, _MOST_KEPT = 50_000, 20_000
-_FEWEST_STEPS = 30
+_FEWEST_STEPS, _FITTED_STEPS = 30, 5_000
 _LEAP, _OVER_NEIGHBOURS = 2.5, 2.0
 
 
@@ -24,11 +24,18 @@ class Block(NamedTuple):
 
 
 class Leaps(NamedTuple):
-    """Steps inside episodes that are far larger than those around them."""
+    """Steps inside episodes that are far more surprising than those around them."""
 
     rows: np.ndarray
-    sizes: np.ndarray  # in usual steps
+    sizes: np.ndarray  # in usual surprises
+    reaches: np.ndarray  # in standard deviations of the observations
     landings: np.ndarray
+
+
+class _Usual(NamedTuple):
+    fit: np.ndarray  # from an observation and an action to the change, linearly
+    surprise: np.ndarray  # how far off that often is; 0 for dimensions that are not continuous
+    spread: np.ndarray
 
 
 class Motion:
@@ -40,7 +47,7 @@ class Motion:
         self._pending: list[Block] = []
         self._pending_steps = self._judged = 0
         self._starts_episode = True
-        self._usual: np.ndarray | None = None
+        self._usual: _Usual | None = None
         self._leaps: list[Leaps] = []
 
     def watch(self, stretch: Stretch) -> None:
@@ -65,7 +72,7 @@ class Motion:
 
     @property
     def can_see_leaps(self) -> bool:
-        return self._usual is not None and bool(self._usual.any())
+        return self._usual is not None and bool(self._usual.surprise.any())
 
     @property
     def leaps(self) -> Leaps | None:
@@ -80,22 +87,42 @@ class Motion:
         self.lasts = np.concatenate([self.lasts, block.obs[block.last]])[:_MOST_KEPT]
 
     def _find_leaps(self, block: Block) -> None:
-        steps = np.nan_to_num(np.abs(block.next_obs - block.obs), posinf=0)
-        steps[block.last] = 0
-        inner = steps[~block.last]
+        obs, next_obs, action = (np.nan_to_num(part, posinf=0, neginf=0) for part in block[:3])
+        inputs = np.hstack([obs, action, np.ones((len(obs), 1), np.float32)])
+        change = np.nan_to_num(next_obs - obs, posinf=0, neginf=0)
+        inner = np.flatnonzero(~block.last & np.isfinite(block.obs + block.next_obs).all(axis=1))
         # A short last block is judged by the one before it.
         if len(inner) >= (_FEWEST_STEPS if self._usual is None else _BLOCK_STEPS // 2):
-            fractional = (block.obs != np.rint(block.obs)).any(axis=0)
-            self._usual = np.quantile(inner, 0.9, axis=0) * fractional
-        if self._usual is None or not (moving := self._usual > 0).any():
+            self._usual = _usual_steps(inputs, change, inner[:: -(-len(inner) // _FITTED_STEPS)])
+        if self._usual is None or not (moving := self._usual.surprise > 0).any():
             return
-        # One dimension alone leaps when an angle wraps or a body bounces; a reset moves many.
-        ratios = np.sort(steps[:, moving] / self._usual[moving], axis=1)
-        sizes = ratios[:, -min(ratios.shape[1], max(2, ratios.shape[1] // 4))]
+        surprise = np.abs(change - inputs @ self._usual.fit) / self._usual.surprise
+        sizes = np.zeros(len(obs))
+        sizes[inner] = _in_several_dimensions(surprise[inner][:, moving])
         around = np.maximum(np.append(0, sizes[:-1]), np.append(sizes[1:], 0))
         rows = np.flatnonzero((sizes > _LEAP) & (sizes > _OVER_NEIGHBOURS * around))
         if rows.size and sum(len(own.rows) for own in self._leaps) < _MOST_KEPT:
-            self._leaps.append(Leaps(self._judged + rows, sizes[rows], block.next_obs[rows]))
+            reaches = _in_several_dimensions((np.abs(change[rows]) / self._usual.spread)[:, moving])
+            self._leaps.append(Leaps(self._judged + rows, sizes[rows], reaches, next_obs[rows]))
+
+
+def _usual_steps(inputs: np.ndarray, change: np.ndarray, rows: np.ndarray) -> _Usual:
+    inputs, change = inputs[rows].astype(np.float64), change[rows]
+    obs = inputs[:, : change.shape[1]]
+    step = np.quantile(np.abs(change), 0.9, axis=0)
+    continuous = (obs != np.rint(obs)).any(axis=0) & (step > 0)
+    calm = (np.abs(change) <= 2 * step)[:, continuous].all(axis=1)
+    fit = np.zeros((inputs.shape[1], change.shape[1]))
+    if calm.sum() >= 10 * inputs.shape[1]:
+        fit = np.linalg.lstsq(inputs[calm], change[calm], rcond=1e-6)[0]
+    surprise = np.maximum(np.quantile(np.abs(change - inputs @ fit), 0.9, axis=0), step / 4)
+    return _Usual(fit.astype(np.float32), surprise * continuous, obs.std(axis=0))
+
+
+def _in_several_dimensions(sizes: np.ndarray) -> np.ndarray:
+    """One dimension alone leaps when an angle wraps or a body bounces; a reset moves many."""
+    width = sizes.shape[1]
+    return np.sort(sizes, axis=1)[:, -min(width, max(2, width // 4))]
 
 
 def _as_vectors(values: Nested) -> np.ndarray:

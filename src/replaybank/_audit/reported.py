@@ -19,7 +19,10 @@ _SEVERITIES: dict[str, Severity] = {
     "skipped": "note",
 }
 # A warning's closing clause is its advice, if it names an option.
-_ADVICE = re.compile(r"[.;] (?=[^.;]*(?:\b(?:columns|time_limit|episodes|fields)=|pip install))")
+_ADVICE = re.compile(
+    r"[.;] (?=[^.;]*(?:\b(?:columns|time_limit|episodes|fields|format)=|pip install|sort the rows))"
+)
+_OF_AN_EXTRA = re.compile(r"skipped ['\"]")
 _ROW = re.compile(r"\bat row (\d+)")
 
 
@@ -41,6 +44,8 @@ def _overlooked(doubt: Doubt, kinds: set[str]) -> bool:
 def _severity(survey: Survey, doubt: Doubt, kinds: set[str]) -> Severity:
     if doubt.kind == "no-timeouts" and len(survey.episodes) > 1 and survey.motion.can_see_leaps:
         return "warning" if "unflagged-jump" in kinds else "note"
+    if doubt.kind == "skipped" and not _OF_AN_EXTRA.match(doubt.message):
+        return "warning"
     return _SEVERITIES.get(doubt.kind, "warning")
 
 

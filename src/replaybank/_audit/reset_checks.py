@@ -11,7 +11,7 @@ from replaybank._audit.survey import Survey
 from replaybank._formats.dataset import Ending
 
 _FEWEST_STARTS, _FEWEST_FLAGS, _FEWEST_DISCRETE_FLAGS = 5, 8, 30
-_CERTAIN_LEAP, _NEAR = 5.0, 0.3
+_CERTAIN_LEAP, _CERTAIN_REACH, _NEAR = 4.0, 0.9, 0.3
 _WAYS_TO_IGNORE_FLAGS: tuple[Options, ...] = (
     {"columns": {"terminated": None}},
     {"columns": {"done": None}},
@@ -44,14 +44,18 @@ def hidden_jumps(survey: Survey) -> Iterator[Finding]:
         severity, pattern = "error", f", every {limit} steps into an episode"
         cure = survey.source.first_cure([{"time_limit": limit}], int(rows[0]), [Ending.TRUNCATED])
     else:
-        rows = leaps.rows[(leaps.sizes > _CERTAIN_LEAP) & _land_at_starts(survey.motion, leaps)]
-        severity, pattern = "warning", ""
+        chosen = (leaps.sizes > _CERTAIN_LEAP) & (leaps.reaches > _CERTAIN_REACH)
+        chosen &= _land_at_starts(survey.motion, leaps)
+        chosen &= _steps_so_far(survey, leaps.rows) > 1  # bodies often settle with a jolt
+        rows, pattern = leaps.rows[chosen], ""
+        severity = "error" if _gather_at_start(survey.motion, leaps.landings[chosen]) else "warning"
     if rows.size:
         yield Finding(
             severity,
             "unflagged-jump",
             f"at {counted(rows.size, 'row')} with no flag{pattern}, the observation moves far "
-            "more than in an ordinary step, as at a reset. Those rows are loaded as real steps",
+            "more than in an ordinary step, as at a reset. Those rows are loaded as real steps, "
+            "and smaller jumps may have gone unseen",
             f"pass {as_code(cure)}"
             if cure
             else 'if they are resets, mark them in a column and pass columns={"episode_end": ...}',
@@ -87,6 +91,15 @@ def _land_at_starts(motion: Motion, leaps: Leaps) -> np.ndarray:
     low, high = motion.firsts.min(axis=0), motion.firsts.max(axis=0)
     margin = (high - low) / 2 + 1e-6
     return np.asarray(((leaps.landings >= low - margin) & (leaps.landings <= high + margin)).all(1))
+
+
+def _gather_at_start(motion: Motion, landings: np.ndarray) -> bool:
+    """Whether many leaps lead to one small region, in which the first episode began."""
+    if len(landings) < _FEWEST_STARTS or motion.sample is None:
+        return False
+    spread = motion.sample.obs.std(axis=0)
+    distance = np.median(np.abs(landings - motion.firsts[0]), axis=0)
+    return bool(np.median((distance / spread)[spread > 0]) < 0.5)
 
 
 def flags_without_resets(survey: Survey) -> Iterator[Finding]:

@@ -38,30 +38,30 @@ def by_ending(values: np.ndarray, episodes: Episodes, label: str) -> str:
         masks, names, colours = zip(*groups, strict=True)
         parts, bins = [values[mask] for mask in masks], _bins(axes, values[_drawable(values)])
         axes.hist(parts, bins, stacked=True, label=names, color=colours, rwidth=0.9)
-        _legend(axes)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
     axes.set(xlabel=label, ylabel="episodes")
     _whole_ticks(axes.yaxis)
     return _drawn(axes)
 
 
 def in_order(values: np.ndarray, episodes: Episodes, label: str) -> str:
+    """Coloured like the histogram beside it. A legend's dots would pass for episodes."""
     axes = _axes(4.6, 2.9)
     numbers = np.arange(len(values))
     shown = _drawable(values) & (numbers % -(-len(values) // _MOST_POINTS) == 0)
     size = 7 if len(values) < 200 else 3
-    for mask, name, colour in _groups(episodes, shown):
-        axes.plot(numbers[mask], values[mask], ".", markersize=size, label=name, color=colour)
-        _legend(axes)
+    for mask, _, colour in _groups(episodes, shown):
+        axes.plot(numbers[mask], values[mask], ".", markersize=size, color=colour)
     axes.set(xlabel="episode", ylabel=label)
     _whole_ticks(axes.xaxis)
     return _drawn(axes)
 
 
-def distribution(values: np.ndarray) -> str:
-    axes = _axes(2.2, 1.3)
+def distribution(values: np.ndarray, large: bool) -> str:
+    axes = _axes(4.6, 2.2) if large else _axes(2.2, 1.3)
     values = values[_drawable(values)]
     if values.size:
-        axes.hist(values, _bins(axes, values, ticks=3), color=_BLUE, rwidth=0.9)
+        axes.hist(values, _bins(axes, values, ticks=8 if large else 3), color=_BLUE, rwidth=0.9)
     axes.set_yticks([])
     axes.spines["left"].set_visible(False)
     return _drawn(axes)
@@ -112,10 +112,6 @@ def _whole_ticks(axis: Any, ticks: int = 6) -> None:
     steps = [1, 2, 5, 10]
     locator = _matplotlib("ticker").MaxNLocator(ticks, steps=steps, integer=True, min_n_ticks=1)
     axis.set_major_locator(locator)
-
-
-def _legend(axes: Any) -> None:
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
 
 
 def _axes(width: float, height: float) -> Any:

@@ -39,12 +39,14 @@ figure { margin: 0 }
 figcaption { font-size: .85em }
 img { display: block; width: 100% }
 .frames img { image-rendering: pixelated; outline: 1px solid #d1d9e0 }
+@media (max-width: 600px) { table { font-size: .8em } th, td { padding-right: 6px } }
 """
 
 
 def report_page(survey: Survey, summary: Summary, findings: list[Finding]) -> str:
     path = Path(summary["path"])
-    name = _text(path.resolve().name)
+    name = _text(path.name or str(path))
+    folder = f'<p class="quiet">{_text(str(path))}</p>' if len(path.parts) > 1 else ""
     rows = [*overview_rows(summary), ("findings", verdict(findings))]
     with plots.plain_style():
         sections = {
@@ -60,7 +62,7 @@ def report_page(survey: Survey, summary: Summary, findings: list[Finding]) -> st
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{name} - replaybank</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
-            f'<h1>{name}</h1>\n<p class="quiet">{_text(str(path))}</p>\n<dl>',
+            f"<h1>{name}</h1>{folder}\n<dl>",
             *(f"<dt>{_text(term)}</dt><dd>{_text(value)}</dd>" for term, value in rows),
             "</dl>",
             *(f"<h2>{title}</h2>\n{body}" for title, body in sections.items() if body),
@@ -109,9 +111,10 @@ def _actions(survey: Survey) -> str:
     drawn = len(next(iter(columns.values())))
     which = f"the first {len(columns)} of {width:,} dimensions" if width > len(columns) else ""
     sample = f"{drawn:,} steps drawn at random" if drawn < steps else "all steps"
-    pictures = {name: plots.distribution(values) for name, values in columns.items()}
+    large = len(columns) <= 3
+    pictures = {name: plots.distribution(values, large) for name, values in columns.items()}
     note = f'<p class="quiet">Histograms of {which or "each dimension"}, over {sample}.</p>'
-    return note + _grid("actions", pictures)
+    return note + _grid("plots" if large else "actions", pictures)
 
 
 def _frames(survey: Survey) -> str:
