@@ -51,11 +51,15 @@ def _explains_better(sample: Block, shift: int) -> bool:
     if changed.sum() < _FEWEST_CHANGES or len(rows) < _ROWS_A_FEATURE * features:
         return False
     change = _standardized(sample.next_obs[rows] - obs)
-    with_own, with_other, with_none = (
-        np.quantile(_misses(np.hstack([obs, action]), change)[changed], 0.75, axis=0)
-        for action in (own, other, own[:, :0])
-    )
-    without = np.minimum(with_own, with_none)
+
+    def unexplained(action: np.ndarray) -> np.ndarray:
+        return np.quantile(_misses(np.hstack([obs, action]), change)[changed], 0.75, axis=0)
+
+    with_other = unexplained(other)
+    if not (with_other < _FAR_BETTER).any():
+        return False
+    with_own = unexplained(own)
+    without = np.minimum(with_own, unexplained(own[:, :0]))
     if not ((with_other < _FAR_BETTER * without) & (without > _ROUNDING)).any():
         return False
     if ((with_own < _BETTER * with_other) & (with_other > _ROUNDING)).any():
@@ -74,10 +78,10 @@ def _misses(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     ridge = np.diag(1e-11 * np.square(design).sum(axis=0))  # inputs often repeat each other
     for _ in range(_REFITS):
         weighted = design * weights
-        fit = np.linalg.solve(weighted.T @ design + ridge, weighted.T @ targets)
+        fit = np.linalg.solve(weighted.T @ weighted + ridge, weighted.T @ (targets * weights))
         misses: np.ndarray = np.abs(design @ fit - targets)
         size = np.linalg.norm(misses, axis=1, keepdims=True)
-        weights = 1 / np.maximum(size / (3 * np.median(size) + 1e-9), 1) ** 2
+        weights = 1 / np.maximum(size / (3 * np.median(size) + 1e-9), 1)
     return misses
 
 
