@@ -29,6 +29,11 @@ def read_csv(path: Path, sheet: Sheet) -> None:
         layout = find_layout(lines_of(file, LONGEST_CSV_LINE), sheet.names)
         if layout is None:
             raise foreign(first_bytes(path))
+        if layout.rows_above:
+            raise FormatError(
+                f"there are rows of numbers above the header in line {layout.lines_above + 1}; "
+                "move the header to the top, or delete them"
+            )
         file.seek(0)
         lines: Iterator[str] = islice(lines_of(file, LONGEST_CSV_LINE), layout.lines_above, None)
         if layout.has_header:

@@ -21,6 +21,7 @@ class Layout:
     delimiter: str
     lines_above: int  # the header, or the first row if there is none
     has_header: bool
+    rows_above: bool = False  # whether a line above the header looks like the one below it
 
 
 def find_layout(lines: Iterator[str], names: Names) -> Layout | None:
@@ -66,22 +67,24 @@ def _candidates(head: list[str], delimiter: str, names: Names) -> Iterator[tuple
     rows = [(index, _cells(line, delimiter)) for index, line in enumerate(head)]
     rows = [(index, row) for index, row in rows if filled(row)]
     numbers = [sum(map(holds_numbers, _sample(row))) for _, row in rows]
+    has_rows = False
     for place, (index, row) in enumerate(rows):
         width = len(filled(row))
         below = rows[place + 1][1] if place + 1 < len(rows) else None
         fits = below is not None and len(below) == len(row)
         parts = len({names.part_of(tidy(cell)) for cell in _sample(row)} - {None})
-        if width < 2:
+        if width < 2 or (has_rows and not parts):
             continue
         if any(numbers[place + 1 : place + 4]) and (parts or (fits and not numbers[place])):
             # Words of a title also split at spaces, and seldom into as many cells as a row has.
             if delimiter != " " or fits or parts > 1:
-                yield (parts, fits and numbers[place + 1], 1), Layout(delimiter, index, True)
+                alike = fits and numbers[place + 1] > 2 and numbers[place + 1] in numbers[:place]
+                yield (parts, fits and numbers[place + 1], 1), Layout(delimiter, index, True, alike)
         elif parts > 1 and delimiter != " ":
             yield (parts, 0, 1), Layout(delimiter, index, True)
-        elif all(is_scalar(cell) or holds_numbers(cell) for cell in _sample(row)):
-            yield (0, min(width, _NAMES_TO_JUDGE), 0), Layout(delimiter, index, False)
-            return
+        elif not has_rows and 2 * numbers[place] > len(_sample(row)):
+            has_rows = True  # only the first such row, or one above it would be dropped
+            yield (0, numbers[place], 0), Layout(delimiter, index, False)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -14,6 +14,7 @@ from replaybank._formats.tables.spill import Taken
 from replaybank._nested import Fields, leaves
 
 _VALUES_AT_ONCE = 1 << 19
+_FEWEST_TO_JUDGE = 5
 
 
 class Episodes(NamedTuple):
@@ -63,7 +64,7 @@ def _cuts_at_stepless_rows(
     unexplained = cuts & ~known
     if not clues.has_episodes:  # a flag on the last step explains the row too
         flagged = clues.any_of(*FLAGS)[order]
-        unexplained &= ~(flagged if opening else np.append(False, flagged[:-1]))[:-1]
+        unexplained &= ~(flagged if opening else flagged | np.append(False, flagged[:-1]))[:-1]
     for link in np.flatnonzero(unexplained)[:1].tolist():
         found = f"{sheet.place(int(order[link + opening]))} has neither an action nor a reward"
         if clues.has_episodes:
@@ -113,6 +114,12 @@ def _unproven(
     unproven = np.zeros_like(returns)
     if links.size and "next_obs" in roles:
         unproven[links] = ~_follow(roles, order[links], order[links + 1])
+        if np.count_nonzero(unproven) > max(len(unproven) // 4, _FEWEST_TO_JUDGE):
+            report(
+                "interleaved-episodes",
+                "many rows do not follow their episode's previous row, as if shuffled. Each was "
+                "cut off as an episode; add a column 'step' by which they can be sorted",
+            )
     elif links.size and 2 * np.count_nonzero(stops) <= len(stops):  # else rows take turns
         unproven[links] = True
         links = links[clues.pieces[order[links]] == clues.pieces[order[links + 1]]]

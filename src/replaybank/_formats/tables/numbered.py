@@ -41,7 +41,8 @@ def _unique(header: Sequence[str], names: Names) -> dict[str, int]:
     for name in (name for name, count in counts.items() if count > 1):
         if names.part_of(name):
             raise FormatError(f"{counts[name]} columns are named {name!r}; rename or delete some")
-        report("skipped", f"skipped {name!r}, which is the name of {counts[name]} columns")
+        if names.is_kept(name):
+            report("skipped", f"skipped {name!r}, which is the name of {counts[name]} columns")
     return {name: place for place, name in enumerate(header) if counts[name] == 1}
 
 

@@ -16,6 +16,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_MOST_STRAY_CHARACTERS = 8
 _SAMPLE_BYTES = 1 << 16
 
 
@@ -27,7 +28,7 @@ def first_bytes(path: Path) -> bytes:
 def as_text(start: bytes) -> str | None:
     """The start of a file as text, or None if it is binary."""
     text = start.decode(_encoding(start), "replace")
-    return None if _CONTROL_CHARACTER.search(text[:1024]) else text
+    return None if len(_CONTROL_CHARACTER.findall(text[:1024])) > _MOST_STRAY_CHARACTERS else text
 
 
 def open_text(path: Path) -> TextIO:
@@ -58,7 +59,7 @@ def foreign(start: bytes) -> FormatError:
 
 def shown(value: object) -> str:
     """A file's value as it may stand in a one-line message."""
-    text = str(value)
+    text = "null" if value is None else str(value)
     return repr(text if len(text) <= 40 else f"{text[:37]}...")
 
 

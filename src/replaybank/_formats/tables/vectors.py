@@ -10,6 +10,7 @@ _KEYWORD = re.compile(r",\s*(?:dtype|device|grad_fn|requires_grad)=[^,()]*")
 _TOKEN = re.compile(r"[\w.]*+\(|[\[\])]|[^\s,;\[\]()]+")
 _TIGHT_COMMA, _LOOSE_GAP = re.compile(r"\d,\d"), re.compile(r"\d,? +-?\d")
 _SEPARATOR = re.compile(r"[\s,;]")
+_ACCOUNTING = re.compile(r"\(\s*[\d.]+\s*\)")
 _CLOSERS = {"[": "]", "(": ")"}
 NOT_AN_ARRAY = "which is not a number or a rectangular array; correct it, or leave the column out"
 
@@ -41,6 +42,8 @@ def _lists_in(text: str) -> Any:
         if not all(map(is_scalar, _TOKEN.findall(text))):
             return text
         text = f"[{text}]"
+    if _ACCOUNTING.fullmatch(text):
+        raise ValueError("which could be a negative number or a tuple; use a minus sign or [ ]")
     if "..." in text or "…" in text:
         raise ValueError("which was shortened when printed; write it in full, as .tolist() does")
     if ";" in text and "," in text:
