@@ -70,3 +70,16 @@ def median_microseconds(timers: dict[str, Timer]) -> dict[str, float]:
         for name, timer in timers.items():
             samples[name].append(timer(calls[name]) / calls[name] * 1e6)
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def median_seconds(actions: dict[str, Callable[[], Any]], rounds: int = 7) -> dict[str, float]:
+    """For actions that are long enough to time singly."""
+    samples: dict[str, list[float]] = {name: [] for name in actions}
+    for _ in range(rounds):
+        for name, action in actions.items():
+            gc.collect()
+            start = time.perf_counter()
+            result = action()
+            samples[name].append(time.perf_counter() - start)
+            del result
+    return {name: statistics.median(values) for name, values in samples.items()}

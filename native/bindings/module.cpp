@@ -1,4 +1,5 @@
 #define REPLAYBANK_IMPORTS_NUMPY
+#include "bindings/gil.h"
 #include "bindings/ring.h"
 
 namespace nb = nanobind;
@@ -29,6 +30,7 @@ NB_MODULE(_native, module) {
   if (_import_array() < 0) throw nb::python_error();
   nb::set_leak_warnings(false);  // buffers often live until the interpreter exits
   nb::register_exception_translator(translate);
+  replaybank::finish_copies_before_forks();
   replaybank::bind_store(module);
   replaybank::bind_sampling(module);
   replaybank::bind_windows(module);

@@ -1,10 +1,11 @@
 #include "bindings/ring.h"
 
-#include <unistd.h>
-
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
+
+#include "bindings/gil.h"
 
 namespace replaybank {
 namespace {
@@ -20,25 +21,25 @@ npy_intp rows_of(nb::handle object) {
   return array && PyArray_NDIM(array) == 1 ? PyArray_DIM(array, 0) : -1;
 }
 
+// Each reward is finite, and only a step that ends its episode lacks a successor. Written without
+// branches, so that it vectorises.
+bool all_valid(const Steps steps, const uint8_t* where) {
+  unsigned invalid = 0;
+  for (size_t i = 0; i < steps.count; ++i) {
+    const bool known = !steps.next_known || steps.next_known[i];
+    const bool closed = known | (steps.terminated[i] != 0) | (steps.truncated[i] != 0);
+    invalid |= !((std::fabs(steps.reward[i]) <= FLT_MAX) & closed) & (!where || where[i]);
+  }
+  return !invalid;
+}
+
 }  // namespace
 
 // Without the GIL, since the lock's holder may need it to go on.
 void wait_for(Lock& lock) {
-  // A daemon thread that asks for the GIL while the interpreter exits is unwound, which would abort
-  // the process in the frames above. It is parked here instead.
-  struct Parking {
-    Lock* held;
-    ~Parking() {
-      if (!held) return;
-      held->unlock();
-      for (;;) pause();
-    }
-  };
   PyThreadState* state = PyEval_SaveThread();
   lock.lock();
-  Parking parking{&lock};
-  PyEval_RestoreThread(state);
-  parking.held = nullptr;
+  resume(state, &lock);
 }
 
 Ring::Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn)
@@ -135,13 +136,20 @@ bool Ring::read_steps(const Given& given, npy_intp rows, const uint8_t* where, S
     steps.next_known = as_flags(next_known_.read(flag_leaf_, given.next_known.ptr(), rows));
     if (!steps.next_known) return false;
   }
-  for (size_t i = 0; i < steps.count; ++i) {
-    const bool ends = steps.terminated[i] || steps.truncated[i];
-    const bool valid = std::isfinite(steps.reward[i]) && (ends || !is_blind(steps.end(i)));
-    if (!valid && (!where || where[i])) return false;
-  }
+  if (!all_valid(steps, where)) return false;
   if (!steps.next_known) check_aliasing(steps);
   return true;
+}
+
+// While the GIL is released, another thread could take them out of their dicts.
+std::vector<nb::object> Ring::arrays_in(const Given& given) const {
+  std::vector<nb::object> arrays;
+  auto keep = [&](size_t, PyObject* array) { return arrays.push_back(nb::borrow(array)), true; };
+  obs_.flatten(given.obs.ptr(), keep);
+  obs_.flatten(given.next_obs.ptr(), keep);
+  action_.flatten(given.action.ptr(), keep);
+  extras_.flatten(given.extras.ptr(), keep);
+  return arrays;
 }
 
 void Ring::check_aliasing(const Steps& steps) {
@@ -206,8 +214,10 @@ nb::object Ring::extend(const Given& given, nb::handle stream) {
     const std::optional<int64_t> code = code_of(stream.ptr());
     if (rows < 0 || !code || !read_steps(given, rows, nullptr, steps)) return nb::none();
     const auto ids = Array<int64_t>::of({steps.count});
-    store.reserve_for_run(steps);
-    for (size_t i = 0; i < steps.count; ++i) ids.data()[i] = store.append(*code, steps, i);
+    const std::vector<nb::object> arrays = arrays_in(given);
+    copying(steps.count * store.layout().given_bytes, store.lock, [&, first = ids.data()] {
+      std::iota(first, first + steps.count, store.extend(*code, steps));
+    });
     return ids.object();
   });
 }

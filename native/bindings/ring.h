@@ -60,6 +60,7 @@ class Ring {
   std::optional<int64_t> code_of(PyObject* stream) const;
   bool read_streams(nb::handle streams, size_t count);
   bool read_steps(const Given& given, npy_intp rows, const uint8_t* where, Steps& steps);
+  std::vector<nb::object> arrays_in(const Given& given) const;
   void check_aliasing(const Steps& steps);
   template <class Write>
   nb::object writing(Write write);

@@ -2,6 +2,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 
+#include "bindings/gil.h"
 #include "bindings/ring.h"
 #include "store/gather.h"
 
@@ -18,10 +19,11 @@ class Gather {
       : ring_(ring), nesting_(nesting, outputs.size()) {
     for (nb::handle output : outputs) {
       outputs_.push_back({nb::cast<Source>(output[0]), nb::cast<size_t>(output[1]), nullptr});
-      leaves_.emplace_back(output[2]);
+      row_bytes_ += leaves_.emplace_back(output[2]).bytes();
     }
   }
 
+  // The ids are the package's own arrays, which no other thread can change meanwhile.
   nb::object run(nb::handle first_ids, nb::handle last_ids) {
     const Array<int64_t> firsts(first_ids), lasts(last_ids);
     require(firsts.size() == lasts.size(), "first and last ids differ in number");
@@ -35,7 +37,11 @@ class Gather {
       ring_.store.require_held(firsts.span(), true);
       if (!first_ids.is(last_ids)) ring_.store.require_held(lasts.span(), true);
       for (size_t i = 0; i < arrays.size(); ++i) outputs_[i].data = bytes_of(arrays[i]);
-      if (firsts.size() > 0) gather(ring_.store, outputs_, firsts.span(), lasts.span());
+      const std::span<const int64_t> from = firsts.span(), to = lasts.span();
+      if (!from.empty()) {
+        copying(from.size() * row_bytes_, ring_.store.lock,
+                [&] { gather(ring_.store, outputs_, from, to); });
+      }
     }
     return nesting_.build(arrays.data());
   }
@@ -55,6 +61,7 @@ class Gather {
   Tree nesting_;
   std::vector<Output> outputs_;
   std::vector<Leaf> leaves_;
+  size_t row_bytes_ = 0;
   int64_t checked_definition_ = -1;
 };
 

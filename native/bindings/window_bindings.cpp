@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "bindings/ring.h"
+#include "bytes.h"
 #include "sampling/timeline.h"
 #include "store/scans.h"
 #include "store/windows.h"
@@ -81,6 +82,17 @@ nb::object scan(Ring& ring, int64_t first_id, size_t count, double gamma, nb::ha
   return out.object();
 }
 
+nb::object same_rows(nb::handle left, nb::handle right) {
+  const size_t bytes = Leaf(left).bytes(), rows = nb::len(left);
+  const std::byte *a = bytes_for(left, rows * bytes), *b = bytes_for(right, rows * bytes);
+  const auto same = Array<uint8_t>::of({rows});
+  uint8_t* out = same.data();
+  std::fill_n(out, rows, true);
+  for (size_t at = 0; a != b && at < rows; ++at)
+    out[at] = same_bytes(a + at * bytes, b + at * bytes, bytes);
+  return same.object();
+}
+
 nb::object preceding(Timeline& self, nb::handle step_ids, size_t width) {
   const Array<int64_t> ids(step_ids);
   const auto found = Array<int64_t>::of({ids.size(), width});
@@ -103,6 +115,7 @@ nb::object goals(Timeline& self, nb::handle step_ids, Strategy strategy, Random&
 void bind_windows(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("follow", follow_steps).def("fold", fold_windows).def("fold_stored", fold_stored);
+  module.def("same_rows", same_rows);
   module.def("scan", scan, any, any, any, any, any, any, any, any, any);
   nb::enum_<Strategy>(module, "Strategy")
       .value("FUTURE", Strategy::Future)

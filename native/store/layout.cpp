@@ -46,6 +46,7 @@ Layout::Layout(size_t capacity, const std::vector<FieldSpec>& specs, size_t obs_
   for (size_t number = 0; number < fields.size(); ++number) {
     Field& field = fields[number];
     if (number < obs_count) field.tail_offset = std::exchange(tail_bytes, tail_bytes + field.bytes);
+    given_bytes += field.bytes;
     if (!field.indirect()) continue;
     indirect.push_back(number);
     largest_indirect = std::max(largest_indirect, field.bytes);

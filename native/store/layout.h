@@ -74,6 +74,7 @@ struct Layout {
   size_t head_offset = 0;
   size_t row_bytes = sizeof(Head);
   size_t step_bytes = sizeof(Head);  // a row and its share of every column
+  size_t given_bytes = 0;            // of a step's values, before any is stacked or compressed
   size_t tail_bytes = 0;
   size_t total_bytes = 0;
 

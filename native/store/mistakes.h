@@ -1,6 +1,8 @@
 // Watches the writes for the usual mistakes, and reports each once.
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <utility>
 
 namespace replaybank {
@@ -18,6 +20,7 @@ class Mistakes {
   void note_step(bool cut_previous) {
     note_if_usual(cut_previous && !muted, cut_lead_, kMostStepsCut);
   }
+  void note_continued(size_t steps) { cut_lead_ -= std::min<size_t>(cut_lead_, steps); }
   void note_stack(bool shifts) { note_if_usual(!shifts, unshifted_lead_, kStacksDoNotShift); }
 
   // Small discrete spaces repeat an observation by chance, so only an unbroken run counts.

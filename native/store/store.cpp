@@ -62,12 +62,69 @@ void Store::reserve(size_t steps, size_t episodes) {
   packer_.blobs.reserve(steps * layout_.most_blob_bytes);
 }
 
-void Store::reserve_for_run(const Steps& steps) {
-  size_t starts = steps.count;
-  for (size_t i = 1; i < steps.count && starts > episodes_.spare(); ++i) {
-    starts -= steps.end(i - 1) == End::Open && leads_to(steps, i - 1, i);
+int64_t Store::extend(int64_t stream, const Steps& steps) {
+  const std::vector<size_t> stops = stops_of(steps);
+  reserve(steps.count, stops.size() + 1);
+  const int64_t first = next_id_;
+  size_t i = 0;
+  auto append_next = [&] {
+    reserve(0, 1);  // in case another thread has changed the caller's flags since
+    append(stream, steps, i++);
+  };
+  for (size_t stop : stops) {
+    append_next();
+    const size_t room =
+        static_cast<size_t>(capacity_) - std::max<size_t>(size(), slot_of(next_id_ - 1) + 1);
+    const bool plain = layout_.indirect.empty() && stop - i <= room;
+    if (plain && i < stop) append_successors(steps, std::exchange(i, stop), stop);
+    while (i < stop) append_next();
   }
-  reserve(steps.count, starts);
+  return first;
+}
+
+// Where each stretch ends within which every step continues the one before.
+std::vector<size_t> Store::stops_of(const Steps& steps) const {
+  bool shifted = true;  // next_obs is often the memory of obs itself, a row further on
+  for (size_t f = 0; f < layout_.obs_count; ++f) {
+    shifted &= steps.next_obs[f] == steps.values[f] + layout_.fields[f].bytes;
+  }
+  std::vector<size_t> stops;
+  for (size_t i = 1; i < steps.count; ++i) {
+    if (steps.end(i - 1) != End::Open || !(shifted || leads_to(steps, i - 1, i)))
+      stops.push_back(i);
+  }
+  if (steps.count > 0) stops.push_back(steps.count);
+  return stops;
+}
+
+// As append(), for steps that continue the newest one, and neither evict nor wrap around.
+void Store::append_successors(const Steps& steps, size_t begin, size_t end) {
+  const uint32_t record = head(next_id_ - 1).episode;
+  Episode& episode = episodes_[record];
+  head(next_id_ - 1).link = 1;
+  const size_t slot = slot_of(next_id_), count = end - begin;
+  for (size_t i = 0; i < count; ++i) {
+    const auto time = static_cast<uint32_t>(episode.length + static_cast<int64_t>(i));
+    head_at(slot + i) = {1, steps.reward[begin + i], record, time};
+  }
+  for (size_t f = 0; f < layout_.fields.size(); ++f) {
+    const Field field = layout_.fields[f];
+    std::byte* to = value(field, slot);
+    const std::byte* from = steps.values[f] + begin * field.bytes;
+    with_copier(field.bytes, [=](auto copy) {
+      for (size_t i = 0; i < count; ++i) copy(to + i * field.stride, from + i * field.bytes);
+    });
+  }
+  mistakes.note_continued(count);
+  next_id_ += static_cast<int64_t>(count);
+  episode.length += static_cast<int64_t>(count);
+  episode.held += static_cast<uint32_t>(count);
+  episode.last_id = next_id_ - 1;
+  episode.end = steps.end(end - 1);
+  head(episode.last_id).link = static_cast<int32_t>(episode.end);
+  write_tail(record, steps, end - 1);
+  whole_episodes_ += !episode.open() && episode.whole();
+  written_ += static_cast<int64_t>(count);
 }
 
 int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
@@ -91,7 +148,8 @@ int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
   episode.end = steps.end(i);
   head_at(slot) = {static_cast<int32_t>(episode.end), steps.reward[i], record,
                    static_cast<uint32_t>(episode.length - 1)};
-  write_values(slot, record, steps, i);
+  write_values(slot, steps, i);
+  write_tail(record, steps, i);
   whole_episodes_ += !episode.open() && episode.whole();
   next_id_ = id + 1;
   ++written_;
@@ -141,7 +199,7 @@ bool Store::leads_to(const Steps& steps, size_t before, size_t after) const {
   return true;
 }
 
-void Store::write_values(size_t slot, uint32_t record, const Steps& steps, size_t i) {
+void Store::write_values(size_t slot, const Steps& steps, size_t i) {
   const std::byte* const* from = steps.values;
   for (const Field& field : layout_.fields) {
     if (field.indirect()) [[unlikely]] {
@@ -150,7 +208,10 @@ void Store::write_values(size_t slot, uint32_t record, const Steps& steps, size_
       copy_bytes(value(field, slot), *from++ + i * field.bytes, field.bytes);
     }
   }
-  from = is_blind(steps.end(i)) ? steps.values : steps.next_obs;
+}
+
+void Store::write_tail(uint32_t record, const Steps& steps, size_t i) {
+  const std::byte* const* from = is_blind(steps.end(i)) ? steps.values : steps.next_obs;
   for (const Field& field : obs_fields()) {
     copy_bytes(episodes_.tail(record) + field.tail_offset, *from++ + i * field.bytes, field.bytes);
   }

@@ -53,9 +53,10 @@ class Store {
 
   // Makes room for all that the coming appends may need, so that none can fail halfway.
   void reserve(size_t steps, size_t episodes);
-  void reserve_for_run(const Steps& steps);
   // Writes step `i` and returns its id. Precondition: room was reserved.
   int64_t append(int64_t stream, const Steps& steps, size_t i);
+  // Writes consecutive steps of one stream, making the room itself, and returns the first id.
+  int64_t extend(int64_t stream, const Steps& steps);
   void cut(int64_t stream);
   void cut_all();
   void clear();
@@ -115,7 +116,10 @@ class Store {
   bool starts_at_tail(uint32_t record, const Steps& steps, size_t i) const;
   bool leads_to(const Steps& steps, size_t before, size_t after) const;
   uint32_t episode_for(int64_t stream, const Steps& steps, size_t i);
-  void write_values(size_t slot, uint32_t record, const Steps& steps, size_t i);
+  std::vector<size_t> stops_of(const Steps& steps) const;
+  void append_successors(const Steps& steps, size_t begin, size_t end);
+  void write_values(size_t slot, const Steps& steps, size_t i);
+  void write_tail(uint32_t record, const Steps& steps, size_t i);
   Reference& reference(const Field& field, size_t slot) const {
     return *reinterpret_cast<Reference*>(value(field, slot));
   }

@@ -1,5 +1,6 @@
 """The errors and the warning. Each error also derives from the built-in that fits."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -50,13 +51,13 @@ class ReplayWarning(UserWarning):
     """The data was taken, but something about it looks wrong or had to be assumed."""
 
 
-_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+_NOT_THE_CALLER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 
 
 def warn(message: str) -> None:
     """Warn, pointing at the caller's own line however deep in the package this is."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ReplayWarning, stacklevel=level)

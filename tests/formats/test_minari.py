@@ -149,6 +149,15 @@ def test_the_layout_before_metadata_json_is_read(root):
     assert load(root).read() == expected and len(expected.id) == dataset.total_steps
 
 
+@pytest.mark.parametrize("kind", ["vector", "image"])
+def test_a_lone_action_stored_without_its_time_axis_is_read(root, kind):
+    write(*SPACES[kind])
+    expected = load(root).read()
+    with h5py.File(root / "data" / "main_data.hdf5", "a") as file:
+        file["episode_1/actions"] = file["episode_1"].pop("actions")[0]
+    assert load(root).read() == expected
+
+
 def test_a_missing_final_observation_shifts_nothing(root):
     write(*SPACES["vector"], lengths=(3, 5, 2))
     whole = load(root).episodes

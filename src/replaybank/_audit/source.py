@@ -52,7 +52,10 @@ class Source:
             yield dataset
 
     def first_cure(
-        self, changes: Iterable[Options], row: int = 0, wanted: Collection[Ending] = tuple(Ending)
+        self,
+        changes: Iterable[Options],
+        row: int = 0,
+        wanted: Collection[int] = range(Ending.DONE + 1),
     ) -> Options | None:
         """The first change of options with which the data opens, and `row` ends as wanted.
 
@@ -65,12 +68,12 @@ class Source:
                 return change
         return None
 
-    def _ending_at(self, row: int) -> Ending | None:
+    def _ending_at(self, row: int) -> int | None:
         try:
             with collecting(), self.open() as dataset:
                 for run in dataset.runs:
                     if row < len(run.ending):
-                        return Ending(run.ending[row])
+                        return int(run.ending[row])
                     row -= len(run.ending)
         except ReplayError:
             pass

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from replaybank._cli.loading import add_load_arguments, load_options
 from replaybank._errors import InputError
+from replaybank._formats.layouts.minari import datasets_root
 from replaybank._formats.load import load
 from replaybank._formats.writers.export import (
     FORMATS,
@@ -16,7 +17,6 @@ from replaybank._formats.writers.export import (
     export_merged,
     format_by_name,
 )
-from replaybank._formats.writers.minari import datasets_root
 from replaybank._paths import as_path
 
 _FILES_A_SOURCE = 8  # a buffer on disk keeps three open, and more for annotations

@@ -1,6 +1,5 @@
 """What every format gives the loader."""
 
-import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ from replaybank._formats.picking import Pick
 from replaybank._nested import Fields, Nested
 
 
-class Ending(enum.IntEnum):
-    """What a file says of a step."""
+class Ending:
+    """What a file says of a step. Beside an enum, NumPy would widen every array to compare it."""
 
     NONE = 0
     TRUNCATED = 1

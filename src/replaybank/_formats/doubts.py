@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaybank._formats.bounds import Outside, tolerant_bounds
+from replaybank._formats.bounds import Outside
+from replaybank._formats.dataset import Ending
 from replaybank._formats.stretches import Stretch
 from replaybank._formats.time_limits import TimeLimits
 from replaybank._nested import Nested
 
 _FEWEST_TO_JUDGE = 5
-action_bounds = tolerant_bounds
 
 
 class Doubt(NamedTuple):
@@ -37,18 +37,19 @@ class Doubts:
         run = stretch.run
         if run.reward is None:
             self._rewards_missing = True
-        else:
+        elif not self._rewards_drawable:
             rewarded, drawable = run.reward != 0, run.next_known | stretch.terminated
             self._rewards_drawable |= bool((rewarded & drawable).any())
             self._rewards_undrawable |= bool((rewarded & ~drawable).any())
         self._actions.watch(run.action, stretch.first_row)
-        jumps = stretch.jumps
-        timeouts = stretch.last & ~jumps & run.next_known & ~stretch.terminated
-        self._timeouts += int(np.count_nonzero(timeouts))
-        self._timeouts_at_next_start += int(np.count_nonzero(timeouts & stretch.joined))
-        self._ends_in_timeout = bool(timeouts[-1])
-        self._jumps += int(np.count_nonzero(jumps))
-        self._steps += len(jumps)
+        ends = np.flatnonzero(stretch.last)
+        flagged = ends[run.ending[ends] != Ending.NONE]
+        timeouts = flagged[run.next_known[flagged] & ~stretch.terminated[flagged]]
+        self._timeouts += len(timeouts)
+        self._timeouts_at_next_start += int(np.count_nonzero(stretch.joined[timeouts]))
+        self._ends_in_timeout = len(stretch.last) - 1 in timeouts[-1:]
+        self._jumps += len(ends) - len(flagged)
+        self._steps += len(stretch.last)
 
     def found(self) -> list[Doubt]:
         return [*self._of_time_limit(), *self._of_values(), *self._of_successors()]

@@ -68,9 +68,14 @@ def _final_rows(columns: Columns, ends: np.ndarray, outline: Outline | None) -> 
         finals = last_steps(outline.lengths, outline.finals)
     else:
         rows = leaves(obs)[0].shape[0]
-        finals = ends & ("next_obs" not in columns.roles and rows == steps + ends.sum())
+        finals = ends & ("next_obs" not in columns.roles and rows == steps + np.count_nonzero(ends))
     episodes = "" if outline is None else f" in {len(outline.lengths):,} episodes"
-    require_rows(columns, obs, steps + int(finals.sum()), f"there are {steps:,} actions{episodes}")
+    require_rows(
+        columns,
+        obs,
+        steps + int(np.count_nonzero(finals)),
+        f"there are {steps:,} actions{episodes}",
+    )
     return finals
 
 

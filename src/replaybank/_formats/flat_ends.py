@@ -153,7 +153,9 @@ def _may_go_on(columns: Columns, row: int) -> bool:
 
 
 def _report_unseen_resets(ending: np.ndarray, columns: Columns) -> None:
-    longest = np.diff(np.flatnonzero(ending), prepend=-1, append=len(ending) - 1).max()
+    longest = np.diff(
+        np.flatnonzero(ending != Ending.NONE), prepend=-1, append=len(ending) - 1
+    ).max()
     if not ending.any():
         found = "nothing marks where episodes end, so all steps were taken as one episode"
     elif not columns.roles.keys() & {"truncated", "done"} and longest > _SHORTEST_USUAL_LIMIT:

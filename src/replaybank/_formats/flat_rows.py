@@ -10,7 +10,7 @@ from replaybank._formats.flat_ends import read_flags
 from replaybank._formats.time_limits import rows_equal
 from replaybank._nested import Fields, Nested, leaves, map_leaves
 
-_BYTES_AT_ONCE = 4 << 20
+_BYTES_AT_ONCE = 8 << 20
 
 
 class Rows:
@@ -61,7 +61,7 @@ class Rows:
     def _observations(self, start: int, stop: int) -> tuple[Nested, Nested]:
         finals, count = self._finals[start:stop], stop - start
         first = start + int(np.searchsorted(self._steps_with_finals, start))
-        own_rows = count + int(finals[:-1].sum())
+        own_rows = count + int(np.count_nonzero(finals[:-1]))
         places = np.arange(count) + np.cumsum(finals) - finals if own_rows > count else None
         needs_successor = "next_obs" not in self._roles and bool(self._known[stop - 1])
         rows = _rows(self._roles["obs"], first, first + own_rows + needs_successor)

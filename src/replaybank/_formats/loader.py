@@ -1,6 +1,7 @@
 """Fills a buffer from any format's runs of steps."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -23,11 +24,17 @@ def fill(
 ) -> None:
     limits = TimeLimits(time_limit)
     doubts = Doubts(limits, action_space)
-    with store.mistakes_muted():
+    # A run is written while the next is read. The last is not, so a small file starts no thread.
+    with store.mistakes_muted(), ThreadPoolExecutor(1) as writer:
+        written: Callable[[], object] = bool
         for stretch in stretches_of(conformed(dataset.runs, store.schema), limits):
-            with _counting_from(stretch.first_row):
+            written()
+            if stretch.first_row + len(stretch.last) < dataset.steps:
+                written = writer.submit(_write, store, stretch).result
+            else:
                 _write(store, stretch)
             doubts.watch(stretch)
+        written()
         store.ring.cut(None)
     for doubt in doubts.found():
         report(doubt.kind, doubt.message)
@@ -61,7 +68,8 @@ def _write(store: Store, stretch: Stretch) -> None:
     reward = np.zeros(len(run.ending), np.float32) if run.reward is None else run.reward
     flags = (stretch.terminated, run.ending != Ending.NONE)
     steps = writing.Steps(run.obs, run.action, reward, run.next_obs, *flags, run.extras)
-    writing.extend(store, steps, 0, run.next_known)
+    with _counting_from(stretch.first_row):
+        writing.extend(store, steps, 0, run.next_known)
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """Settles the ends that a file marks only as done: terminations, except at the time limit."""
 
-import math
 from collections import Counter
 
 import numpy as np
 
 from replaybank._formats.dataset import Ending
+from replaybank._native import same_rows
 from replaybank._nested import Nested, leaves, map_leaves
 
 
@@ -13,11 +13,7 @@ def rows_equal(left: Nested, right: Nested) -> np.ndarray:
     """Row by row and byte for byte, as the store compares. The leaves must be contiguous."""
     equal = np.ones(len(leaves(left)[0]), bool)
     for a, b in zip(leaves(left), leaves(right), strict=True):
-        # Successors are often the same memory, shifted by a row.
-        if a.size and a.ctypes.data != b.ctypes.data:
-            word = math.gcd(a[0].nbytes, 8)
-            differing = a.reshape(-1).view(f"u{word}") != b.reshape(-1).view(f"u{word}")
-            equal[np.flatnonzero(differing) // (a[0].nbytes // word)] = False
+        equal &= same_rows(a, b)
     return equal
 
 

@@ -18,6 +18,7 @@ from replaybank._store.schema import MOST_NESTING
 
 _ELSEWHERE = Unreadable("is a link to another file, which is not followed")
 _CHUNK_CACHE_BYTES = 32 << 20  # for each dataset being read, so that a chunk is unpacked once
+_ROWS_WORTH_NOT_ZEROING = 10_000
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError)
 _reading = functools.partial(reporting_damage, _DAMAGE)
 
@@ -129,8 +130,9 @@ class _File:
         if not self.is_local(node):
             elsewhere = node is _ELSEWHERE or isinstance(node, self.h5py.Dataset)
             return _ELSEWHERE if elsewhere else Unreadable("is not an array")
-        if not node.shape:
-            return np.empty(())  # a lone value is never a step's
+        if not node.shape:  # a lone value, or none at all
+            is_number = node.shape is not None and node.dtype.kind in NUMERIC_KINDS
+            return np.asarray(node[()] if is_number else 0)
         if refusal := beyond_limits(node.shape, node.dtype, self.size):
             return refusal
         if node.dtype.kind in NUMERIC_KINDS:
@@ -152,7 +154,13 @@ class _Dataset:
     def __getitem__(self, rows: slice) -> np.ndarray:
         with _reading(f"the dataset {self._name!r}"):
             dataset = self._open = self._root[self._name] if self._open is None else self._open
-            return np.asarray(dataset[rows])
+            start, stop, _ = rows.indices(self.shape[0])
+            if stop - start < _ROWS_WORTH_NOT_ZEROING or dataset.id.get_offset() is None:
+                return np.asarray(dataset[rows])
+            # The rows lie in one piece, so every byte will be written.
+            values = np.empty((stop - start, *self.shape[1:]), self.dtype)
+            dataset.read_direct(values, np.s_[start:stop])
+            return values
 
     def release(self) -> None:
         self._open = None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,12 @@ from replaybank._formats.containers.signatures import kind_of_file
 from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.episodic import Episode, read_episodes
 from replaybank._formats.findings import report
-from replaybank._formats.layouts.minari_spaces import shaped_by_fields, shaped_by_space, space_in
+from replaybank._formats.layouts.minari_spaces import (
+    shaped_by_fields,
+    shaped_by_space,
+    space_in,
+    with_time_axis,
+)
 from replaybank._formats.picking import picked
 from replaybank._formats.views import Joined, View
 from replaybank._nested import Fields, leaves, map_leaves
@@ -29,9 +34,14 @@ _ATTRIBUTES = (
 )
 
 
+def datasets_root() -> Path:
+    root = os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets")
+    return Path(os.path.realpath(root))
+
+
 def local_dataset(name: Path) -> Path | None:
     """Where Minari keeps the dataset of this id, if it is there."""
-    root = Path(os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets"))
+    root = datasets_root()
     is_id = not name.is_absolute() and ".." not in name.parts
     return root / name if is_id and os.path.isdir(root / name / "data") else None
 
@@ -41,7 +51,7 @@ def is_minari_folder(folder: Path) -> bool:
     if (data / MAIN_FILE).exists():
         return True
     has_metadata = (data / "metadata.json").is_file()
-    return has_metadata and ((data / "0").is_dir() or "data_format" in _metadata_in(data))
+    return has_metadata and ((data / "0").is_dir() or _names_its_storage(data))
 
 
 def is_minari_file(root: Mapping[str, Any]) -> bool:
@@ -79,6 +89,12 @@ def _data_folder(folder: Path) -> Path:
     return folder / "data" if (folder / "data").is_dir() else folder
 
 
+def _names_its_storage(data: Path) -> bool:
+    with suppress(FormatError):  # other folders have files of that name
+        return "data_format" in _metadata_in(data)
+    return False
+
+
 def _metadata_in(data: Path) -> dict[str, Any]:
     return read_json(data / "metadata.json") if (data / "metadata.json").exists() else {}
 
@@ -102,6 +118,8 @@ def _read(
         arrays = arrays_of(name)
         if not isinstance(arrays, dict):
             raise FormatError(f"the episode {name!r} {getattr(arrays, 'reason', 'is not a group')}")
+        if shape_of(arrays.get("rewards"))[:1] == (1,) and "actions" in arrays:
+            arrays["actions"] = with_time_axis(arrays["actions"], spaces["action"])
         for key, space in spaces.items():
             if f"{key}s" in arrays:
                 arrays[f"{key}s"] = shaped_by_space(f"{key}s", arrays[f"{key}s"], space)

@@ -61,6 +61,15 @@ def shaped_by_space(name: str, member: Nested, space: Nested) -> Nested:
     return member if shape is None else _reshaped(name, member, shape)
 
 
+def with_time_axis(action: Nested, space: Nested) -> Nested:
+    """Version 0.5.0 stores the only action of a one-step episode bare."""
+    if isinstance(action, dict) and isinstance(space, dict):
+        return {key: with_time_axis(own, space.get(key)) for key, own in action.items()}
+    if getattr(action, "shape", None) != space or space is None:
+        return action
+    return (action[:] if space else action)[None]
+
+
 def shaped_by_fields(member: Nested, field: Any) -> Nested:
     """Arrow's infos are flattened too, and each field notes its own shape."""
     if isinstance(member, dict):

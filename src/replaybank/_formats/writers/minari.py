@@ -1,7 +1,6 @@
 """A Minari dataset in HDF5: a group for each episode, with one more observation than actions."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank._formats.layouts.minari import datasets_root
 from replaybank._formats.writers.hdf5 import create_datasets, most_bytes, new_hdf5, put_rows
 from replaybank._formats.writers.layout import (
     EPISODE,
@@ -70,11 +70,6 @@ def can_mark_unknown(layout: Layout) -> bool:
     """Whether a final observation can be filled so that no reader could take it for a real one."""
     specs = [column.spec for column in leaves(layout.obs) if column.spec.nbytes]
     return all(spec.dtype.kind == "f" for spec in specs)
-
-
-def datasets_root() -> Path:
-    root = os.environ.get("MINARI_DATASETS_PATH", os.path.expanduser("~/.minari/datasets"))
-    return Path(os.path.realpath(root))
 
 
 def dataset_id(folder: Path) -> str:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from replaybank._errors import FormatError, InputError, warn
-from replaybank._formats.doubts import action_bounds
+from replaybank._formats.bounds import tolerant_bounds
 from replaybank._formats.load import load
 from replaybank._nested import named_leaves
 from replaybank._store.buffer import Buffer
@@ -104,7 +104,7 @@ def _fits(own: Any, needed: Any) -> bool:
 def _check_actions(buffer: Buffer, space: Any) -> None:
     if len(buffer) == 0:
         return
-    stats, (low, high) = buffer.stats("action"), action_bounds(space)
+    stats, (low, high) = buffer.stats("action"), tolerant_bounds(space)
     if (stats.min >= low).all() and (stats.max <= high).all():
         return
     outside = f"action runs from {stats.min} to {stats.max} in the demonstrations, outside {space}"
