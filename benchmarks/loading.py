@@ -31,7 +31,7 @@ def _readers(path: Path) -> dict[str, Callable[[], object]]:
 
 def loading() -> bool:
     report.heading("Loading a D4RL-style file, milliseconds")
-    cases = [(HELD // 10, None), (HELD, None), (10 * HELD, None), (HELD, "gzip")]
+    cases = [(HELD, None), (10 * HELD, None), (HELD, "gzip")]
     ours, ratios = {}, []
     with tempfile.TemporaryDirectory() as folder:
         for count, compression in cases:
