@@ -2,7 +2,7 @@
 PYTHON ?= python3
 NATIVE := CMakeLists.txt pyproject.toml $(shell find native -type f)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench docs release-check clean
 .SECONDARY:
 
 demo: .venv-demo/.built
@@ -19,6 +19,12 @@ lint: .venv/.built
 
 bench: .venv-bench/.built
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+docs: .venv/.built
+	.venv/bin/python docs/make_api.py
+
+release-check:
+	.ci/release/check $(or $(PYTHONS),$(PYTHON))
 
 clean:
 	rm -rf .venv .venv-demo .venv-bench build quickstart-output
