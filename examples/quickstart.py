@@ -20,7 +20,7 @@ try:
     from matplotlib.figure import Figure
     from tqdm import tqdm
 except ImportError as missing:
-    sys.exit(f"The quick start needs {missing.name}: pip install 'replaybank[examples]'")
+    sys.exit(f"The quick start needs {missing.name}: pip install gymnasium h5py matplotlib")
 
 GAMMA, N_STEP, BATCH_SIZE = 0.99, 10, 64
 FEATURES, BANDWIDTH, LEARNING_RATE = 256, 0.7, 0.01

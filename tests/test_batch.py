@@ -57,7 +57,7 @@ def test_to_jax_keeps_ids_whole(batch):
 
 def test_a_missing_framework_gives_the_install_command(batch, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(MissingExtraError, match=r"pip install 'replaybank\[torch\]'"):
+    with pytest.raises(MissingExtraError, match="pip install torch"):
         batch.to_torch()
 
 

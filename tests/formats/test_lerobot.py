@@ -146,7 +146,7 @@ def test_missing_videos_give_a_warning_and_the_rest(tmp_path, version):
 def test_without_the_video_extra_it_says_how_to_get_it(tmp_path, monkeypatch):
     write(tmp_path, "v2.1", "video")
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.warns(ReplayWarning, match=r"replaybank\[video\]"):
+    with pytest.warns(ReplayWarning, match="pip install av"):
         assert_episodes(load(tmp_path), range(4))
 
 
