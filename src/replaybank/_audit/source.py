@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,17 +64,15 @@ class Source:
         for change in () if self.is_checkpoint else changes:
             if "columns" in change:
                 change = {**change, "columns": {**self.columns, **change["columns"]}}
-            if Source(self.path, {**self.options, **change})._ending_at(row) in wanted:
-                return change
+            with suppress(ReplayError):
+                if Source(self.path, {**self.options, **change})._ending_at(row) in wanted:
+                    return change
         return None
 
     def _ending_at(self, row: int) -> int | None:
-        try:
-            with collecting(), self.open() as dataset:
-                for run in dataset.runs:
-                    if row < len(run.ending):
-                        return int(run.ending[row])
-                    row -= len(run.ending)
-        except ReplayError:
-            pass
+        with collecting(), self.open() as dataset:
+            for run in dataset.runs:
+                if row < len(run.ending):
+                    return int(run.ending[row])
+                row -= len(run.ending)
         return None

@@ -15,8 +15,8 @@ from replaybank._audit.source import Source
 from replaybank._errors import FormatError
 from replaybank._formats.bounds import Outside
 from replaybank._formats.dataset import Dataset, Run
-from replaybank._formats.doubts import Doubt, Doubts
-from replaybank._formats.findings import collecting
+from replaybank._formats.doubts import Doubts
+from replaybank._formats.findings import Doubt, collecting
 from replaybank._formats.loader import conformed
 from replaybank._formats.progress import with_progress
 from replaybank._formats.stretches import stretches_of
@@ -76,7 +76,8 @@ def _read(source: Source, schema: Schema | None) -> Survey:
         np.errstate(all="ignore"),  # NaN and overflow in the data become findings
     ):
         survey = _gather(source, dataset, schema)
-    survey.doubts[:0] = [Doubt(finding.kind, finding.message) for finding in reported]
+    # A reader counts the file's rows, which are ours only if all were read.
+    survey.doubts[:0] = [own if source.is_whole else own._replace(row=None) for own in reported]
     return survey
 
 

@@ -85,7 +85,10 @@ class BufferReader:
                 self._column(chunk, name, first_id)
 
     def fill(self, store: Store, first_id: int) -> None:
-        """Replace the store's contents. The caller holds the lock, and has called check()."""
+        """Replace the store's contents. The caller holds the lock.
+
+        A bad part raises midway, so a store whose steps must survive that needs check() first.
+        """
         store.clear()
         reset(store.ring)
         store.version += 1
@@ -169,7 +172,7 @@ class BufferReader:
                 ids = ids[chunks.checked(arrays, "covered", Spec((), BOOL), len(ids))]
             else:
                 specs = chunks.written_specs(self.schema)[name]
-                ids = self.column_ids(chunk, len(next(iter(arrays.values()))))
+                ids = self.column_ids(chunk, len(next(iter(arrays.values()), ())))
             values = chunks.nested_arrays(name, specs, arrays, len(ids))
             values = as_rewards(name, values) if name == "reward" else values
         kept = ids >= first_id

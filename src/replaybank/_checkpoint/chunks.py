@@ -90,7 +90,7 @@ def to_arrays(
         **named_arrays("steps", {name: steps[name] for name in ("action", *written_specs(schema))}),
     }
     earlier = np.full(len(places) + len(lasts["t"]), -1)
-    earlier[_next_rows(places)] = np.arange(len(places))
+    earlier[_next_rows(places, np.argsort(places, kind="stable"))] = np.arange(len(places))
     pairs = zip(leaves(steps.pop("obs")), leaves(lasts.pop("next_obs")), strict=True)
     for name, pair, stack in zip(array_names("obs", schema.obs), pairs, stacks, strict=True):
         arrays[name] = np.concatenate(pair)
@@ -104,13 +104,16 @@ def from_arrays(arrays: Arrays, schema: Schema, rows: int) -> SavedSteps:
     """Raises ValueError, KeyError or IndexError if the arrays are not a chunk of that schema."""
     episodes = len(arrays["episode_number"])
     places = arrays["episode_of_step"].astype(np.int64, casting="safe")
-    counts = np.bincount(places, minlength=episodes)
+    counts = np.bincount(np.minimum(places, episodes), minlength=episodes)
     if places.shape != (rows,) or len(counts) != episodes or not counts.all():
         raise ValueError("its steps and episodes do not match")
-    next_rows = _next_rows(places)
-    for name in array_names("obs", schema.obs):
+    order = np.argsort(places, kind="stable")
+    next_rows = _next_rows(places, order)
+    for name, spec in zip(array_names("obs", schema.obs), leaves(schema.obs), strict=True):
         if f"{name}-index" in arrays:
             index = arrays[f"{name}-index"]
+            if index.size * arrays[name][0].nbytes != (rows + episodes) * spec.nbytes:
+                raise ValueError(f"the frames of {name} do not make up its observations")
             arrays[name] = from_frames(arrays[name], index, int(arrays[f"{name}-axis"]))
     observations = nested_arrays("obs", schema.obs, arrays, rows + episodes)
     values = nested_arrays(
@@ -129,7 +132,6 @@ def from_arrays(arrays: Arrays, schema: Schema, rows: int) -> SavedSteps:
         (truncated | ~known) & is_last,
         values,
     )
-    order = np.argsort(places, kind="stable")
     times = np.empty(rows, np.int64)
     last_times = counted(arrays, "episode_last_t", episodes, least=counts - 1)
     times[order] = np.arange(rows) + (last_times + 1 - counts.cumsum())[places[order]]
@@ -157,9 +159,8 @@ def stream_names(table: np.ndarray) -> list[Stream]:
     return [as_stream(json.loads(name)) for name in table.tolist()]
 
 
-def _next_rows(places: Ids) -> Ids:
-    """For each step, the row of the observations that is its next_obs."""
-    order = np.argsort(places, kind="stable")
+def _next_rows(places: Ids, order: Ids) -> Ids:
+    """For each step, the row of the observations that is its next_obs. `order` sorts `places`."""
     ordered = places[order]
     goes_on = np.append(ordered[1:] == ordered[:-1], False)
     next_rows = np.empty(len(places), np.int64)

@@ -42,7 +42,9 @@ def decode_manifest(data: bytes) -> dict[str, Any]:
     content = document.get("content")
     if version != VERSION or document.get("sha256") != _checksum(content):
         raise FormatError(f"{MANIFEST} is damaged: it does not match its checksum")
-    return dict(content or {})
+    if not isinstance(content, dict):
+        raise FormatError(f"{MANIFEST} is not valid: its content is not an object")
+    return content
 
 
 def _compact(value: Any) -> bytes:

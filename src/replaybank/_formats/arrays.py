@@ -1,5 +1,6 @@
 """Named arrays, whatever holds them, read a range of rows at a time."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,10 @@ class Unreadable:
     """Stands for a member that cannot be stored."""
 
     reason: str  # follows the member's name
+
+
+class Unparsed(Unreadable):
+    """Text, decimals or uneven cells, which a table's reader can still take one at a time."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,15 @@ def with_tuples(node: Nested) -> Nested:
     members = {key: with_tuples(child) for key, child in node.items()}
     names = [f"_index_{index}" for index in range(len(members))]
     return tuple(map(members.get, names)) if names and members.keys() == set(names) else members
+
+
+def row_bytes(array: Array) -> int:
+    return math.prod(array.shape[1:]) * array.dtype.itemsize
+
+
+def release(array: Any) -> None:
+    """Lets go of whatever file or cache is behind it."""
+    getattr(getattr(array, "source", array), "release", bool)()
 
 
 def shape_of(member: Any) -> tuple[int, ...]:

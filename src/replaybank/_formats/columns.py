@@ -53,6 +53,7 @@ class Columns:
     file_names: dict[str, str] = field(default_factory=dict)  # by role
     named_extras: Fields = field(default_factory=dict)  # those that columns= asked for
     others: Fields = field(default_factory=dict)
+    place: Callable[[int], str] = "row {:,}".format  # where the file has a step
 
     @property
     def terminated_is_explicit(self) -> bool:
@@ -177,7 +178,7 @@ def _narrow_observations(columns: Columns, fields: Iterable[str]) -> None:
     unreadable = {name: leaf for name, leaf in chosen.items() if isinstance(leaf, Unreadable)}
     if len(unreadable) < len(chosen):  # otherwise the caller raises
         for name, leaf in unreadable.items():
-            report("skipped", f"skipped the observation {name!r}, which {leaf.reason}")
+            report("skipped-observation", f"skipped the observation {name!r}, which {leaf.reason}")
             del chosen[name]
     left_out = {name for name, _ in named_leaves(obs)} - chosen.keys()
     for role in columns.roles.keys() & {"obs", "next_obs"} if left_out else ():

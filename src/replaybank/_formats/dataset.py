@@ -1,6 +1,6 @@
 """What every format gives the loader."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ class Dataset:
     runs: Iterator[Run]
     # What the file says of itself: "version", "env", "time_limit", "splits"...
     details: dict[str, Any] = field(default_factory=dict)
+    place: Callable[[int], str] = "row {:,}".format  # where the file has a step of the runs
 
 
 class Outline(NamedTuple):
@@ -55,3 +56,4 @@ class ReadOptions:
     time_limit: int | None = None
     episodes: Pick = None
     format: str | None = None
+    after_action: bool = False  # whether the observations are the states after the actions

@@ -4,24 +4,17 @@
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from replaybank._formats.bounds import Outside
 from replaybank._formats.dataset import Ending
+from replaybank._formats.findings import Doubt
 from replaybank._formats.stretches import Stretch
 from replaybank._formats.time_limits import TimeLimits
 from replaybank._nested import Nested
 
 _FEWEST_TO_JUDGE = 5
-
-
-class Doubt(NamedTuple):
-    kind: str
-    message: str
-    field: str | None = None
-    row: int | None = None
 
 
 class Doubts:
@@ -60,7 +53,7 @@ class Doubts:
             yield Doubt(
                 "timeout-as-terminal",
                 f"{count:,} episodes are flagged done after exactly {length} steps and "
-                "none is longer, which looks like a time limit. They were loaded as terminations; "
+                "none is longer, which looks like a time limit. They were loaded as terminations",
                 f"pass time_limit={length} to load them as truncations",
             )
 
@@ -68,23 +61,25 @@ class Doubts:
         if self._rewards_missing:
             yield Doubt(
                 "missing-rewards",
-                'there are no rewards, so all are 0; name them with columns={"reward": ...}',
+                "there are no rewards, so all are 0",
+                'name them with columns={"reward": ...}',
                 "reward",
             )
         if self._rewards_undrawable and not self._rewards_drawable:
             yield Doubt(
                 "unreachable-rewards",
                 "every reward is on a last step with no final observation and no termination, "
-                "which Transition cannot draw, so a learner would see none. If those steps do end "
-                'the task, name a column that says so with columns={"terminated": ...}',
+                "which Transition cannot draw, so a learner would see none",
+                "if those steps do end the task, name a column that says so with "
+                'columns={"terminated": ...}',
                 "reward",
             )
         for name, excess in self._actions.found.items():
             yield Doubt(
                 "outside-space",
                 f"{excess.values:,} values of {name} are outside the action space, the first at "
-                f"row {excess.first_row}; they were kept. Check their scale, and that like= is "
-                "the right environment",
+                f"row {excess.first_row}; they were kept",
+                "check their scale, and that like= is the right environment",
                 name,
                 excess.first_row,
             )
@@ -94,8 +89,8 @@ class Doubts:
         if self._timeouts_at_next_start == followed >= _FEWEST_TO_JUDGE:
             yield Doubt(
                 "final-observation-after-reset",
-                "every truncated episode's final observation is the next episode's first. If that "
-                'is the observation after a reset, pass columns={"next_obs": None}',
+                "every truncated episode's final observation is the next episode's first",
+                'if that is the observation after a reset, pass columns={"next_obs": None}',
                 "next_obs",
             )
         if self._jumps > max(self._steps // 2, _FEWEST_TO_JUDGE):

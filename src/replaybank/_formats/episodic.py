@@ -1,5 +1,6 @@
 """Formats that keep each episode apart: their arrays are laid end to end, and read as flat ones."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ def read_episodes(
 ) -> Dataset:
     """`episodes` are those already picked. Each may or may not have its final observation."""
     names = [episode.name for episode in episodes]
-    options, after_action = _with_states_after_actions(replace(options, episodes=None))
+    options = replace(options, episodes=None)
     columns = find_columns(_joined([episode.arrays for episode in episodes], names), options)
     obs = columns.roles.pop("obs")
     for name, array in named_leaves({"obs": obs, **columns.roles, **columns.named_extras}):
@@ -38,12 +39,12 @@ def read_episodes(
     lengths = leaves(columns.roles["action"])[0].lengths
     _require_lengths(columns, {**columns.roles, **columns.named_extras}, lengths, names, 0)
     _require_lengths(columns, {"obs": obs}, lengths, names, 1)
-    kept = np.maximum(lengths - after_action, 0)
+    kept = lengths > 0
     if not kept.all():
-        empty = names[int(np.argmin(kept))]
-        report("skipped", f"skipped {np.sum(kept == 0):,} episodes with no steps, as {empty!r}")
-    finals = (kept > 0) & (after_action or _finals(obs, lengths))
-    if (finals_expected or finals.any()) and (lacking := np.flatnonzero((kept > 0) & ~finals)).size:
+        count, empty = np.sum(~kept), names[int(np.argmin(kept))]
+        report("skipped-episodes", f"skipped {count:,} episodes with no steps, as {empty!r}")
+    finals = kept & _finals(obs, lengths)
+    if (finals_expected or finals.any()) and (lacking := np.flatnonzero(kept & ~finals)).size:
         report(
             "missing-final-observation",
             f"{lacking.size:,} episodes lack their final observation, the first being "
@@ -54,25 +55,20 @@ def read_episodes(
         if not isinstance(array, Joined):
             return array
         fits = np.isin(array.lengths - lengths, (0, 1)).all()
-        return _fitted(array, int(after_action), kept) if fits else _NOT_PER_STEP
+        return _fitted(array, lengths) if fits else _NOT_PER_STEP
 
     columns.others, columns.named_extras, columns.roles = (
         map_named(per_step, group)
         for group in (columns.others, columns.named_extras, columns.roles)
     )
-    columns.roles["obs"] = map_leaves(lambda array: _fitted(array, 0, kept + finals), obs)
-    return read_columns(columns, options, Outline(kept[kept > 0], finals[kept > 0]))
+    columns.roles["obs"] = map_leaves(lambda array: _fitted(array, lengths + finals), obs)
+    columns.place = functools.partial(_place, names, lengths)
+    return read_columns(columns, options, Outline(lengths[kept], finals[kept]))
 
 
-def _with_states_after_actions(options: ReadOptions) -> tuple[ReadOptions, bool]:
-    """With `next_obs` and no `obs`, each row's state is the observation of the following step."""
-    given = options.columns
-    after = {ours: theirs for ours, theirs in given.items() if ours.startswith("next_obs")}
-    if given.get("obs", "") is not None or not any(after.values()):
-        return options, False
-    others = {ours: theirs for ours, theirs in given.items() if ours not in (*after, "obs")}
-    obs = {ours.removeprefix("next_"): theirs for ours, theirs in after.items()}
-    return replace(options, columns={**others, **obs, "next_obs": None}), True
+def _place(names: list[str], lengths: np.ndarray, step: int) -> str:
+    at = int(np.searchsorted(np.cumsum(lengths), step, "right"))
+    return f"row {step - lengths[:at].sum():,} of the episode {names[at]!r}"
 
 
 def _joined(members: list[Any], names: list[str]) -> Nested:
@@ -126,14 +122,14 @@ def _is_constant(array: Joined, episode: int) -> bool:
     return all((array[at : min(at + _ROWS_TO_COMPARE, stop)] == first).all() for at in pieces)
 
 
-def _fitted(array: Joined, skip: int, lengths: np.ndarray) -> Joined:
-    """Each part from row `skip` on, cut to its length or with its last row repeated."""
-    if np.array_equal(array.lengths, lengths) and not skip:
+def _fitted(array: Joined, lengths: np.ndarray) -> Joined:
+    """Each part cut to its length, or with its last row repeated."""
+    if np.array_equal(array.lengths, lengths):
         return array
     parts: list[Array] = []
     for part, length in zip(array.parts, lengths.tolist(), strict=True):
         rows = part.shape[0]
-        parts.append(View(part, skip, skip + min(length, rows)))
+        parts.append(View(part, 0, min(length, rows)))
         if length > rows:
             parts.append(View(part, rows - 1, rows))
     return Joined(parts)

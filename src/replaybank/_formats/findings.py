@@ -8,27 +8,30 @@ from typing import NamedTuple
 from replaybank._errors import warn
 
 
-class Finding(NamedTuple):
+class Doubt(NamedTuple):
     kind: str
     message: str
+    advice: str | None = None
+    field: str | None = None
+    row: int | None = None
 
 
-_collected: ContextVar[list[Finding] | None] = ContextVar("findings", default=None)
+_collected: ContextVar[list[Doubt] | None] = ContextVar("doubts", default=None)
 
 
-def report(kind: str, message: str) -> None:
-    findings = _collected.get()
-    if findings is None:
-        warn(message)
+def report(kind: str, message: str, advice: str | None = None, row: int | None = None) -> None:
+    doubts = _collected.get()
+    if doubts is None:
+        warn(message if advice is None else f"{message}; {advice}")
     else:
-        findings.append(Finding(kind, message))
+        doubts.append(Doubt(kind, message, advice, row=row))
 
 
 @contextmanager
-def collecting() -> Iterator[list[Finding]]:
-    findings: list[Finding] = []
-    token = _collected.set(findings)
+def collecting() -> Iterator[list[Doubt]]:
+    doubts: list[Doubt] = []
+    token = _collected.set(doubts)
     try:
-        yield findings
+        yield doubts
     finally:
         _collected.reset(token)

@@ -4,12 +4,13 @@ import numpy as np
 
 from replaybank._arguments import LARGEST_COUNT
 from replaybank._errors import FormatError
+from replaybank._formats.after_action import drop_first_rows
 from replaybank._formats.columns import Columns, find_columns
 from replaybank._formats.dataset import Dataset, Ending, Outline, ReadOptions, Run
 from replaybank._formats.flat_ends import FLAG_ROLES, last_steps, read_endings
 from replaybank._formats.flat_rows import Rows
 from replaybank._formats.overlooked import warn_of_overlooked
-from replaybank._formats.picking import picked_spans
+from replaybank._formats.picking import picked_spans, row_among
 from replaybank._nested import Fields, leaves, map_leaves, named_leaves
 
 
@@ -23,6 +24,9 @@ def read_columns(columns: Columns, options: ReadOptions, outline: Outline | None
     finals = _final_rows(columns, ending != Ending.NONE, outline)
     if all(options.columns.get(role, "") is not None for role in ("next_obs", "terminated")):
         warn_of_overlooked(columns, steps, not finals.any() and "next_obs" not in columns.roles)
+    if options.after_action:
+        ending = drop_first_rows(columns, ending, finals, options.time_limit)
+        steps, finals = len(ending), ending != Ending.NONE
     rows = Rows(columns.roles, columns.extras(steps, options.fields), ending, finals)
     ends = ending != Ending.NONE
     if options.episodes is not None and outline is None and not ends[:-1].any():
@@ -32,7 +36,8 @@ def read_columns(columns: Columns, options: ReadOptions, outline: Outline | None
     runs = rows.runs(spans)
     if "episode_start" in columns.roles:
         runs = map(with_scalar_integers, runs)
-    return Dataset("flat", sum(stop - start for start, stop in spans), runs)
+    count = sum(stop - start for start, stop in spans)
+    return Dataset("flat", count, runs, place=lambda step: columns.place(row_among(spans, step)))
 
 
 def count_steps(columns: Columns) -> int:

@@ -93,8 +93,8 @@ def _flagged(columns: Columns, steps: int) -> np.ndarray:
         report(
             "timeout-as-terminal",
             f"{name!r} is also set on every timeout, which looks like a time limit, yet those "
-            "steps were loaded as terminations. To load them as truncations, pass "
-            f'columns={{"done": "{name}"}}',
+            "steps were loaded as terminations",
+            f'to load them as truncations, pass columns={{"done": "{name}"}}',
         )
     ending[terminated] = Ending.TERMINATED if certain else Ending.DONE
     return ending
@@ -114,7 +114,8 @@ def _boundaries(columns: Columns, steps: int) -> np.ndarray | None:
             report(
                 "interleaved-episodes",
                 f"values of {columns.file_names['episode']!r} come back after others; each "
-                "stretch was taken as an episode. If episodes are interleaved, sort the rows first",
+                "stretch was taken as an episode",
+                "if episodes are interleaved, sort the rows first",
             )
     last[-1] = True
     return last
@@ -127,6 +128,7 @@ def _report_inner_flags(ending: np.ndarray, boundaries: np.ndarray) -> None:
             "flags-inside-episodes",
             f"{inner.size:,} end flags lie inside episodes, the first at row {inner[0]}; "
             "the file's own episode boundaries were followed, and those flags ignored",
+            row=int(inner[0]),
         )
 
 
@@ -139,8 +141,9 @@ def _report_runs(ending: np.ndarray, columns: Columns) -> None:
     report(
         "run-of-flags",
         f"there is a run of terminal flags at row {repeats[0]} ({repeats.size:,} flags follow "
-        "another directly). Each flag was taken to end an episode, which makes one-step episodes; "
+        "another directly). Each flag was taken to end an episode, which makes one-step episodes",
         f"if the flags mark success and not an end, pass columns={dict.fromkeys(roles)}",
+        int(repeats[0]),
     )
 
 
@@ -162,7 +165,7 @@ def _report_unseen_resets(ending: np.ndarray, columns: Columns) -> None:
         found = "there are no timeouts, so only terminal flags were taken to end episodes"
     else:
         return
-    report("no-timeouts", f"{found}; if any ended at a step limit, pass time_limit= or like=env")
+    report("no-timeouts", found, "if any ended at a step limit, pass time_limit= or like=env")
 
 
 def _end_at_time_limit(ending: np.ndarray, time_limit: int) -> None:
@@ -173,8 +176,10 @@ def _end_at_time_limit(ending: np.ndarray, time_limit: int) -> None:
     for start, stop in zip(starts[too_long], stops[too_long], strict=True):
         ending[start + time_limit - 1 : stop - 1 : time_limit] = Ending.TRUNCATED
     if too_long.size:
+        row = int(starts[too_long[0]]) + time_limit - 1
         report(
             "ended-at-time-limit",
             f"the file has no timeouts, and runs past the time limit of {time_limit} steps with no "
-            f"flag at row {starts[too_long[0]] + time_limit - 1}; episodes were ended at the limit",
+            f"flag at row {row}; episodes were ended at the limit",
+            row=row,
         )

@@ -1,10 +1,10 @@
 """Reads flat columns as runs of steps, a few megabytes at a time."""
 
-import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from replaybank._formats.arrays import row_bytes
 from replaybank._formats.dataset import Ending, Run
 from replaybank._formats.flat_ends import read_flags
 from replaybank._formats.time_limits import rows_equal
@@ -25,10 +25,8 @@ class Rows:
         if "next_known" in roles:
             self._known &= read_flags("next_known", roles["next_known"])
             ending[~self._known & (ending == Ending.NONE)] = Ending.TRUNCATED
-        row_bytes = sum(
-            math.prod(array.shape[1:]) * array.dtype.itemsize for array in leaves((roles, extras))
-        )
-        self._at_once = max(1, _BYTES_AT_ONCE // max(row_bytes, 1))
+        step_bytes = sum(map(row_bytes, leaves((roles, extras))))
+        self._at_once = max(1, _BYTES_AT_ONCE // max(step_bytes, 1))
 
     def runs(self, spans: Iterable[tuple[int, int]]) -> Iterator[Run]:
         roles = self._roles

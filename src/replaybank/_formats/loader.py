@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from replaybank._errors import FormatError, InputError
+from replaybank._errors import FormatError, InputError, warn
 from replaybank._formats.bounds import fits
 from replaybank._formats.dataset import Dataset, Ending, Run
 from replaybank._formats.doubts import Doubts
@@ -29,6 +29,7 @@ def fill(
         written: Callable[[], object] = bool
         for stretch in stretches_of(conformed(dataset.runs, store.schema), limits):
             written()
+            _require_finite_rewards(stretch, dataset)
             if stretch.first_row + len(stretch.last) < dataset.steps:
                 written = writer.submit(_write, store, stretch).result
             else:
@@ -37,12 +38,13 @@ def fill(
         written()
         store.ring.cut(None)
     for doubt in doubts.found():
-        report(doubt.kind, doubt.message)
-    if store.capacity < dataset.steps:
-        report(
-            "capacity",
-            f"capacity {store.capacity:,} is below the {dataset.steps:,} steps; the last were kept",
-        )
+        report(doubt.kind, doubt.message, doubt.advice)
+    warn_of_evictions(store.capacity, dataset.steps)
+
+
+def warn_of_evictions(capacity: int, steps: int) -> None:
+    if capacity < steps:
+        warn(f"capacity {capacity:,} is below the {steps:,} steps; the last were kept")
 
 
 def conformed(runs: Iterable[Run], schema: Schema | None) -> Iterator[Run]:
@@ -61,6 +63,16 @@ def conformed(runs: Iterable[Run], schema: Schema | None) -> Iterator[Run]:
             run.action = conform("action", _reshaped("action", run.action, action), action, rows)
         first_row += len(run.ending)
         yield run
+
+
+def _require_finite_rewards(stretch: Stretch, dataset: Dataset) -> None:
+    reward = stretch.run.reward
+    if reward is not None and not (finite := np.isfinite(reward)).all():
+        row = int(np.argmin(finite))
+        raise FormatError(
+            f"a reward must be finite, but is {reward[row]} in "
+            f"{dataset.place(stretch.first_row + row)}; correct it, or leave it out with episodes="
+        )
 
 
 def _write(store: Store, stretch: Stretch) -> None:

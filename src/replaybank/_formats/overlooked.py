@@ -20,9 +20,10 @@ def warn_of_overlooked(columns: Columns, steps: int, needs_next_obs: bool) -> No
         for name in list(filter(_LIKE_A_FLAG.search, flags))[:1]:
             report(
                 "overlooked-column",
-                f"no terminations were found, and {name!r} was not recognised as an end flag. If "
-                f'it is one, pass columns={{"terminated": "{name}"}} or name it "done" or '
-                '"truncated"; otherwise no step is terminal',
+                f"no terminations were found, and {name!r} was not recognised as an end flag, so "
+                "no step is terminal",
+                f'if it is one, pass columns={{"terminated": "{name}"}}, or name it "done" or '
+                '"truncated"',
             )
     if needs_next_obs:
         shapes = [array.shape for array in leaves(columns.roles["obs"])]
@@ -31,5 +32,6 @@ def warn_of_overlooked(columns: Columns, steps: int, needs_next_obs: bool) -> No
             report(
                 "overlooked-column",
                 f"{name!r} may be the next observations, but each step was taken to lead to the "
-                f'following row. If it is, pass columns={{"next_obs": "{name}"}}',
+                "following row",
+                f'if it is, pass columns={{"next_obs": "{name}"}}',
             )

@@ -60,3 +60,12 @@ def picked_spans(pick: Pick, ends: np.ndarray) -> list[tuple[int, int]]:
             start = spans.pop()[0]
         spans.append((start, bounds[position + 1]))
     return spans
+
+
+def row_among(spans: list[tuple[int, int]], step: int) -> int:
+    """The row that comes `step` rows after the first, when these ranges are read in turn."""
+    for start, stop in spans:
+        if step < stop - start:
+            break
+        step -= stop - start
+    return start + step

@@ -6,7 +6,8 @@ from typing import Any
 from replaybank._checkpoint import folder as folders
 from replaybank._checkpoint.buffer_reader import BufferReader, making_sense_of
 from replaybank._checkpoint.manifest import MANIFEST
-from replaybank._errors import FormatError, warn
+from replaybank._errors import FormatError
+from replaybank._formats.loader import warn_of_evictions
 from replaybank._store.buffer import Buffer
 
 
@@ -27,6 +28,5 @@ def load_saved(path: Path, like: Any, capacity: int | None, options: dict[str, A
             reader.fill(store, max(reader.first_id, reader.next_id - store.capacity))
             reader.remember(store)
     buffer.cut()
-    if store.capacity < steps:
-        warn(f"capacity {store.capacity:,} is below the {steps:,} steps; the last were kept")
+    warn_of_evictions(store.capacity, steps)
     return buffer

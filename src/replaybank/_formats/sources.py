@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from replaybank._errors import FileAccessError, FormatError, MissingFileError, ReplayError
+from replaybank._formats.after_action import with_states_as_observations
 from replaybank._formats.arrays import arrays_of_dict
 from replaybank._formats.containers.hdf5 import Group, open_hdf5, whole
 from replaybank._formats.containers.npz import OPEN_IT_YOURSELF, open_npy, open_npz
@@ -15,6 +16,7 @@ from replaybank._formats.containers.signatures import kind_of_file
 from replaybank._formats.containers.zarr import is_zarr_folder, open_zarr
 from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.flat import read_flat
+from replaybank._formats.flat_ends import FLAG_ROLES
 from replaybank._formats.layouts import (
     d3rlpy,
     diffusion_policy,
@@ -68,6 +70,7 @@ def open_dataset(source: Path | Mapping[str, Any], options: ReadOptions) -> Iter
     """Errors from reading its runs inside the `with` name the source too."""
     name = "the dict of arrays" if isinstance(source, Mapping) else os.fspath(source)
     options = replace(options, format=_ALIASES.get(options.format or "", options.format))
+    options = with_states_as_observations(options)
     try:
         with ExitStack() as stack:
             if isinstance(source, Mapping):
@@ -118,7 +121,7 @@ def _read_members(root: Mapping[str, Any], options: ReadOptions, container: str)
             f"it is a single .npy array, with no names for its parts; name its columns, as in "
             f'columns={{"obs": "array[0:2]", "action": "array[2]"}}, or {OPEN_IT_YOURSELF}'
         )
-    may_be_ogbench = wanted is None and container == "npz" and not options.columns
+    may_be_ogbench = not wanted and container == "npz" and not options.columns.keys() & FLAG_ROLES
     if wanted == "ogbench" or (may_be_ogbench and ogbench.is_ogbench(arrays)):
         return _named("ogbench", ogbench.read_ogbench(arrays, options))
     if wanted == "episode-arrays" or (

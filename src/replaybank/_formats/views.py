@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._formats.arrays import Array
+from replaybank._formats.arrays import Array, release
 
 RowFunction = Callable[[np.ndarray], np.ndarray]
 
@@ -80,8 +80,7 @@ class Joined:
         return values
 
     def release(self) -> None:
-        if hasattr(self._current, "release"):
-            self._current.release()
+        release(self._current)
 
     def _turn_to(self, part: Array) -> Array:
         source = getattr(part, "source", part)

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, Unreadable, reporting_damage
+from replaybank._formats.arrays import Encoded, Unparsed, Unreadable, reporting_damage
 from replaybank._formats.containers.arrow_values import (
     as_numpy,
     element_dtype,
+    element_type,
     is_bytes,
+    is_text,
     list_depth,
     pyarrow,
     storage_type,
@@ -25,7 +27,8 @@ from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
 
 _BYTES_AT_ONCE, _MOST_ROWS_AT_ONCE = 4 << 20, 1 << 16
-_RAGGED = Unreadable("holds lists of unequal length, or empty cells")
+_INNER = ("", "list", "bag", "array")  # what Parquet writers call a list's inner level
+_RAGGED = Unparsed("holds lists of unequal length, or empty cells")
 
 
 class ArrowFile:
@@ -133,9 +136,11 @@ class ArrowFile:
             return {field.name: self._member((*path, field.name), field.type) for field in kind}
         if is_bytes(kind):
             return Encoded("holds bytes, not numbers", _Column(self, path, (), np.dtype(object)))
-        dtype = element_dtype(kind)
+        dtype, element = element_dtype(kind), element_type(kind)
+        if is_text(element) or self._pa.types.is_decimal(element):
+            return Unparsed(f"holds {'text' if is_text(element) else kind}, not numbers")
         if dtype is None:
-            return Unreadable(f"holds {'text' if 'string' in str(kind) else kind}, not numbers")
+            return Unreadable(f"holds {kind}, not numbers")
         shape = self._row_shape(path, kind, dtype)
         if shape is None:
             return _RAGGED
@@ -163,9 +168,6 @@ class ArrowFile:
         nulls = any(chunk.is_stats_set and chunk.statistics.null_count for chunk in chunks)
         even = sum(chunk.num_values for chunk in chunks) == self.rows * math.prod(shape)
         return shape if even and not (nulls and dtype.kind != "f") else None
-
-
-_INNER = ("", "list", "bag", "array")  # what Parquet writers call a list's inner level
 
 
 class _Column:

@@ -35,11 +35,19 @@ def list_depth(kind: Any) -> tuple[int | None, ...]:
     return tuple(sizes)
 
 
-def element_dtype(kind: Any) -> np.dtype[Any] | None:
-    """None unless it holds numbers."""
-    types = pyarrow().types
+def element_type(kind: Any) -> Any:
     while is_list(kind := storage_type(kind)):
         kind = kind.value_type
+    return kind
+
+
+def is_text(kind: Any) -> bool:
+    return str(kind) in ("string", "large_string", "string_view")
+
+
+def element_dtype(kind: Any) -> np.dtype[Any] | None:
+    """None unless it holds numbers."""
+    types, kind = pyarrow().types, element_type(kind)
     if types.is_boolean(kind):
         return np.dtype(bool)
     if not (types.is_integer(kind) or types.is_floating(kind)):

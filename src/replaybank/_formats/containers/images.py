@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, Unreadable, reporting_damage
+from replaybank._formats.arrays import Array, Unreadable, release, reporting_damage
 from replaybank._formats.views import View
 from replaybank._optional import require
 
@@ -19,7 +19,7 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, MemoryError)
 
 def starts_with_image(encoded: Array) -> bool:
     first = encoded[:1]
-    getattr(encoded, "release", bool)()
+    release(encoded)
     return len(first) > 0 and first[0] is not None and bytes(first[0]).startswith(_STARTS)
 
 
@@ -29,7 +29,7 @@ def decoded(name: str, encoded: Array, like: np.ndarray | None = None) -> Array 
         if not starts_with_image(encoded):
             return Unreadable("holds bytes that are not JPEG or PNG images")
         like = _decode(name, encoded[:1][0])
-        getattr(encoded, "release", bool)()
+        release(encoded)
     shape, dtype = like.shape, like.dtype
 
     def decode_rows(rows: np.ndarray) -> np.ndarray:

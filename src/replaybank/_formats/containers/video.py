@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, reporting_damage
+from replaybank._formats.arrays import Array, release, reporting_damage
 from replaybank._optional import require
 
 _SECONDS_WORTH_A_SEEK = 2.0
@@ -37,6 +37,7 @@ class Frames:
 
     def release(self) -> None:
         self._frames = self._frame = None
+        release(self._times)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         times = self._times[rows].reshape(-1).astype(np.float64) + self._offset

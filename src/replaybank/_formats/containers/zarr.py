@@ -131,8 +131,9 @@ class _Array:
             report(
                 "missing-chunks",
                 f"{self._missing:,} chunks of {self._name!r} are absent, and were read as "
-                f"{self._array.fill_value}. Zarr 3 leaves out such chunks on purpose; otherwise "
-                "the copy is incomplete, so fetch it again",
+                f"{self._array.fill_value}",
+                "unless it was written with Zarr 3, which leaves out such chunks on purpose, the "
+                "copy is incomplete; fetch it again",
             )
             self._missing = 0
         start, stop, _ = rows.indices(self.shape[0])

@@ -18,6 +18,7 @@ from replaybank._formats.picking import Splits
 from replaybank._nested import Fields
 
 Entry: TypeAlias = dict[str, Any]  # an episode's line or row in the metadata
+Span: TypeAlias = tuple[Fields, int, int]  # a file's columns, and a range of rows in them
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::0?([0-9]?)d)?\}")
 _LOCATING = re.compile(r"episode_index|length|(data|videos/.+)/(\w+_index|from_timestamp)")
@@ -36,8 +37,11 @@ class Index:
         by_number = {entry["episode_index"]: entry for entry in listed}
         self.entries = [by_number[number] for number in sorted(by_number)]
         if is_count(total := info.get("total_episodes")) and total != len(self.entries):
-            listing = f"its list of episodes has {len(self.entries):,}"
-            report("wrong-count", f"info.json counts {total:,} episodes, but {listing}")
+            report(
+                "wrong-count",
+                f"info.json counts {total:,} episodes, but their list has {len(self.entries):,}",
+                "if some are missing, fetch it again",
+            )
 
     def splits(self) -> Splits:
         named = self._info.get("splits")
@@ -93,14 +97,12 @@ class Tables:
 
     def __init__(self, index: Index, prepare: Callable[[Fields], Fields]) -> None:
         self._index, self._prepare = index, prepare
-        self._opened: dict[Path, tuple[Fields, dict[int, list[tuple[int, int]]]]] = {}
+        self._opened: dict[Path, dict[int, list[Span]]] = {}
 
-    def find(self, entry: Entry) -> tuple[Fields, int, int]:
-        """A file's columns, and the range of rows in them."""
+    def find(self, entry: Entry) -> Span:
         number, named = entry["episode_index"], self._index.table(entry)
-        found = self._spans(named, number) if named.is_file() else []
-        for path in () if found else sorted((self._index.folder / "data").rglob("*.parquet")):
-            found += self._spans(path, number)
+        found = self._spans_in(named).get(number) if named.is_file() else None
+        found = found or self._everywhere.get(number, [])
         rows = sum(stop - start for _, start, stop in found)
         if len(found) != 1 or entry.get("length") not in (None, rows):
             raise FormatError(
@@ -110,15 +112,21 @@ class Tables:
             )
         return found[0]
 
-    def _spans(self, path: Path, number: int) -> list[tuple[Fields, int, int]]:
+    @functools.cached_property
+    def _everywhere(self) -> dict[int, list[Span]]:
+        spans: dict[int, list[Span]] = {}
+        for path in sorted((self._index.folder / "data").rglob("*.parquet")):
+            for number, own in self._spans_in(path).items():
+                spans.setdefault(number, []).extend(own)
+        return spans
+
+    def _spans_in(self, path: Path) -> dict[int, list[Span]]:
         if path not in self._opened:
-            columns = ArrowFile(path).columns()
-            self._opened[path] = self._prepare(columns), _stretches(path, columns)
-        columns, stretches = self._opened[path]
-        return [(columns, *span) for span in stretches.get(number, ())]
+            self._opened[path] = _spans(path, self._prepare(ArrowFile(path).columns()))
+        return self._opened[path]
 
 
-def _stretches(path: Path, columns: Fields) -> dict[int, list[tuple[int, int]]]:
+def _spans(path: Path, columns: Fields) -> dict[int, list[Span]]:
     numbers, frames = (_integers(columns.get(name)) for name in ("episode_index", "frame_index"))
     if numbers is None:
         raise FormatError(f"{path.name!r} has no column episode_index")
@@ -128,10 +136,10 @@ def _stretches(path: Path, columns: Fields) -> dict[int, list[tuple[int, int]]]:
             f"frame_index goes back at row {back[0] + 1} of {path.name!r}; sort the rows"
         )
     bounds = [0, *(np.flatnonzero(changes) + 1).tolist(), len(numbers)] if len(numbers) else []
-    stretches: dict[int, list[tuple[int, int]]] = {}
+    spans: dict[int, list[Span]] = {}
     for start, stop in itertools.pairwise(bounds):
-        stretches.setdefault(int(numbers[start]), []).append((start, stop))
-    return stretches
+        spans.setdefault(int(numbers[start]), []).append((columns, start, stop))
+    return spans
 
 
 def _integers(column: Any) -> np.ndarray | None:

@@ -110,7 +110,7 @@ def _read(
         problem = f"its metadata counts {declared:,} episodes, but {len(names):,} are there"
         if options.episodes is None and len(names) < declared:
             raise FormatError(f"{problem}; fetch it again, or take those with episodes=slice(None)")
-        report("wrong-count", problem)
+        report("wrong-count", problem, "if some are missing, fetch it again")
     spaces = {key: space_in(metadata, key) for key in ("observation", "action")}
     extras, blind = (_our_note(metadata, key) for key in ("extras", "unknown_finals"))
     episodes = []

@@ -33,7 +33,7 @@ def is_ogbench(arrays: Any) -> bool:
     ]
     taken, other = readings if likely else reversed(readings)
     cure = "flat" if likely else "ogbench"
-    report("ambiguous-layout", f'it was read as {taken}; if it is {other}, pass format="{cure}"')
+    report("ambiguous-layout", f"it was read as {taken}", f'if it is {other}, pass format="{cure}"')
     return likely
 
 

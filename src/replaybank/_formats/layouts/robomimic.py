@@ -35,6 +35,7 @@ def read_robomimic(root: Mapping[str, Any], options: ReadOptions) -> Dataset:
         report(
             "simulator-states",
             "there is no 'obs', so the simulator's 'states' were taken as the observations",
+            'to take another array, name it with columns={"obs": ...}',
         )
     env = hint(attribute(data, "env_args"), "env_name") or attribute(data, "env")
     details = {

@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._formats.arrays import Array, Unreadable
+from replaybank._formats.arrays import Array, Unparsed, Unreadable
 from replaybank._formats.containers.arrow import ArrowFile
+from replaybank._formats.reordering import copy_rows, scratch
 from replaybank._formats.tables.names import Key, tidy
 from replaybank._formats.tables.numbered import gather_numbered
 from replaybank._formats.tables.sheet import Sheet
-from replaybank._formats.tables.spill import copy_rows, scratch
 from replaybank._formats.views import Block
 from replaybank._nested import Nested
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|")
-_WORTH_PARSING = re.compile("text|empty cells|decimal")
 
 
 def read_arrow(path: Path, sheet: Sheet) -> None:
@@ -50,11 +49,11 @@ def _put(
     file: ArrowFile, key: Key, members: dict[Key, Any], grid: tuple[int, ...], sheet: Sheet
 ) -> None:
     arrays = list(members.values())
-    faults = [array.reason for array in arrays if isinstance(array, Unreadable)]
+    faults = [array for array in arrays if isinstance(array, Unreadable)]
     if any(isinstance(array, dict) for array in arrays):
         sheet.columns[key].fault = "is numbered like a vector, but holds structs"
-    elif not all(map(_WORTH_PARSING.search, faults)):
-        sheet.columns[key].fault = faults[0]
+    elif not all(isinstance(fault, Unparsed) for fault in faults):
+        sheet.columns[key].fault = faults[0].reason
     elif faults or len({a.shape for a in arrays}) > 1 or _may_lack_steps(file, key, members, sheet):
         _put_as_cells(file, key, list(members), grid, sheet)
     else:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._formats.arrays import Array
+from replaybank._formats.arrays import Array, release
 
 
 class Column:
@@ -64,6 +64,6 @@ class Column:
 
     def _turn_to(self, part: Array) -> None:
         """Only the shard being read keeps its file open."""
-        if part is not self._current and hasattr(self._current, "release"):
-            self._current.release()
+        if part is not self._current:
+            release(self._current)
         self._current = part

@@ -126,8 +126,8 @@ def _check_marks(sheet: Sheet, delimiter: str) -> None:
     if "," in decimal and (delimiter == "," or "." in decimal):
         report(
             "decimal-commas",
-            "cells such as 1,5 were read as numbers with a decimal comma; if they are pairs, put "
-            "brackets around them",
+            "cells such as 1,5 were read as numbers with a decimal comma",
+            "if they are pairs, put brackets around them",
         )
 
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.findings import report
+from replaybank._formats.reordering import Taken
 from replaybank._formats.tables.clues import Clues
 from replaybank._formats.tables.counter import Ordering, order_rows
 from replaybank._formats.tables.names import FLAGS
 from replaybank._formats.tables.sheet import Sheet
-from replaybank._formats.tables.spill import Taken
 from replaybank._nested import Fields, leaves
 
 _VALUES_AT_ONCE = 1 << 19
@@ -75,7 +75,8 @@ def _cuts_at_stepless_rows(
         report(
             "rows-without-steps",
             f"{found}; such rows were taken for episodes' {'first' if opening else 'final'} "
-            "observations. If values are missing instead, fill them in",
+            "observations",
+            "if values are missing instead, fill them in",
         )
     return cuts
 
@@ -96,8 +97,8 @@ def _report_skips(ordering: Ordering, cuts: np.ndarray, clues: Clues, sheet: She
         report(
             "missing-rows",
             f"{name!r} goes from {old} to {new} in {sheet.place(int(rows[1]))}, so rows seem "
-            f"missing, repeated or out of order; episodes were cut at {links.size:,} such places. "
-            f'If it counts no steps, pass columns={{"{name.lower()}": None}}',
+            f"missing, repeated or out of order; episodes were cut at {links.size:,} such places",
+            f'if it counts no steps, pass columns={{"{name.lower()}": None}}',
         )
 
 
@@ -118,7 +119,8 @@ def _unproven(
             report(
                 "interleaved-episodes",
                 "many rows do not follow their episode's previous row, as if shuffled. Each was "
-                "cut off as an episode; add a column 'step' by which they can be sorted",
+                "cut off as an episode",
+                "add a column 'step' by which they can be sorted",
             )
     elif links.size and 2 * np.count_nonzero(stops) <= len(stops):  # else rows take turns
         unproven[links] = True
@@ -127,7 +129,8 @@ def _unproven(
             report(
                 "interleaved-episodes",
                 f"an episode's or environment's name comes back in {sheet.place(row)}; each "
-                "stretch was taken as an episode. If they go on, add a column 'step' to show it",
+                "stretch was taken as an episode",
+                "if they go on, add a column 'step' to show it",
             )
     return unproven
 
@@ -159,8 +162,8 @@ def _cut_at_seams(seams: np.ndarray, order: np.ndarray, sheet: Sheet) -> np.ndar
         report(
             "no-episode-ends",
             f"nothing says whether an episode goes on in {sheet.place(int(order[link + 1]))}, so "
-            "each file or list was taken to end one. If episodes span them, add an episode or "
-            "step column",
+            "each file or list was taken to end one",
+            "if episodes span them, add an episode or step column",
         )
     return seams
 

@@ -4,17 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._formats.arrays import Unreadable
 from replaybank._formats.columns import Columns
 from replaybank._formats.dataset import Outline
+from replaybank._formats.reordering import taken
 from replaybank._formats.tables.blanks import blank_rows, require_filled, settle_extras
 from replaybank._formats.tables.clues import Clues, find_clues
 from replaybank._formats.tables.episodes import Episodes, find_episodes
 from replaybank._formats.tables.names import FLAGS
 from replaybank._formats.tables.sheet import Sheet
-from replaybank._formats.tables.spill import Taken
 from replaybank._formats.views import mapped
-from replaybank._nested import Nested, map_leaves, map_named, named_leaves
+from replaybank._nested import Nested, map_named, named_leaves
 
 _COACH_OBSERVATIONS = ("state_feature",)
 
@@ -41,10 +40,11 @@ def arrange_steps(columns: Columns, sheet: Sheet, time_limit: int | None) -> Out
         made["next_known"] = ~blank_rows(roles["next_obs"])[steps]
     if has_next_obs:
         roles["obs"] = _wide_enough(roles["obs"], roles["next_obs"])
-    obs = _taken(roles["obs"], steps if has_next_obs else order, sheet.rows)
-    columns.roles = {**_taken(roles, steps, sheet.rows), **made, "obs": obs}
-    columns.named_extras = _taken(columns.named_extras, steps, sheet.rows)
-    columns.others = _taken(columns.others, steps, sheet.rows)
+    obs = taken(roles["obs"], steps if has_next_obs else order, sheet.rows)
+    columns.roles = {**taken(roles, steps, sheet.rows), **made, "obs": obs}
+    columns.named_extras = taken(columns.named_extras, steps, sheet.rows)
+    columns.others = taken(columns.others, steps, sheet.rows)
+    columns.place = lambda step: sheet.place(int(steps[step]))
     counts = np.diff(step_stops, prepend=0)
     return None if episodes.are_plain else Outline(counts, (lengths > counts) & (not has_next_obs))
 
@@ -73,9 +73,3 @@ def _wide_enough(obs: Nested, next_obs: Nested) -> Nested:
         return array if dtype == array.dtype else mapped(array, lambda rows: rows.astype(dtype))
 
     return map_named(widened, obs)
-
-
-def _taken(arrays: Nested, rows: np.ndarray, count: int) -> Nested:
-    if np.array_equal(rows, np.arange(count)):
-        return arrays
-    return map_leaves(lambda a: a if isinstance(a, Unreadable) else Taken(a, rows), arrays)
