@@ -162,3 +162,46 @@ def test_steps_past_an_episodes_end_are_left_out_with_a_warning():
     with pytest.warns(ReplayWarning, match="call reset"):
         env.step(np.ones(1, np.float32))
     assert len(buffer) == 1
+
+
+def test_the_recorders_spec_makes_the_environment_again():
+    env = record(gym.make("CartPole-v1", max_episode_steps=LIMIT), Buffer(9))
+    assert gym.make(env.spec).spec.max_episode_steps == LIMIT
+
+
+class Echo(gym.Env):
+    observation_space = action_space = gym.spaces.Dict(
+        pair=gym.spaces.Tuple([gym.spaces.Discrete(9)] * 2)
+    )
+
+    def reset(self, *, seed=None, options=None):
+        return {"pair": (0, 0)}, {}
+
+    def step(self, action):
+        return action, 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("kind", [tuple, list, np.array])
+def test_the_parts_of_a_tuple_of_actions_are_not_taken_for_members(kind):
+    env = record(gym.vector.SyncVectorEnv([Echo] * 2), buffer := Buffer(9))
+    env.reset()
+    env.step({"pair": kind([np.array([1, 2]), np.array([3, 4])])})
+    steps = buffer.read()
+    assert type(steps.action["pair"]) is tuple
+    assert np.array_equal(steps.action["pair"], steps.next_obs["pair"])
+
+
+class WithoutFinalInfo(gym.vector.VectorWrapper):
+    """As ale-py's vector environment is."""
+
+    def step(self, actions):
+        *result, info = self.env.step(actions)
+        return *result, {key: own for key, own in info.items() if "final_info" not in key}
+
+
+def test_info_that_may_come_from_after_a_reset_is_warned_of():
+    vector = gym.vector.SyncVectorEnv([cartpole], autoreset_mode="SameStep")
+    env = record(WithoutFinalInfo(vector), Buffer(99), info_keys={"count": 0})
+    env.reset(seed=0)
+    with pytest.warns(ReplayWarning, match="final_info"):
+        list(map(env.step, [[0]] * LIMIT))

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium
 
-from replaybank._recording.tape import Tape, copied, step_before_reset
+from replaybank._recording.tape import PAST_THE_END, Tape, copied, step_before_reset
 
 
 class Recorder(gymnasium.Wrapper):
@@ -14,6 +14,11 @@ class Recorder(gymnasium.Wrapper):
         self._obs: Any = None
         self._ended = False
         self._resets_itself = _has_autoreset(env)
+
+    @property
+    def spec(self) -> Any:
+        """Without this wrapper, which `gymnasium.make` could not put on again."""
+        return self.env.spec
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._tape.buffer.cut(self._tape.name)
@@ -30,7 +35,7 @@ class Recorder(gymnasium.Wrapper):
         if self._ended:  # a filler step, or a step past the end, which is not a real one either
             self._ended = not self._resets_itself
             if self._ended:
-                self._tape.note_step_past_end()
+                self._tape.warn_once(PAST_THE_END)
             return result
         self._ended = bool(terminated or truncated)
         step = (obs, kept_action, reward, self._obs, terminated, truncated)

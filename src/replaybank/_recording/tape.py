@@ -9,6 +9,7 @@ from replaybank._nested import Fields, Nested, map_named
 from replaybank._store.buffer import Buffer
 from replaybank._store.schema import require_free_name
 
+PAST_THE_END = "steps taken after an episode's end are not recorded; call reset first"
 _REQUIRED = object()
 
 
@@ -16,7 +17,8 @@ class Tape:
     def __init__(self, buffer: Buffer, info_keys: Iterable[str] | Mapping[str, Any]) -> None:
         if isinstance(info_keys, str) or not isinstance(info_keys, Iterable):
             raise InputTypeError(f"info_keys must be a list or a dict of keys, not {info_keys!r}")
-        self.buffer, self._warned = buffer, False
+        self.buffer = buffer
+        self._warned: set[str] = set()
         self.defaults = (
             dict(info_keys)
             if isinstance(info_keys, Mapping)
@@ -30,10 +32,10 @@ class Tape:
         """The stream of one agent, or of one member of a vector environment."""
         return f"{self.name}/{member}"
 
-    def note_step_past_end(self) -> None:
-        if not self._warned:
-            self._warned = True
-            warn("steps taken after an episode's end are not recorded; call reset first")
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
     def extras(self, info: Mapping[str, Any]) -> Fields:
         extras = {key: info.get(key, default) for key, default in self.defaults.items()}

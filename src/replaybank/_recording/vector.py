@@ -4,13 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Tuple
+from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 
 from replaybank._casting import as_flags
 from replaybank._errors import InputError
 from replaybank._nested import Fields, Nested, leaves, map_leaves
-from replaybank._recording.tape import Tape, copied, step_before_reset
+from replaybank._recording.tape import PAST_THE_END, Tape, copied, step_before_reset
+
+_NO_FINAL_INFO = (
+    "the environment resets in the same step, but info has no 'final_info', so at an episode's "
+    "end info_keys may record the next episode's values; use next-step autoreset"
+)
 
 
 class VectorRecorder(VectorWrapper):
@@ -47,8 +52,7 @@ class VectorRecorder(VectorWrapper):
     def step(self, actions: Any) -> Any:
         if self._obs is None:
             raise step_before_reset()
-        is_rows = isinstance(actions, tuple) and not isinstance(self.single_action_space, Tuple)
-        kept_actions = copied("action", list(actions) if is_rows else actions)
+        kept_actions = copied("action", _nested_as(self.single_action_space, actions))
         result = returned, rewards, terminated, truncated, info = self.env.step(actions)
         obs, self._obs = self._obs, copied("obs", returned)
         real, next_obs = ~self._ended, self._obs
@@ -56,7 +60,7 @@ class VectorRecorder(VectorWrapper):
         final = ended & (self._mode == AutoresetMode.SAME_STEP)
         self._ended = ended & ~final | self._ended & (self._mode == AutoresetMode.DISABLED)
         if self._mode == AutoresetMode.DISABLED and not real.all():
-            self._tape.note_step_past_end()
+            self._tape.warn_once(PAST_THE_END)
         if final.any():
             next_obs = _with_final_observations(next_obs, info, final)
         if real.any():
@@ -73,6 +77,8 @@ class VectorRecorder(VectorWrapper):
     def _extras(self, info: Any, real: np.ndarray, final: np.ndarray) -> Fields:
         def of_member(index: int) -> Fields:
             own = info[index] if isinstance(info, list) else _member_info(info, index)
+            if final[index] and "final_info" not in own:
+                self._tape.warn_once(_NO_FINAL_INFO)
             return self._tape.extras({**own, **own.get("final_info", {})} if final[index] else own)
 
         rows = {index: of_member(index) for index in np.flatnonzero(real).tolist()}
@@ -80,6 +86,15 @@ class VectorRecorder(VectorWrapper):
         every = [copied("", rows.get(index, filler)) for index in range(self.num_envs)]
         stacked: Fields = map_leaves(lambda *values: np.stack(values), *every)
         return stacked
+
+
+def _nested_as(space: Any, actions: Any) -> Nested:
+    """Gymnasium takes any sequence, both for a Tuple's parts and for the members' rows."""
+    if isinstance(space, Dict) and isinstance(actions, Mapping):
+        return {key: _nested_as(space.spaces.get(key), own) for key, own in actions.items()}
+    if isinstance(space, Tuple) and len(actions) == len(space):
+        return tuple(map(_nested_as, space.spaces, actions))
+    return list(actions) if isinstance(actions, tuple) else actions
 
 
 def _member_info(info: Mapping[str, Any], index: int) -> Fields:
