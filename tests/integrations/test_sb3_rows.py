@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from stable_baselines3.common import buffers
 
-from replaybank import ReplayError, ReplayWarning, load
+from replaybank import ReplayError, ReplayWarning, load, restore, save
 from replaybank._nested import leaves
 from replaybank.integrations.sb3 import ReplayBuffer, SQILReplayBuffer
 
@@ -135,3 +135,16 @@ def test_demonstrated_actions_outside_the_space_are_refused_or_clipped():
     with pytest.warns(ReplayWarning, match="clipped"):
         buffer = ReplayBuffer(9, VECTOR, spaces.Box(-2, 2, (1,)), demos=load(demo(rews=[0])))
     assert buffer.sample(1).actions == 1
+
+
+def test_the_size_follows_a_restored_source(tmp_path):
+    filled, resumed = (ReplayBuffer(100 * ENVS, VECTOR, VECTOR, "cpu", ENVS) for _ in range(2))
+    fill([filled], VECTOR, VECTOR)
+    save(filled.source, tmp_path)
+    restore(resumed.source, tmp_path)
+    assert resumed.size() == TIMES
+
+
+def test_one_distribution_without_priorities_is_refused():
+    with pytest.raises(ReplayError, match="demo_share=None.*priorities"):
+        ReplayBuffer(9, VECTOR, spaces.Box(0, 10, (1,)), demos=demo(rews=[0]), demo_share=None)

@@ -6,7 +6,7 @@ from sb3_contrib import QRDQN, TQC
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
 from replaybank import Buffer, record
 from replaybank.integrations.sb3 import (
@@ -172,3 +172,18 @@ def test_copied_infos_may_be_nested_and_change_from_int_to_float():
         )
     kept = buffer.steps.read().info
     assert (kept["costs"]["now"].tolist(), kept["pair"].shape, len(kept)) == ([0, 0.5], (2, 2), 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_hindsight_across_processes_with_normalised_rewards(tmp_path):
+    forked = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    env = VecNormalize(make_vec_env(lambda: BitFlippingEnv(4), 2, **forked), norm_obs=False)
+    try:
+        model = DQN("MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, **SMALL).learn(80)
+        samples = model.replay_buffer.sample(200, env)
+        goals = samples.next_observations["achieved_goal"], samples.observations["desired_goal"]
+        expected = env.normalize_reward((goals[0] == goals[1]).all(1).numpy() - 1.0)
+        np.testing.assert_allclose(samples.rewards[:, 0], expected, rtol=1e-6)
+        assert_survives_saving(model, tmp_path)
+    finally:
+        env.close()

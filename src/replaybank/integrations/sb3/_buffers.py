@@ -82,6 +82,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._demo_share = (
             None if demo_share is None else real_number("demo_share", demo_share, 0, 1)
         )
+        if demos is not None and demo_share is None and priorities is None:
+            raise InputError("demo_share=None draws by priority, so it needs priorities beside it")
         storage = {"frame_stack": frame_stack, "compress": compress, "directory": directory}
         self._transposed: list[str] = []
         if demos is not None:
@@ -101,6 +103,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         done: Any,
         infos: list[dict[str, Any]],
     ) -> None:
+        """Add one step for each environment, with Box actions scaled to [-1, 1]."""
         done = np.asarray(done, bool).reshape(-1)
         terminated = done
         if self.handle_timeout_termination and np.count_nonzero(done):
@@ -120,6 +123,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.full = self.full or self.pos == 0
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Draw rows, as SB3's tuple of tensors. `env` is a VecNormalize."""
         return self.as_samples(self.draw(batch_size, env), env)
 
     def draw(self, batch_size: int, env: Any = None, beta: float | None = None) -> Batch:
@@ -136,6 +140,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return batch
 
     def as_samples(self, batch: Batch, env: Any = None) -> Any:
+        """SB3's tuple of tensors, for rows from `draw`."""
+
         def tensor(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array).to(self.device)
 
@@ -157,7 +163,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
             discounts,
         )
 
+    def size(self) -> int:
+        """The steps held for each environment, without the demonstrations."""
+        return len(self.steps) // int(self.n_envs)
+
     def reset(self) -> None:
+        """Drop the agent's steps. The demonstrations stay."""
         super().reset()
         self.steps.clear()
 
@@ -250,7 +261,8 @@ class SQILReplayBuffer(ReplayBuffer):
     """
 
     def __init__(self, *arguments: Any, expert_data: Any = None, **options: Any) -> None:
-        demos = options.pop("demos", expert_data)
+        demos = options.pop("demos", None)
+        demos = expert_data if demos is None else demos
         if demos is None:
             raise InputError("SQILReplayBuffer needs expert_data in replay_buffer_kwargs")
         with warnings.catch_warnings():

@@ -76,6 +76,7 @@ class PrioritizedDQN(DQN):
         return result
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take these gradient steps, and write each batch's errors back as priorities."""
         if self.replay_buffer._priorities is None:
             raise InputError("this replay buffer was made without priorities, by another algorithm")
         self.policy.set_training_mode(True)

@@ -58,6 +58,7 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
         )
 
     def truncate_last_trajectory(self) -> None:
+        """End the open episodes as truncated."""
         self.steps.cut()
 
     def __getstate__(self) -> dict[str, Any]:
