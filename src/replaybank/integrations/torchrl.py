@@ -1,6 +1,7 @@
 """A replay buffer that takes and returns TensorDicts in TorchRL's layout."""
 
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from replaybank._nested import Fields, get_at, map_leaves
 from replaybank._optional import require
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
+from replaybank._sampling.views import Transition
 from replaybank._store.buffer import Buffer
 
 tensordict = require("tensordict", extra="torchrl", purpose="replaybank.integrations.torchrl")
@@ -21,6 +23,7 @@ torch = require("torch", extra="torchrl", purpose="replaybank.integrations.torch
 __all__ = ["TensorDictReplay"]
 
 _TORCHRL_NAMES = {"id": "index", "weight": "priority_weight", "discount": "gamma"}
+_ONE_A_SEQUENCE = {"id", "weight", "source", "relabeled"}
 
 
 class TensorDictReplay:
@@ -28,8 +31,10 @@ class TensorDictReplay:
 
     Args:
         source: a Sampler or Mix; by default, uniform transitions from `buffer`.
+        batch_size: for iteration, and for `sample` without one.
         observation_keys: with one key it is the buffer's `obs`; with several, `obs` is their dict.
         extra_keys: further root keys to keep as extra fields.
+        device: where samples are moved to.
     """
 
     def __init__(
@@ -53,9 +58,19 @@ class TensorDictReplay:
         self.batch_size, self._device = batch_size, device
         self._observation_keys, self._extra_keys = tuple(observation_keys), tuple(extra_keys)
 
+    def add(self, data: Any) -> Any:
+        """Add one step for each environment in the batch, and return the ids."""
+        instance_of("data", data, tensordict.TensorDictBase)
+        return self.extend(data.unsqueeze(-1))
+
     def extend(self, data: Any) -> Any:
         """Add steps, with time on the last batch axis and a stream for each row of the others."""
         instance_of("data", data, tensordict.TensorDictBase)
+        if "steps_to_next_obs" in data and "steps_to_next_obs" not in self._extra_keys:
+            raise InputError(
+                "these steps are already folded, as by MultiStep; "
+                "leave that out, and give the Sampler a Transition(n_step, gamma)"
+            )
         rows = data.reshape(-1, data.shape[-1] if data.ndim else 1)
         ids = []
         for stream, steps in enumerate(rows.unbind(0)):
@@ -65,11 +80,16 @@ class TensorDictReplay:
         return torch.from_numpy(np.concatenate(ids))
 
     def sample(self, batch_size: int | None = None) -> Any:
-        """Ids are "index", weights "priority_weight", and windows' lengths "steps_to_next_obs"."""
+        """Ids are "index", weights "priority_weight", and windows' lengths "steps_to_next_obs".
+
+        Sequences and episodes have time as their second batch axis, unless `obs_steps` cuts some
+        fields short. A step that padding follows is marked as done.
+        """
         size = self.batch_size if batch_size is None else batch_size
         if size is None:
             raise InputError("give batch_size, here or when making the TensorDictReplay")
         fields = dict(self.source.sample(size))
+        shape = _along_time(fields) if self._has_time_axis() else (size,)
         following = self._observations(fields.pop("next_obs", None))
         for name in fields.keys() & {"reward", "terminated", "truncated"}:
             following[name] = fields.pop(name)[..., None]
@@ -82,16 +102,20 @@ class TensorDictReplay:
             values = values[:, None] if name == "discount" else values
             root[_TORCHRL_NAMES.get(name, name)] = dict(values) if name == "one_step" else values
         tensors = map_leaves(torch.from_numpy, {**root, "next": following})
-        result = tensordict.TensorDict(tensors, batch_size=[size])
+        result = tensordict.TensorDict(tensors, batch_size=shape)
         return result if self._device is None else result.to(self._device)
 
     def update_tensordict_priority(self, data: Any) -> None:
         """From the "td_error" that loss modules write. With several a row, the largest counts."""
-        if "td_error" in data:
-            errors = as_numbers("td_error", data["td_error"])
-            self.source.update_priorities(
-                data["index"], abs(errors).reshape(len(errors), -1).max(axis=1)
-            )
+        if "td_error" not in data:
+            return
+        errors, ids = (as_numbers(key, data[key]) for key in ("td_error", "index"))
+        if "step_id" in data and errors.shape[:2] == data["step_id"].shape:
+            errors = errors.copy()
+            errors[as_numbers("step_id", data["step_id"]) < 0] = 0  # padding
+        self.source.update_priorities(
+            ids.reshape(len(ids), -1)[:, 0], abs(errors).reshape(len(errors), -1).max(axis=1)
+        )
 
     def __iter__(self) -> Iterator[Any]:
         while True:
@@ -101,7 +125,13 @@ class TensorDictReplay:
         return len(self.buffer)
 
     @property
+    def storage(self) -> Any:
+        """Has only `device`, which TorchRL's trainers look for here."""
+        return SimpleNamespace(device="cpu" if self._device is None else self._device)
+
+    @property
     def write_count(self) -> int:
+        """The number of steps ever added."""
         return self.buffer._ring.next_id
 
     def state_dict(self) -> dict[str, Any]:
@@ -110,19 +140,25 @@ class TensorDictReplay:
         return {name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in files}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the source, which must be built as it was for `state_dict`."""
         from_files(
             self.source, {name: as_numbers(name, data).tobytes() for name, data in state.items()}
         )
 
+    def _views(self) -> list[Any]:
+        source = self.source
+        samplers = source.samplers.values() if isinstance(source, Mix) else [source]
+        return [sampler.view for sampler in samplers]
+
+    def _has_time_axis(self) -> bool:
+        view = self._views()[0]
+        return not isinstance(view, Transition) and getattr(view, "obs_steps", None) is None
+
     def _steps_taken(self, fields: Fields) -> np.ndarray:
         """Loss modules raise their own gamma to this. Where the discount does not tell it, as after
         a termination, it has no effect on their targets."""
-        source = self.source
-        views: list[Any] = [
-            own.view for own in (source.samplers.values() if isinstance(source, Mix) else [source])
-        ]
         rows = fields.get("source", np.zeros(len(fields["id"]), int))
-        gammas, most = np.array([(view.gamma, view.n_step) for view in views]).T[:, rows]
+        gammas, most = np.array([(view.gamma, view.n_step) for view in self._views()]).T[:, rows]
         with np.errstate(all="ignore"):
             taken = np.rint(np.log(fields["discount"], dtype=float) / np.log(gammas))
         return np.asarray(np.where(np.isfinite(taken), taken, most), np.int64)
@@ -159,3 +195,13 @@ class TensorDictReplay:
             "truncated": done,
             **{key: get(key) for key in self._extra_keys},
         }
+
+
+def _along_time(fields: Fields) -> tuple[int, ...]:
+    """Fit sequences, in place, to value estimators, which run along the last batch axis."""
+    mask: np.ndarray = fields["mask"]
+    for name in fields.keys() & _ONE_A_SEQUENCE:
+        fields[name] = fields[name][:, None].repeat(mask.shape[1], axis=1)
+    if fields.keys() >= {"terminated", "truncated"}:
+        fields["truncated"][:, :-1] |= mask[:, :-1] & ~mask[:, 1:] & ~fields["terminated"][:, :-1]
+    return mask.shape
