@@ -1,0 +1,65 @@
+"""Runs the tests in on_ray/, which need a cluster, in a process that reaches only loopback."""
+
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import ray
+from helpers import ROOT
+
+import replaybank as rb
+from replaybank.integrations.ray import ShardedReplay, ShardError
+from replaybank.integrations.ray._ids import MOST_LIVES, IdLayout
+
+isolated = runpy.run_path(str(ROOT / "examples" / "local_ray.py"))["isolated"]
+
+
+def test_on_a_local_cluster():
+    files = sorted((ROOT / "tests" / "integrations" / "on_ray").glob("check_*.py"))
+    assert files
+    command = isolated([sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *map(str, files)])
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_library_starts_no_cluster(monkeypatch):
+    # Should the check ever fail, Ray must still not start here.
+    monkeypatch.setattr(ray, "remote", None)
+    with pytest.raises(ShardError, match="call ray.init first"):
+        ShardedReplay(100)
+    assert not ray.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"select": rb.Recent(10)}, "one order of all the steps"),
+        ({"select": rb.Earliest(10)}, "one order of all the steps"),
+        ({"select": rb.Uniform}, "must be an instance"),
+        ({"capacity": 3, "shards": 4}, "capacity must be at least 4"),
+        ({"capacity": [5, 5], "shards": 3}, "lists 2 shards"),
+        ({"capacity": []}, "number of shards"),
+        ({"capacity": 10**6, "shards": 1025}, "at most 1,024"),
+        ({"prefetch": -1}, "prefetch"),
+        ({"resume": True}, "needs the checkpoints"),
+        ({"actor_options": {"max_concurrency": 4}}, "cannot set 'max_concurrency'"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_actor_starts(arguments, message, monkeypatch):
+    monkeypatch.setattr("ray.remote", None)
+    with pytest.raises(rb.ReplayError, match=message):
+        ShardedReplay(**{"capacity": 100, **arguments})
+
+
+@pytest.mark.parametrize("shards", [1, 3, 100, 1024])
+def test_the_largest_id_leaves_a_mix_its_bits(shards):
+    layout = IdLayout(shards)
+    ids = layout.joined(np.array([layout.most_steps - 1, -1]), shards - 1, MOST_LIVES)
+    assert 0 < ids[0] < 2**52 and ids[1] == -1
+    assert [part[0] for part in layout.parted(ids)] == [
+        shards - 1,
+        MOST_LIVES,
+        layout.most_steps - 1,
+    ]
