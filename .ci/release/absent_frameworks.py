@@ -41,3 +41,13 @@ def pytest_collection() -> Iterator[None]:
     finally:
         for name in absent:
             del sys.modules[name]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call() -> Iterator[None]:
+    try:
+        return (yield)
+    except ImportError as error:
+        if (name := getattr(error.__cause__ or error, "name", None)) in MODULES:
+            pytest.skip(f"needs {name}")
+        raise
