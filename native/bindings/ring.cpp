@@ -37,9 +37,24 @@ bool all_valid(const Steps steps, const uint8_t* where) {
 
 // Without the GIL, since the lock's holder may need it to go on.
 void wait_for(Lock& lock) {
-  PyThreadState* state = PyEval_SaveThread();
-  lock.lock();
-  resume(state, &lock);
+  if (lock.shared() && lock.spin()) return;
+  for (;;) {
+    PyThreadState* state = PyEval_SaveThread();
+    const bool held = lock.wait();
+    resume(state, &lock);
+    if (held) return;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+}
+
+void enter_shared(Lock& lock) {
+  if (!lock.held_once()) return;
+  try {
+    lock.on_entry();
+  } catch (...) {
+    lock.unlock();
+    throw;
+  }
 }
 
 Ring::Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn)
@@ -50,7 +65,7 @@ Ring::Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn)
       flag_leaf_(Array<uint8_t>::of({0}).object()) {}
 
 void Ring::define(nb::list fields, size_t obs_count, nb::handle obs, nb::handle action,
-                  nb::handle extras, std::array<uintptr_t, 2> codec, std::array<int, 3> files) {
+                  nb::handle extras, std::array<uintptr_t, 2> codec, Files files) {
   std::vector<Leaf> leaves;
   std::vector<FieldSpec> specs;
   for (nb::handle field : fields) {
@@ -64,7 +79,7 @@ void Ring::define(nb::list fields, size_t obs_count, nb::handle obs, nb::handle 
   store.define(
       specs, obs_count,
       {reinterpret_cast<Codec::Function>(codec[0]), reinterpret_cast<Codec::Function>(codec[1])},
-      {files[0], files[1], files[2]});
+      files);
   leaves_.swap(leaves);
   std::swap(obs_, obs_tree);
   std::swap(action_, action_tree);
@@ -169,7 +184,13 @@ nb::object Ring::writing(Write write) {
   unsigned mistakes;
   {
     const Locked locked(store);
-    result = sealed ? nb::none() : write();
+    if (sealed || !admits_write()) return nb::none();
+    const int64_t size = store.size(), next_id = store.next_id();
+    result = write();
+    if (store.pace.limited() && !store.mistakes.muted) [[unlikely]] {
+      store.pace.note_write(size, store.next_id() - next_id);
+      store.commit();
+    }
     mistakes = store.mistakes.take_fresh();
   }
   if (mistakes != 0) warn_(mistakes);

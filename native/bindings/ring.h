@@ -12,11 +12,15 @@
 namespace replaybank {
 
 void wait_for(Lock& lock);
+void enter_shared(Lock& lock);
 
 inline void acquire(const Store& store) {
   require(!store.disowned,
-          "a buffer with directory= that can still be written cannot be used in a forked process");
+          "a buffer with directory= that can still be written cannot be used in a forked process; "
+          "give it shared=True");
   if (!store.lock.try_lock()) wait_for(store.lock);
+  if (store.lock.shared()) [[unlikely]]
+    enter_shared(store.lock);
 }
 
 class Locked {
@@ -42,7 +46,7 @@ class Ring {
   // A field is (empty example array, frames, pieces, compress), the observation's first. The
   // nestings hold the fields' numbers. `codec` is the addresses of a Codec's functions.
   void define(nb::list fields, size_t obs_count, nb::handle obs, nb::handle action,
-              nb::handle extras, std::array<uintptr_t, 2> codec, std::array<int, 3> files);
+              nb::handle extras, std::array<uintptr_t, 2> codec, Files files);
 
   // Each returns None, having changed nothing, if an argument is not exactly as stored.
   nb::object add(const Given& given, nb::handle stream);
@@ -51,6 +55,11 @@ class Ring {
 
   // Writes saved steps, even if sealed. The last three are arrays with an entry for each.
   void replay(const Given& given, nb::handle stream_codes, nb::handle serials, nb::handle times);
+
+  // The library's own writes, during which mistakes are muted, are not paced.
+  bool admits_write() const {
+    return store.mistakes.muted || store.pace.admits_write(store.size());
+  }
 
   Store store;
   int64_t definitions = 0;
@@ -78,7 +87,15 @@ class Ring {
   Intake reward_, terminated_, truncated_, next_known_, where_;
 };
 
+template <auto Method>
+auto locked_call(Ring& ring) {
+  const Locked locked(ring.store);
+  return (ring.store.*Method)();
+}
+
 void bind_store(nb::module_& module);
+void bind_sharing(nb::class_<Ring>& ring);
+void bind_pace(nb::class_<Ring>& ring);
 void bind_windows(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_sampling(nb::module_& module);

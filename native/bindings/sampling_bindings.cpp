@@ -22,6 +22,19 @@ nb::object draw(Selection& self, Random& random, size_t count) {
   return self.draw(random, ids.span()) ? ids.object() : nb::none();
 }
 
+// As draw, within the rate limit and charged to it.
+nb::object draw_paced(Selection& self, Ring& ring, Random& random, size_t count) {
+  const Locked locked(ring.store);
+  Pace& pace = ring.store.pace;
+  if (!pace.admits_draw(ring.store.size())) return nb::none();
+  nb::object ids = draw(self, random, count);
+  if (pace.limited() && !ids.is_none()) {
+    pace.state.balance -= static_cast<double>(count);
+    ring.store.commit();
+  }
+  return ids;
+}
+
 nb::object list_ids(Selection& self) {
   const Locked locked(self.store());
   const auto ids = Array<int64_t>::of({static_cast<size_t>(self.count())});
@@ -131,6 +144,7 @@ void bind_sampling(nb::module_& module) {
              return highest = std::isfinite(mass) ? std::max(highest, mass) : highest;
            })
       .def("draw", draw)
+      .def("draw_paced", draw_paced)
       .def("list", list_ids)
       .def("serves", serves)
       .def("weigh", weigh)

@@ -92,18 +92,12 @@ nb::object episode_table(Ring& ring, bool only_open) {
       const Episode& e = episodes[record];
       if (e.serial < 0 || (only_open && !e.open())) continue;
       cells.insert(cells.end(), {e.oldest_id, e.last_id, e.held, e.length, static_cast<int>(e.end),
-                                 e.stream, e.serial, record});
+                                 ring.store.stream_of(e), e.serial, record});
     }
   }
   const auto table = Array<int64_t>::of({cells.size() / kColumns, kColumns});
   std::ranges::copy(cells, table.data());
   return table.object();
-}
-
-template <auto Getter>
-auto locked_getter(Ring& ring) {
-  const Locked locked(ring.store);
-  return (ring.store.*Getter)();
 }
 
 void bind_writes(nb::class_<Ring>& ring) {
@@ -142,7 +136,7 @@ void bind_writes(nb::class_<Ring>& ring) {
             code ? self.store.cut(*code) : self.store.cut_all();
           },
           any)
-      .def("clear", locked_getter<&Store::clear>)
+      .def("clear", locked_call<&Store::clear>)
       .def("note_aliasing",
            [](Ring& self) {
              const Locked locked(self.store);
@@ -182,15 +176,14 @@ void bind_store(nb::module_& module) {
           },
           nb::arg().none(), nb::arg().none(), nb::arg().none())
       .def_rw("sealed", &Ring::sealed)
-      .def_prop_ro("first_id", locked_getter<&Store::first_id>)
-      .def_prop_ro("next_id", locked_getter<&Store::next_id>)
-      .def_prop_ro("size", locked_getter<&Store::size>)
-      .def_prop_ro("history", locked_getter<&Store::history>)
-      .def_prop_ro("next_serial", locked_getter<&Store::next_serial>)
-      .def("disown", [](Ring& self) { self.store.disowned = true; })
-      .def_prop_ro("cuts", locked_getter<&Store::cuts>)
-      .def_prop_ro("whole_episodes", locked_getter<&Store::whole_episodes>)
-      .def_prop_ro("nbytes", locked_getter<&Store::bytes>)
+      .def_prop_ro("first_id", locked_call<&Store::first_id>)
+      .def_prop_ro("next_id", locked_call<&Store::next_id>)
+      .def_prop_ro("size", locked_call<&Store::size>)
+      .def_prop_ro("history", locked_call<&Store::history>)
+      .def_prop_ro("next_serial", locked_call<&Store::next_serial>)
+      .def_prop_ro("cuts", locked_call<&Store::cuts>)
+      .def_prop_ro("whole_episodes", locked_call<&Store::whole_episodes>)
+      .def_prop_ro("nbytes", locked_call<&Store::bytes>)
       .def("require_held",
            [](Ring& self, nb::handle ids) {
              const Locked locked(self.store);
@@ -204,6 +197,8 @@ void bind_store(nb::module_& module) {
       .def("overwrite", overwrite, nb::arg().none(), nb::arg(), nb::arg())
       .def("episode_table", episode_table);
   bind_writes(ring);
+  bind_sharing(ring);
+  bind_pace(ring);
 
   nb::class_<Gather>(module, "Gather")
       .def(nb::init<Ring&, nb::list, nb::handle>(), nb::keep_alive<1, 2>())

@@ -1,58 +1,60 @@
 #include "store/blobs.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "bytes.h"
 
 namespace replaybank {
 
 constexpr size_t kLargestSegment = size_t{8} << 20, kFewestBlobsASegment = 4, kFewestSegments = 128;
 
-Blobs::Blobs(size_t largest_blob, size_t rough_bytes, size_t expected_bytes, int file)
-    : region_(expected_bytes, file), largest_blob_(largest_blob) {
-  segment_bytes_ = std::max({std::min(rough_bytes / kFewestSegments, kLargestSegment),
-                             largest_blob * kFewestBlobsASegment, size_t{1}});
+Blobs::Blobs(JournaledRegion region, size_t largest_blob, size_t rough_bytes)
+    : region_(std::move(region)), largest_blob_(largest_blob) {
+  const size_t room = std::max({std::min(rough_bytes / kFewestSegments, kLargestSegment),
+                                largest_blob * kFewestBlobsASegment, size_t{1}});
+  segment_bytes_ = round_up(sizeof(Segment) + room, alignof(Segment));
 }
 
-void Blobs::reserve(size_t bytes) {
-  if (bytes <= limit_ - next_) return;
-  const size_t wanted = bytes / (segment_bytes_ - largest_blob_) + 1;
-  if (wanted <= free_.size()) return;
-  const size_t segments = references_.size() + wanted - free_.size();
-  if (segments * segment_bytes_ > region_.size()) {
-    region_.grow(std::max(segments * segment_bytes_, region_.size() + region_.size() / 16));
-  }
-  if (segments > free_.capacity()) {
-    references_.reserve(2 * segments);
-    free_.reserve(2 * segments);
-  }
+void Blobs::reserve_segments(size_t bytes) {
+  const size_t wanted = bytes / (segment_bytes_ - sizeof(Segment) - largest_blob_) + 1;
+  if (wanted <= state.free) return;
+  const size_t needed = (state.segments + wanted - state.free) * segment_bytes_;
+  if (needed > region_.size()) region_.grow(std::max(needed, region_.size() + region_.size() / 64));
 }
 
 size_t Blobs::add(size_t bytes) {
-  if (bytes > limit_ - next_) {
-    if (limit_ > 0) release(limit_ - 1);
-    if (free_.empty()) {
-      free_.push_back(references_.size());
-      references_.push_back(0);
-    }
-    next_ = free_.back() * segment_bytes_;
-    limit_ = next_ + segment_bytes_;
-    free_.pop_back();
-    retain(next_);
+  if (bytes > state.limit - state.next) open_segment();
+  retain(state.next);
+  state.next += bytes;
+  state.high_water = std::max(state.high_water, state.next);
+  return state.next - bytes;
+}
+
+void Blobs::open_segment() {
+  if (state.limit > 0) release(state.limit - 1);
+  const size_t number = state.free > 0 ? state.first_free : state.segments++;
+  Segment& segment = edit(number);
+  if (state.free > 0) {
+    --state.free;
+    state.first_free = segment.next_free;
   }
-  retain(next_);
-  next_ += bytes;
-  high_water_ = std::max(high_water_, next_);
-  return next_ - bytes;
+  segment.references = 1;
+  state.next = number * segment_bytes_ + sizeof(Segment);
+  state.limit = (number + 1) * segment_bytes_;
 }
 
 void Blobs::release(size_t offset) {
-  const size_t segment = offset / segment_bytes_;
-  if (--references_[segment] == 0) free_.push_back(segment);
+  const size_t number = offset / segment_bytes_;
+  Segment& segment = edit(number);
+  if (--segment.references > 0) return;
+  segment.next_free = std::exchange(state.first_free, number);
+  ++state.free;
 }
 
-void Blobs::clear() {
-  references_.clear();
-  free_.clear();
-  next_ = limit_ = 0;
+void Blobs::resume(const State& committed) {
+  region_.grow(committed.segments * segment_bytes_);
+  state = committed;
 }
 
 }  // namespace replaybank

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "store/journal.h"
 #include "store/layout.h"
-#include "store/region.h"
 
 namespace replaybank {
 
@@ -15,6 +15,7 @@ constexpr uint32_t kNoRecord = UINT32_MAX;
 struct Episode {
   int64_t serial;     // counts episodes from 0; -1 in a free record
   int64_t stream;     // the writer's code for it
+  int64_t writer;     // the process that writes it, if the store is shared
   int64_t oldest_id;  // of the steps still held
   int64_t last_id;
   int64_t length;  // evicted steps included
@@ -37,36 +38,52 @@ class Episodes {
  public:
   static constexpr uint32_t kMostDormant = 1024;
 
-  explicit Episodes(size_t tail_bytes = 0, int file = kNoFile);
+  struct State {
+    size_t room = 0;
+    uint32_t extent = 0, used = 0, first_free = kNoRecord;
+    uint32_t dormant = 0, oldest_dormant = kNoRecord, newest_dormant = kNoRecord;
+  };
 
-  Episode& operator[](uint32_t record) const {
-    return *reinterpret_cast<Episode*>(region_.data() + record * record_bytes_);
+  explicit Episodes(JournaledRegion region = {}, size_t tail_bytes = 0);
+
+  const Episode& operator[](uint32_t record) const { return at(record); }
+  const std::byte* tail(uint32_t record) const {
+    return reinterpret_cast<const std::byte*>(&at(record) + 1);
   }
-  std::byte* tail(uint32_t record) const {
-    return region_.data() + record * record_bytes_ + sizeof(Episode);
+  Episode& edit(uint32_t record) { return region_.edit(at(record)); }
+  std::byte* edit_tail(uint32_t record) {
+    region_.save(tail(record), record_bytes_ - sizeof(Episode));
+    return reinterpret_cast<std::byte*>(&at(record) + 1);
   }
 
-  uint32_t extent() const { return extent_; }  // every record in use is below this
-  size_t spare() const { return room_ - used_; }
-  size_t bytes() const { return extent_ * record_bytes_; }
+  uint32_t extent() const { return state.extent; }  // every record in use is below this
+  size_t bytes() const { return state.extent * record_bytes_; }
 
-  // Makes spare() at least `count`, moving the records if need be.
-  void reserve(size_t count);
-  // Precondition: spare() > 0.
+  // Makes room for `count` more records, moving them if need be.
+  void reserve(size_t count) {
+    if (state.room - state.used < count) grow(count);
+  }
+  // Precondition: room was reserved.
   uint32_t acquire();
   void release(uint32_t record);
-  void clear();
+  void clear() { state = {.room = state.room}; }
+  // Goes on from where another process left off.
+  void resume(const State& committed);
 
   // Returns the record that has been dormant longest if there are now too many, else kNoRecord.
   uint32_t put_to_sleep(uint32_t record);
   void wake(uint32_t record);
 
+  State state;
+
  private:
-  Region region_;
+  Episode& at(uint32_t record) const {
+    return *reinterpret_cast<Episode*>(region_.data() + record * record_bytes_);
+  }
+  void grow(size_t count);
+
+  JournaledRegion region_;
   size_t record_bytes_;
-  size_t room_ = 0;
-  uint32_t extent_ = 0, used_ = 0, first_free_ = kNoRecord;
-  uint32_t dormant_ = 0, oldest_dormant_ = kNoRecord, newest_dormant_ = kNoRecord;
 };
 
 }  // namespace replaybank

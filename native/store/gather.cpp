@@ -119,7 +119,8 @@ class Gatherer {
       case Source::Episode:
         return from_first([&](const Head& head) { return episodes[head.episode].serial; });
       case Source::Stream:
-        return from_first([&](const Head& head) { return episodes[head.episode].stream; });
+        return from_first(
+            [&](const Head& head) { return store_.stream_of(episodes[head.episode]); });
       case Source::EpisodeStart:
         return from_first([&](const Head& head) { return episodes[head.episode].oldest_id; });
       case Source::EpisodeLength:

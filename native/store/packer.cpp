@@ -74,6 +74,11 @@ void Packer::release(Reference reference) {
   blobs.release(reference.offset);
 }
 
+void Packer::resume(const Blobs::State& committed) {
+  blobs.resume(committed);
+  std::ranges::fill(cache_, Cached{});
+}
+
 const std::byte* Packer::unpack(Reference reference, size_t bytes) const {
   if (!reference.compressed) return blobs.at(reference.offset);
   auto place_of = [&](auto entry) {

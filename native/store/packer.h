@@ -34,6 +34,8 @@ class Packer {
   Reference pack(const std::byte* value, size_t bytes, bool compress, Reference earlier);
   Reference share(Reference reference);
   void release(Reference reference);
+  // Goes on from where another process left off, which may have reused any cached blob's place.
+  void resume(const Blobs::State& committed);
 
   // The bytes stay valid until the next pack(), or until cached_values / 2 more have been unpacked.
   const std::byte* unpack(Reference reference, size_t bytes) const;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -35,7 +36,20 @@ void* remap(void* old, size_t old_bytes, size_t bytes, [[maybe_unused]] int file
 #endif
 }
 
-void reserve_on_disk(int file, size_t old_bytes, size_t bytes) {
+// Files in memory are the only ones that have seals.
+bool is_in_memory(int file) {
+#ifdef F_GET_SEALS
+  if (file != kNoFile) return fcntl(file, F_GET_SEALS) >= 0;
+#endif
+  return file == kNoFile;
+}
+
+// Another process may have done so already.
+void reserve_blocks(int file, size_t bytes) {
+  struct stat status{};
+  fstat(file, &status);
+  const auto old_bytes = static_cast<size_t>(status.st_size);
+  if (bytes <= old_bytes) return;
 #ifdef __linux__
   int error = EINTR;
   while (error == EINTR) error = posix_fallocate(file, old_bytes, bytes - old_bytes);
@@ -44,16 +58,19 @@ void reserve_on_disk(int file, size_t old_bytes, size_t bytes) {
 #endif
   if (error == 0) return;
   [[maybe_unused]] const int ignored = ftruncate(file, old_bytes);
-  throw FileAccessError("the buffer's directory cannot take " + std::to_string(bytes - old_bytes) +
-                        " more bytes: " + std::strerror(error));
+  const std::string cause =
+      " cannot take " + std::to_string(bytes - old_bytes) + " more bytes: " + std::strerror(error);
+  if (is_in_memory(file) && error != ENOSPC) throw OutOfMemoryError("shared memory" + cause);
+  throw FileAccessError("the buffer's directory" + cause);
 }
 
 // In memory, random reads over small pages spend most of their time on address translation. In a
 // file, reading ahead of them would only push useful pages out.
 void expect_random_reads(void* start, size_t bytes, int file) {
-  if (file != kNoFile) madvise(start, bytes, MADV_RANDOM);
+  const bool in_memory = is_in_memory(file);
+  if (!in_memory) madvise(start, bytes, MADV_RANDOM);
 #ifdef MADV_HUGEPAGE
-  if (file == kNoFile && bytes >= kHugePage) madvise(start, bytes, MADV_HUGEPAGE);
+  if (in_memory && bytes >= kHugePage) madvise(start, bytes, MADV_HUGEPAGE);
 #endif
 }
 
@@ -71,10 +88,9 @@ Region::~Region() {
   if (file_ != kNoFile) close(file_);
 }
 
-void Region::grow(size_t bytes) {
-  if (bytes <= size_) return;
+void Region::enlarge(size_t bytes) {
   bytes = round_up(bytes, bytes >= kHugePage ? kHugePage : kPage);
-  if (file_ != kNoFile) reserve_on_disk(file_, size_, bytes);
+  if (file_ != kNoFile) reserve_blocks(file_, bytes);
   void* start = data_ ? remap(data_, size_, bytes, file_) : map(bytes, file_);
   if (start == MAP_FAILED) {
     throw OutOfMemoryError("the system refused " + std::to_string(bytes) + " bytes of memory");

@@ -12,7 +12,7 @@ constexpr int kNoFile = -1;
 class Region {
  public:
   Region() = default;
-  // `file` is the descriptor of an empty file, which is duplicated.
+  // `file` is a descriptor, which is duplicated. What that file already holds is kept.
   explicit Region(size_t bytes, int file = kNoFile);
   Region(Region&& other) noexcept { swap(other); }
   Region& operator=(Region&& other) noexcept {
@@ -22,7 +22,9 @@ class Region {
   ~Region();
 
   // Keeps the contents but may move them. If it throws, they are where they were.
-  void grow(size_t bytes);
+  void grow(size_t bytes) {
+    if (bytes > size_) enlarge(bytes);
+  }
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
@@ -33,6 +35,7 @@ class Region {
   }
 
  private:
+  void enlarge(size_t bytes);
   void swap(Region& other) noexcept;
 
   std::byte* data_ = nullptr;

@@ -11,6 +11,13 @@ namespace {
 
 constexpr size_t kRoughCompression = 64;
 
+// A bound on what one change saves: a tail or a value, a dozen records, and for each indirect
+// field half a dozen segments' counts.
+size_t most_saved(const Layout& layout) {
+  const size_t entries = 16 + 8 * layout.indirect.size();
+  return layout.given_bytes + entries * (sizeof(Episode) + Journal::kEntryBytes);
+}
+
 [[noreturn]] void throw_unknown(const Store& store, int64_t id) {
   const bool evicted = id >= 0 && id < store.first_id();
   std::string message = "step id " + std::to_string(id);
@@ -30,7 +37,7 @@ Store::Store(int64_t capacity) : capacity_(capacity) {
 
 void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec codec,
                    Files files) {
-  require(next_id_ == 0, "the fields are fixed once a step has been written");
+  require(state_.next_id == 0, "the fields are fixed once a step has been written");
   const auto slots = static_cast<size_t>(capacity_);
   Layout layout(slots, specs, obs_count);
   size_t most_frames = 1;
@@ -38,12 +45,17 @@ void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec 
     require(!field.compressed || (codec.compress && codec.decompress), "there is no codec");
     most_frames = std::max(most_frames, field.stack.frames);
   }
-  Region steps(layout.total_bytes, files.steps), scratch(layout.largest_indirect);
-  Episodes episodes(layout.tail_bytes, files.episodes);
+  auto region = [&](size_t bytes, Part part) {
+    return JournaledRegion(bytes, part, files, journal_.get());
+  };
+  if (journal_) journal_->reserve(most_saved(layout));
+  JournaledRegion steps = region(layout.total_bytes, Part::Steps);
+  Region scratch(layout.largest_indirect);
+  Episodes episodes(region(0, Part::Episodes), layout.tail_bytes);
   const size_t expected = slots * layout.frame_bytes;
   const size_t rough = std::max(expected, slots * layout.most_blob_bytes / kRoughCompression);
   // Each frame of a stack may bring its own key, and next_obs wants them all again.
-  Packer packer(Blobs(layout.largest_indirect, rough, expected, files.blobs), codec,
+  Packer packer(Blobs(region(expected, Part::Blobs), layout.largest_indirect, rough), codec,
                 layout.largest_indirect, 2 * (most_frames + 2) * layout.indirect.size());
   packed_.resize(std::max(packed_.size(), specs.size()));
   views_.resize(std::max(views_.size(), most_frames));
@@ -53,7 +65,7 @@ void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec 
   episodes_ = std::move(episodes);
   packer_ = std::move(packer);
   layout_ = std::move(layout);
-  written_ = 0;
+  state_.written = 0;
 }
 
 void Store::reserve(size_t steps, size_t episodes) {
@@ -65,7 +77,7 @@ void Store::reserve(size_t steps, size_t episodes) {
 int64_t Store::extend(int64_t stream, const Steps& steps) {
   const std::vector<size_t> stops = stops_of(steps);
   reserve(steps.count, stops.size() + 1);
-  const int64_t first = next_id_;
+  const int64_t first = state_.next_id;
   size_t i = 0;
   auto append_next = [&] {
     reserve(0, 1);  // in case another thread has changed the caller's flags since
@@ -74,8 +86,8 @@ int64_t Store::extend(int64_t stream, const Steps& steps) {
   for (size_t stop : stops) {
     append_next();
     const size_t room =
-        static_cast<size_t>(capacity_) - std::max<size_t>(size(), slot_of(next_id_ - 1) + 1);
-    const bool plain = layout_.indirect.empty() && stop - i <= room;
+        static_cast<size_t>(capacity_) - std::max<size_t>(size(), slot_of(state_.next_id - 1) + 1);
+    const bool plain = !journal_ && layout_.indirect.empty() && stop - i <= room;
     if (plain && i < stop) append_successors(steps, std::exchange(i, stop), stop);
     while (i < stop) append_next();
   }
@@ -99,10 +111,10 @@ std::vector<size_t> Store::stops_of(const Steps& steps) const {
 
 // As append(), for steps that continue the newest one, and neither evict nor wrap around.
 void Store::append_successors(const Steps& steps, size_t begin, size_t end) {
-  const uint32_t record = head(next_id_ - 1).episode;
-  Episode& episode = episodes_[record];
-  head(next_id_ - 1).link = 1;
-  const size_t slot = slot_of(next_id_), count = end - begin;
+  const uint32_t record = head(state_.next_id - 1).episode;
+  Episode& episode = episodes_.edit(record);
+  head(state_.next_id - 1).link = 1;
+  const size_t slot = slot_of(state_.next_id), count = end - begin;
   for (size_t i = 0; i < count; ++i) {
     const auto time = static_cast<uint32_t>(episode.length + static_cast<int64_t>(i));
     head_at(slot + i) = {1, steps.reward[begin + i], record, time};
@@ -116,28 +128,33 @@ void Store::append_successors(const Steps& steps, size_t begin, size_t end) {
     });
   }
   mistakes.note_continued(count);
-  next_id_ += static_cast<int64_t>(count);
+  state_.next_id += static_cast<int64_t>(count);
   episode.length += static_cast<int64_t>(count);
   episode.held += static_cast<uint32_t>(count);
-  episode.last_id = next_id_ - 1;
+  episode.last_id = state_.next_id - 1;
   episode.end = steps.end(end - 1);
   head(episode.last_id).link = static_cast<int32_t>(episode.end);
   write_tail(record, steps, end - 1);
-  whole_episodes_ += !episode.open() && episode.whole();
-  written_ += static_cast<int64_t>(count);
+  state_.whole_episodes += !episode.open() && episode.whole();
+  state_.written += static_cast<int64_t>(count);
 }
 
 int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
+  // The oldest step is then gone for good before its slot is written, and need not be saved.
+  if (journal_ && size() == capacity_) [[unlikely]] {
+    evict_oldest();
+    commit();
+  }
   const uint32_t record = episode_for(stream, steps, i);
-  Episode& episode = episodes_[record];
-  const int64_t id = next_id_;
+  Episode& episode = episodes_.edit(record);
+  const int64_t id = state_.next_id;
   for (size_t field : layout_.indirect) packed_[field] = pack(field, episode, steps, i);
 
   // Counting and linking the step first keeps eviction from taking its episode away.
   if (episode.held == 0) {
     episode.oldest_id = id;
   } else {
-    head(episode.last_id).link = static_cast<int32_t>(id - episode.last_id);
+    set_link(episode.last_id, static_cast<int32_t>(id - episode.last_id));
   }
   ++episode.held;
   ++episode.length;
@@ -150,15 +167,16 @@ int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
                    static_cast<uint32_t>(episode.length - 1)};
   write_values(slot, steps, i);
   write_tail(record, steps, i);
-  whole_episodes_ += !episode.open() && episode.whole();
-  next_id_ = id + 1;
-  ++written_;
+  state_.whole_episodes += !episode.open() && episode.whole();
+  state_.next_id = id + 1;
+  ++state_.written;
+  commit();
   return id;
 }
 
 // The stream's open episode if the step continues it, and otherwise a new one.
 uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
-  const uint32_t latest = streams_.find(stream);
+  const uint32_t latest = latest_of(stream);
   const bool was_open = latest != kNoRecord && episodes_[latest].open();
   const bool joins = latest != kNoRecord && starts_at_tail(latest, steps, i) &&
                      (!steps.serials || steps.serials[i] == episodes_[latest].serial);
@@ -173,10 +191,12 @@ uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
     mistakes.note_episode_start(joins && !leads_to(steps, i, i));
   }
   const uint32_t record = episodes_.acquire();
-  const int64_t serial = steps.serials ? steps.serials[i] : next_serial_++;
+  const int64_t serial = steps.serials ? steps.serials[i] : state_.next_serial++;
   const int64_t evicted = steps.times ? steps.times[i] : 0;
-  episodes_[record] = {serial, stream, 0, 0, evicted, 0, End::Open, kNoRecord, kNoRecord};
+  episodes_.edit(record) = {serial,  stream, writer,    0,         0,
+                            evicted, 0,      End::Open, kNoRecord, kNoRecord};
   streams_.set(stream, record);
+  if (journal_) streams_.sweep([&](uint32_t own, int64_t name) { return is_own(own, name); });
   return record;
 }
 
@@ -212,8 +232,9 @@ void Store::write_values(size_t slot, const Steps& steps, size_t i) {
 
 void Store::write_tail(uint32_t record, const Steps& steps, size_t i) {
   const std::byte* const* from = is_blind(steps.end(i)) ? steps.values : steps.next_obs;
+  std::byte* tail = episodes_.edit_tail(record);
   for (const Field& field : obs_fields()) {
-    copy_bytes(episodes_.tail(record) + field.tail_offset, *from++ + i * field.bytes, field.bytes);
+    copy_bytes(tail + field.tail_offset, *from++ + i * field.bytes, field.bytes);
   }
 }
 
@@ -222,46 +243,50 @@ void Store::overwrite(size_t number, std::span<const int64_t> ids, const std::by
   if (field.indirect()) packer_.blobs.reserve(ids.size() * field.bytes);
   for (int64_t id : ids) {
     const std::byte* from = std::exchange(values, values + field.bytes);
+    steps_.save(value(field, slot_of(id)), field.indirect() ? sizeof(Reference) : field.bytes);
     if (field.indirect()) {
       const Reference packed = packer_.pack(from, field.bytes, field.compressed, {});
       packer_.release(std::exchange(reference(field, slot_of(id)), packed));
     } else {
       copy_bytes(value(field, slot_of(id)), from, field.bytes);
     }
+    commit();
   }
 }
 
 void Store::cut(int64_t stream) {
-  const uint32_t record = streams_.find(stream);
+  const uint32_t record = latest_of(stream);
   if (record != kNoRecord && episodes_[record].open()) truncate(record);
   streams_.erase(stream);
+  commit();
 }
 
 void Store::cut_all() {
   for (int64_t stream : streams_.all()) cut(stream);
+  if (journal_) cut_abandoned();
 }
 
 void Store::truncate(uint32_t record) {
-  Episode& episode = episodes_[record];
-  ++cuts_;
+  Episode& episode = episodes_.edit(record);
+  ++state_.cuts;
   if (episode.held == 0) {
     episodes_.wake(record);
     return forget(record);
   }
   episode.end = End::Truncated;
-  head(episode.last_id).link = static_cast<int32_t>(End::Truncated);
-  whole_episodes_ += episode.whole();
+  set_link(episode.last_id, static_cast<int32_t>(End::Truncated));
+  state_.whole_episodes += episode.whole();
 }
 
 void Store::evict_oldest() {
-  const Head& oldest = head(first_id_);
-  Episode& episode = episodes_[oldest.episode];
+  const Head& oldest = head(state_.first_id);
+  Episode& episode = episodes_.edit(oldest.episode);
   for (size_t field : layout_.indirect) {
-    packer_.release(reference(layout_.fields[field], slot_of(first_id_)));
+    packer_.release(reference(layout_.fields[field], slot_of(state_.first_id)));
   }
-  whole_episodes_ -= !episode.open() && episode.whole();
+  state_.whole_episodes -= !episode.open() && episode.whole();
   episode.oldest_id += oldest.link;
-  if (++first_id_ == lap_start_ + capacity_) lap_start_ = first_id_;
+  if (++state_.first_id == state_.lap_start + capacity_) state_.lap_start = state_.first_id;
   if (--episode.held > 0) return;
   if (!episode.open()) return forget(oldest.episode);
   if (const uint32_t excess = episodes_.put_to_sleep(oldest.episode); excess != kNoRecord) {
@@ -277,39 +302,42 @@ void Store::forget(uint32_t record) {
 }
 
 void Store::clear() {
-  first_id_ = next_id_;
-  lap_start_ = first_id_ - first_id_ % capacity_;
-  whole_episodes_ = 0;
+  state_.first_id = state_.next_id;
+  state_.lap_start = state_.first_id - state_.first_id % capacity_;
+  state_.whole_episodes = 0;
   episodes_.clear();
   streams_.clear();
   packer_.blobs.clear();
+  commit();
 }
 
 void Store::reset() {
-  next_id_ = next_serial_ = 0;
+  state_.next_id = state_.next_serial = 0;
+  ++state_.history;
   clear();
-  ++history_;
 }
 
 void Store::skip_to(int64_t first_id, int64_t next_serial) {
   require(first_id >= 0 && first_id < int64_t{1} << kIdBits && next_serial >= 0 &&
               next_serial < int64_t{1} << kIdBits,
           "an id is out of range");
-  while (size() > 0) evict_oldest();
-  first_id_ = next_id_ = first_id;
-  lap_start_ = first_id - first_id % capacity_;
-  next_serial_ = next_serial;
-  ++history_;
+  while (size() > 0) evict_oldest(), commit();
+  state_.first_id = state_.next_id = first_id;
+  state_.lap_start = first_id - first_id % capacity_;
+  state_.next_serial = next_serial;
+  ++state_.history;
+  commit();
 }
 
 size_t Store::bytes() const {
-  return static_cast<size_t>(std::min(written_, capacity_)) * layout_.step_bytes +
+  return static_cast<size_t>(std::min(state_.written, capacity_)) * layout_.step_bytes +
          episodes_.bytes() + packer_.blobs.bytes();
 }
 
 void Store::require_held(std::span<const int64_t> ids, bool allow_padding) const {
   uint64_t signs = 0;  // a sign bit stays set if any id is out of range; this loop vectorises
-  const auto first = static_cast<uint64_t>(first_id_), last = static_cast<uint64_t>(next_id_ - 1);
+  const auto first = static_cast<uint64_t>(state_.first_id),
+             last = static_cast<uint64_t>(state_.next_id - 1);
   for (uint64_t id : ids) signs |= (id - first) | (last - id) | id;
   if (signs >> 63 == 0) return;
   for (int64_t id : ids) {
@@ -319,7 +347,7 @@ void Store::require_held(std::span<const int64_t> ids, bool allow_padding) const
 
 void Store::require_issued(std::span<const int64_t> ids) const {
   for (int64_t id : ids) {
-    if (id < 0 || id >= next_id_) throw_unknown(*this, id);
+    if (id < 0 || id >= state_.next_id) throw_unknown(*this, id);
   }
 }
 

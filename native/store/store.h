@@ -1,17 +1,21 @@
 // One ring of steps in arrival order: slot = id modulo capacity. A step links to its successor,
 // whose obs is its next_obs, and to its episode's record. Nothing here is a pointer, and nothing
-// here locks: callers hold `lock` around every use.
+// here locks: callers hold `lock` around every use. Each change ends with a commit().
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "store/episodes.h"
+#include "store/journal.h"
 #include "store/layout.h"
 #include "store/lock.h"
 #include "store/mistakes.h"
+#include "store/pace.h"
 #include "store/packer.h"
 #include "store/region.h"
 #include "store/streams.h"
@@ -39,11 +43,6 @@ struct Steps {
   }
 };
 
-// Descriptors of empty files to map in place of memory.
-struct Files {
-  int steps = kNoFile, episodes = kNoFile, blobs = kNoFile;
-};
-
 class Store {
  public:
   explicit Store(int64_t capacity);
@@ -58,6 +57,7 @@ class Store {
   // Writes consecutive steps of one stream, making the room itself, and returns the first id.
   int64_t extend(int64_t stream, const Steps& steps);
   void cut(int64_t stream);
+  // Leaves the streams of other processes alone, unless those have exited.
   void cut_all();
   void clear();
   // Sets one field, which is not the observation's, from a value for each held id.
@@ -67,20 +67,40 @@ class Store {
   // numbers the next step and episode.
   void reset();
   void skip_to(int64_t first_id, int64_t next_serial);
-  int64_t history() const { return history_; }
-  int64_t next_serial() const { return next_serial_; }
+  int64_t history() const { return state_.history; }
+  int64_t next_serial() const { return state_.next_serial; }
+
+  // For a store that several processes map; see sharing.cpp. share() comes before any other call.
+  void share(int control, int log, Files files, bool create);
+  // To be called on taking the lock. `follow_catalog` defines the fields, if they may have changed.
+  void catch_up(const std::function<void()>& follow_catalog);
+  // A change to the catalog lies between these two. If publish() never comes, it is dropped.
+  void draft() { followed_ = kLost; }
+  void publish();
+  int64_t edition() const { return state_.edition; }
+  int64_t updates() const { return state_.updates; }
+  void count_update() { ++state_.updates, commit(); }
+  // Makes the changes so far stand even if this process dies.
+  void commit() {
+    if (journal_) [[unlikely]]
+      commit_shared();
+  }
+  // Another process's stream gets a code that none of this one's has.
+  int64_t stream_of(const Episode& episode) const {
+    return episode.writer == writer ? episode.stream : foreign_code(episode);
+  }
 
   int64_t capacity() const { return capacity_; }
-  int64_t first_id() const { return first_id_; }
-  int64_t next_id() const { return next_id_; }
-  int64_t size() const { return next_id_ - first_id_; }
-  int64_t cuts() const { return cuts_; }  // episodes ended by anything but a step's own flag
-  int64_t whole_episodes() const { return whole_episodes_; }
+  int64_t first_id() const { return state_.first_id; }
+  int64_t next_id() const { return state_.next_id; }
+  int64_t size() const { return state_.next_id - state_.first_id; }
+  int64_t cuts() const { return state_.cuts; }  // episodes ended by anything but a step's own flag
+  int64_t whole_episodes() const { return state_.whole_episodes; }
   size_t bytes() const;
   const Layout& layout() const { return layout_; }
   const Episodes& episodes() const { return episodes_; }
 
-  bool holds(int64_t id) const { return id >= first_id_ && id < next_id_; }
+  bool holds(int64_t id) const { return id >= state_.first_id && id < state_.next_id; }
   // Throws UnknownIdError unless each id is held, or is padding where that is allowed.
   void require_held(std::span<const int64_t> ids, bool allow_padding = false) const;
   // Throws UnknownIdError unless each id has been given out, evicted since or not.
@@ -88,12 +108,12 @@ class Store {
 
   // Precondition: first_id() <= id < first_id() + capacity().
   size_t slot_of(int64_t id) const {
-    const int64_t slot = id - lap_start_;
+    const int64_t slot = id - state_.lap_start;
     return static_cast<size_t>(slot >= capacity_ ? slot - capacity_ : slot);
   }
   int64_t id_at(size_t slot) const {
-    const int64_t id = lap_start_ + static_cast<int64_t>(slot);
-    return id < first_id_ ? id + capacity_ : id;
+    const int64_t id = state_.lap_start + static_cast<int64_t>(slot);
+    return id < state_.first_id ? id + capacity_ : id;
   }
   std::byte* row(size_t slot) const { return steps_.data() + slot * layout_.row_bytes; }
   Head& head_at(size_t slot) const {
@@ -109,9 +129,21 @@ class Store {
 
   mutable Lock lock;
   bool disowned = false;  // in a forked child, whose parent still writes to the same files
+  int64_t writer = 0;     // if shared: names this process, and has its pid in the low 31 bits
   Mistakes mistakes;
+  Pace pace;
 
  private:
+  struct State {
+    int64_t first_id = 0, next_id = 0;
+    int64_t lap_start = 0;  // first_id rounded down to a multiple of the capacity
+    int64_t next_serial = 0, cuts = 0, whole_episodes = 0, history = 0;
+    int64_t written = 0;               // steps, of which each has touched a slot
+    int64_t edition = 0, updates = 0;  // of the catalog, and of fields after they were written
+  };
+  struct Snapshot;
+  static constexpr int64_t kLost = -1;
+
   std::span<const Field> obs_fields() const { return {layout_.fields.data(), layout_.obs_count}; }
   bool starts_at_tail(uint32_t record, const Steps& steps, size_t i) const;
   bool leads_to(const Steps& steps, size_t before, size_t after) const;
@@ -127,14 +159,24 @@ class Store {
   void truncate(uint32_t record);
   void evict_oldest();
   void forget(uint32_t record);
+  void set_link(int64_t id, int32_t link) { steps_.edit(head(id).link) = link; }
+
+  uint32_t latest_of(int64_t stream) const {
+    const uint32_t record = streams_.find(stream);
+    return !journal_ || is_own(record, stream) ? record : kNoRecord;
+  }
+  bool is_own(uint32_t record, int64_t stream) const;
+  static int64_t foreign_code(const Episode& episode);
+  void commit_shared();
+  void adopt_streams();
+  void cut_abandoned();
 
   int64_t capacity_;
-  int64_t first_id_ = 0, next_id_ = 0;
-  int64_t lap_start_ = 0;  // first_id_ rounded down to a multiple of the capacity
-  int64_t next_serial_ = 0, cuts_ = 0, whole_episodes_ = 0, history_ = 0;
-  int64_t written_ = 0;  // steps, of which each has touched a slot
+  State state_;
+  std::unique_ptr<Journal> journal_;  // only if shared
+  int64_t followed_ = kLost;          // the edition of the catalog that the fields follow
   Layout layout_;
-  Region steps_;
+  JournaledRegion steps_;
   Episodes episodes_;
   Streams streams_;
   Packer packer_;

@@ -46,12 +46,22 @@ class Streams {
     return streams;
   }
 
+  // Forgets the entries that fail `is_current(record, stream)`, if there have come to be many.
+  template <class IsCurrent>
+  void sweep(IsCurrent is_current) {
+    if (hashed_.size() < sweep_at_) return;
+    std::erase_if(hashed_,
+                  [&](const auto& entry) { return !is_current(entry.second, entry.first); });
+    sweep_at_ = 2 * hashed_.size() + kDirect;
+  }
+
  private:
   static constexpr size_t kDirect = 1024;
   static bool is_direct(int64_t stream) { return static_cast<uint64_t>(stream) < kDirect; }
 
   std::array<uint32_t, kDirect> direct_;
   std::unordered_map<int64_t, uint32_t> hashed_;
+  size_t sweep_at_ = kDirect;
 };
 
 }  // namespace replaybank

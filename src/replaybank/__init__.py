@@ -4,7 +4,7 @@ Everything public is imported from here; modules with a leading underscore may c
 """
 
 from replaybank._batch import Batch
-from replaybank._checkpoint import in_memory as _in_memory  # noqa: F401 (lets Buffers be pickled)
+from replaybank._checkpoint import pickling as _pickling  # noqa: F401 (registers reducers)
 from replaybank._checkpoint.checkpoint import restore, save
 from replaybank._errors import (
     FileAccessError,
@@ -15,8 +15,10 @@ from replaybank._errors import (
     MissingFileError,
     NothingToSampleError,
     OutOfMemoryError,
+    RateLimitTimeoutError,
     ReplayError,
     ReplayWarning,
+    ShutdownError,
     UnknownIdError,
 )
 from replaybank._formats.load import load
@@ -30,6 +32,7 @@ from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.selectors import Earliest, Initial, Prioritized, Recent, Uniform
 from replaybank._sampling.views import Episode, Sequence, Transition
 from replaybank._store.buffer import Buffer
+from replaybank._store.rate_limit import RateLimit
 from replaybank._store.stats import Stats
 from replaybank._targets import advantages, returns
 
@@ -52,11 +55,14 @@ __all__ = [
     "NothingToSampleError",
     "OutOfMemoryError",
     "Prioritized",
+    "RateLimit",
+    "RateLimitTimeoutError",
     "Recent",
     "ReplayError",
     "ReplayWarning",
     "Sampler",
     "Sequence",
+    "ShutdownError",
     "Stats",
     "Transition",
     "Uniform",

@@ -27,6 +27,14 @@ class NothingToSampleError(ReplayError, ValueError):
     """No step is eligible for the draw."""
 
 
+class ShutdownError(ReplayError, RuntimeError):
+    """The buffer has been shut down, and takes no more steps or draws."""
+
+
+class RateLimitTimeoutError(ReplayError, TimeoutError):
+    """A call waited for the other side of a rate limit in vain. Nothing was changed."""
+
+
 class FormatError(ReplayError, ValueError):
     """A file or a dict of arrays is damaged, foreign or ambiguous."""
 

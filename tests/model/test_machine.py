@@ -3,6 +3,7 @@
 Samplers are checked by a rule and not an invariant, so they often have much to catch up on.
 """
 
+import sys
 import tempfile
 
 import pytest
@@ -28,6 +29,7 @@ from replaybank import InputError, Mix, Prioritized, Sampler, restore, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:most (steps|stacks) are being")
 
+STORAGE = ["frame_stack", "compress", "directory", *["shared"] * (sys.platform == "linux")]
 SETTINGS = st.tuples(SIDES, SELECTORS, VIEWS, REWARDS, HINDSIGHTS)
 
 
@@ -35,7 +37,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(
         capacities=st.tuples(st.integers(1, 12), st.integers(1, 40)),
         form=st.sampled_from(["goals", "goals", "flat"]),
-        storage=st.sets(st.sampled_from(["frame_stack", "compress", "directory"])),
+        storage=st.sets(st.sampled_from(STORAGE)),
         settings=st.lists(SETTINGS, min_size=3, max_size=4),
         mixed=st.tuples(st.booleans(), SELECTORS, PRIORITIZED, VIEWS, HINDSIGHTS, HINDSIGHTS),
     )
@@ -79,7 +81,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(side=SIDES, stream=st.none() | STREAMS, clear=st.sampled_from([False] * 3 + [True]))
     def cut_or_clear(self, side, stream, clear):
-        for buffer in (self.worlds[side].real, self.worlds[side].model):
+        for buffer in (self.worlds[side].writer, self.worlds[side].model):
             buffer.clear() if clear else buffer.cut(stream)
 
     @rule(side=SIDES, spoiled=st.sampled_from(["reward", "action", "bonus", "obs"]))

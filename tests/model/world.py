@@ -10,7 +10,10 @@ from model.buffer import ModelBuffer
 from model.rows import stack
 from model.targets import model_advantage, model_return
 from replaybank import Buffer, advantages, returns
+from replaybank._checkpoint.pickling import attach_buffer
 from replaybank._nested import named_leaves
+from replaybank._store.shared_files import SharedFiles
+from replaybank._store.shared_store import SharedStore
 
 
 def observation(form, recent):
@@ -50,6 +53,16 @@ def assert_row(batch, index, expected, ignore=()):
             assert np.array_equal(actual[name], value), name
 
 
+def attached_anew(buffer):
+    """A second attachment, which sees the first one's changes only as another process would."""
+    store = buffer._store
+    files = SharedFiles.attach(store._shared.handle())
+    twin = SharedStore(store.capacity, None, store.storage, None, files)
+    store.streams._names = twin.streams._names
+    store.name_streams(["any name"])
+    return attach_buffer(twin)
+
+
 class World:
     def __init__(self, capacity, form, storage=()):
         stacks = 3 if form == "flat" else {"frames": 3, "channels": (3, -1)}
@@ -58,8 +71,10 @@ class World:
             "frame_stack": stacks,
             "compress": True,
             "directory": self.folder and self.folder.name,
+            "shared": True,
         }
         self.real = Buffer(capacity, **{name: options[name] for name in storage})
+        self.writer = attached_anew(self.real) if "shared" in storage else self.real
         self.model = ModelBuffer(capacity)
         self.form = form
         self.numbers = itertools.count(1)
@@ -87,7 +102,7 @@ class World:
 
     def add(self, stream, event):
         step = self.next_step(stream, event)
-        assert self.real.add(**step, stream=stream) == self.model.add(**step, stream=stream)
+        assert self.writer.add(**step, stream=stream) == self.model.add(**step, stream=stream)
 
     def add_vector(self, events, skipped):
         streams = list(events)
@@ -95,7 +110,7 @@ class World:
         steps = [self.next_step(stream, event) for stream, event in events.items()]
         where = np.array([stream not in skipped for stream in streams])
         self.current.update({stream: before[stream] for stream in skipped if stream in before})
-        ids = self.real.add_vector(**stack(steps), streams=streams, where=where)
+        ids = self.writer.add_vector(**stack(steps), streams=streams, where=where)
         assert ids.tolist() == [
             self.model.add(**step, stream=stream)
             for step, stream in zip(steps, streams, strict=True)
@@ -104,7 +119,7 @@ class World:
 
     def extend(self, stream, events):
         steps = [self.next_step(stream, event) for event in events]
-        ids = self.real.extend(**stack(steps), stream=stream)
+        ids = self.writer.extend(**stack(steps), stream=stream)
         assert ids.tolist() == [self.model.add(**step, stream=stream) for step in steps]
 
     def update(self, ids, field, values):
@@ -114,7 +129,7 @@ class World:
         held = [(step, value) for step, value in pairs if self.model.holds(step)]
         for step, value in held:
             step[field] = value
-        assert self.real.update(ids, **{field: values}) == len(held)
+        assert self.writer.update(ids, **{field: values}) == len(held)
 
     @contextmanager
     def annotation(self, wanted):

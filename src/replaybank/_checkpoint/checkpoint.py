@@ -122,7 +122,7 @@ class _Graph:
     @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for store in sorted(self.stores, key=id):  # one order for all, against deadlock
+            for store in sorted(self.stores, key=lambda own: own.lock_order):
                 stack.enter_context(store.ring)
             yield
 
@@ -144,7 +144,7 @@ def _matching_readers(graph: _Graph, folder: Folder, content: dict[str, Any]) ->
             )
         reader.require_same_fields(store, graph.whose(store))
         if reader.schema is not None and not store.started:
-            store.storage.require_room(store.capacity, store.storage.plan(reader.schema))
+            store.require_room(store.storage.plan(reader.schema))
     return readers
 
 

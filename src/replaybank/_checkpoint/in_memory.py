@@ -3,7 +3,6 @@
 The steps inside such a pickle are in the checkpoint format, so they open in later releases too.
 """
 
-import copyreg
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +72,3 @@ def unpickle_buffer(options: dict[str, Any], files: dict[str, bytes], sealed: bo
     store: Store = buffer._store
     store.ring.sealed, store.like = sealed, store.schema
     return buffer
-
-
-copyreg.pickle(
-    Buffer, lambda own: (unpickle_buffer, (options_of(own), to_files(own), own._ring.sealed))
-)

@@ -90,7 +90,7 @@ def mix_change(mix: Mix, entry: dict[str, Any]) -> Change:
             ]
 
     def change() -> None:
-        mix._random, mix._shares = random, shares
+        mix._random, mix._seeded, mix._shares = random, True, shares
 
     return change
 

@@ -9,9 +9,9 @@ from replaybank._casting import Ids
 from replaybank._errors import InputError
 from replaybank._native import Timeline
 from replaybank._nested import Fields, get_at, map_leaves
+from replaybank._sampling.generators import random_from
 from replaybank._sampling.goals import Goals
 from replaybank._sampling.hindsight import Hindsight, Relabeller
-from replaybank._sampling.source import random_from
 from replaybank._store import writing
 from replaybank._store.buffer import Buffer
 from replaybank._store.episodes import step_ids

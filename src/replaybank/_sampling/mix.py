@@ -14,16 +14,17 @@ from replaybank._casting import Ids, as_ids, pick_rows
 from replaybank._errors import InputError, InputTypeError, NothingToSampleError, UnknownIdError
 from replaybank._native import MOST_SOURCES, choose, split_ids, spread, tag_ids
 from replaybank._nested import Fields
+from replaybank._sampling.generators import Drawing
 from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, stand_in
 from replaybank._sampling.priorities import ids_and_errors
 from replaybank._sampling.sampler import row_ids
 from replaybank._sampling.shares import Shares
-from replaybank._sampling.source import Source, random_from
+from replaybank._sampling.source import Source
 
 SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
 
 
-class Mix:
+class Mix(Drawing):
     """Draws each batch from several named samplers, seeding those that have no seed.
 
     With a dict of weights as `shares` (equal by default), every batch has exactly those shares,
@@ -49,7 +50,7 @@ class Mix:
         self._shares: Shares | None = None
         own_seed, *source_seeds = seed_sequence(seed).spawn(len(samplers) + 1)
         self.shares = shares
-        self._random = random_from(own_seed)
+        self._start_generator(own_seed, seed is not None)
         if seed is not None:
             for source, source_seed in zip(self._sources, source_seeds, strict=True):
                 source._seed_if_unseeded(source_seed)
@@ -88,8 +89,9 @@ class Mix:
             batch_size = whole_number("batch_size", batch_size)
         if beta is not None:
             beta = real_number("beta", beta, 0)
-        shares = self._shares
-        sources, counts = self._assign_rows(shares, batch_size)
+        while not (assigned := self._assign_rows(shares := self._shares, batch_size)):
+            self._await_steps()
+        sources, counts = assigned
         parts: list[Fields | None] = [None] * len(counts)
         leasts = {}
         for index, count in enumerate(counts):
@@ -155,7 +157,7 @@ class Mix:
         return f"Mix({self._names}, {dict(shares) if isinstance(shares, Mapping) else shares!r})"
 
     def _reseed(self, seed: np.random.SeedSequence) -> None:
-        self._random = random_from(seed)
+        self._start_generator(seed, True)
         for source, own_seed in zip(self._sources, seed.spawn(len(self._sources)), strict=True):
             source._reseed(own_seed)
 
@@ -165,8 +167,8 @@ class Mix:
             raise UnknownIdError("id -1 is padding, and not a step")
         return sources, groups
 
-    def _assign_rows(self, shares: Shares | None, batch_size: int) -> tuple[Ids, list[int]]:
-        """Each row's source, and each source's number of rows."""
+    def _assign_rows(self, shares: Shares | None, batch_size: int) -> tuple[Ids, list[int]] | None:
+        """Each row's source, and each source's number of rows; None if there can be none."""
         masses = [source._total_mass() for source in self._sources]
         if shares is None:
             self._share_highest()
@@ -177,11 +179,24 @@ class Mix:
                 counts = shares.counts(batch_size, list(map(bool, masses)))
             if counts is not None:
                 return spread(counts), counts
-        reasons = (
+        return None
+
+    def _await_steps(self) -> None:
+        pacers = [source._pacer for source in self._sources if source._pacer]
+        for pacer in pacers:
+            pacer.require_open()
+        limited = next((pacer for pacer in pacers if pacer.limit), None)
+        if limited is None:
+            raise NothingToSampleError(f"nothing to sample in any source. {self._why_empty()}")
+        for _ in limited.attempts(lambda: f"to sample from any source. {self._why_empty()}"):
+            if self.can_sample():
+                return
+
+    def _why_empty(self) -> str:
+        return ". ".join(
             f"{name!r}: {'its share is 0' if source.can_sample() else source._why_empty()}"
             for name, source in zip(self._names, self._sources, strict=True)
         )
-        raise NothingToSampleError(f"nothing to sample in any source. {'. '.join(reasons)}")
 
     def _merged(self, parts: list[Fields | None], sources: Ids) -> Fields:
         real = next(filter(None, parts), {})

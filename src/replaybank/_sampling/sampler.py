@@ -19,6 +19,7 @@ from replaybank._casting import Ids, as_ids
 from replaybank._errors import InputError, NothingToSampleError
 from replaybank._native import Timeline
 from replaybank._nested import Fields
+from replaybank._sampling.generators import Drawing
 from replaybank._sampling.goals import Goals
 from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.priorities import InitialErrors, ids_and_errors
@@ -26,11 +27,12 @@ from replaybank._sampling.rewards import Reward, checked_reward
 from replaybank._sampling.rows import Rows, RowSettings
 from replaybank._sampling.selectors import SELECTORS, Initial, Prioritized, Selector, Uniform
 from replaybank._sampling.sequence_rows import episode_rows, sequence_rows
-from replaybank._sampling.source import Census, Source, Template, random_from
+from replaybank._sampling.source import Census, Source, Template
 from replaybank._sampling.transforms import Transforms
 from replaybank._sampling.transition_rows import transition_rows
 from replaybank._sampling.views import VIEWS, Episode, Sequence, Transition, View
 from replaybank._store.buffer import Buffer
+from replaybank._store.rate_limit import Pacer
 from replaybank._store.reading import field_names
 from replaybank._store.revising import checked_update
 
@@ -41,7 +43,7 @@ _ROW_MAKERS: tuple[tuple[type, Callable[[Any, RowSettings], Rows]], ...] = (
 )
 
 
-class Sampler(Source):
+class Sampler(Source, Drawing):
     """Draws steps from `buffer` with `select`, and makes each a row with `view`.
 
     A buffer can have many samplers, and stored data never changes. The same seed and calls give
@@ -83,6 +85,7 @@ class Sampler(Source):
             instance_of("hindsight", hindsight, Hindsight)
         self._buffer, self._select, self._view = buffer, select, view
         self._store, self._ring = buffer._store, buffer._store.ring
+        self._pacer: Pacer = self._store.pacer
         timeline = Timeline(self._ring)
         goals = None if hindsight is None else Goals(hindsight, self._ring, timeline)
         names = field_names(fields)
@@ -96,7 +99,7 @@ class Sampler(Source):
             "fields": names,
         }
         self._transforms = None if transform is None else Transforms(transform)
-        self._random, self._seeded = random_from(seed_sequence(seed)), seed is not None
+        self._start_generator(seed_sequence(seed), seed is not None)
         self._prioritized = select if isinstance(select, Prioritized) else None
         self._start_selection()
         self._rows: Rows
@@ -115,7 +118,10 @@ class Sampler(Source):
         return self._view
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
-        """Draw rows independently, with replacement. `beta` overrides the selector's."""
+        """Draw rows independently, with replacement. `beta` overrides the selector's.
+
+        With a rate limit it waits for steps, and otherwise raises if none is eligible.
+        """
         if type(batch_size) is not int or not 0 < batch_size <= LARGEST_COUNT:
             batch_size = whole_number("batch_size", batch_size)
         if beta is not None:
@@ -168,12 +174,15 @@ class Sampler(Source):
         return self._rows
 
     def _draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
+        return self._draw_now(count, beta) or self._draw_later(count, beta)
+
+    def _draw_now(self, count: int, beta: float | None) -> tuple[Fields, float] | None:
         with self._ring:
             if self._initial_errors:
                 self._initial_errors.admit_new_steps()
-            ids = self._selection.draw(self._random, count)
+            ids = self._selection.draw_paced(self._ring, self._random, count)
             if ids is None:
-                raise NothingToSampleError(f"nothing to sample: {self._why_empty()}")
+                return None
             rows = self._rows if self._rows_version == self._store.version else self._current_rows()
             fetched = rows.fetch(ids, self._random)
             if select := self._prioritized:
@@ -183,6 +192,21 @@ class Sampler(Source):
             return fields, 1.0
         fields["weight"] = weight
         return fields, least
+
+    def _draw_later(self, count: int, beta: float | None) -> tuple[Fields, float]:
+        for _ in self._pacer.attempts(self._waiting_for):
+            with self._ring:
+                ready = self.can_sample()
+                if not ready and self._pacer.limit is None:
+                    raise NothingToSampleError(f"nothing to sample: {self._why_empty()}")
+            if ready and (drawn := self._draw_now(count, beta)):
+                break
+        assert drawn is not None
+        return drawn
+
+    def _waiting_for(self) -> str:
+        cause = "too few steps were added" if self.can_sample() else self._why_empty()
+        return f"to sample, but {cause}"
 
     def _batches_of(self, ids: Ids, batch_size: int) -> Iterator[Batch]:
         for start in range(0, len(ids), batch_size):
@@ -233,6 +257,8 @@ class Sampler(Source):
             return {}
 
     def _why_empty(self) -> str:
+        if self._pacer.cold():
+            return self._pacer.why_cold()
         if len(self._buffer) == 0:
             return "the buffer is empty"
         if self._census().steps > 0:
@@ -247,14 +273,25 @@ class Sampler(Source):
         return f"{self._view} needs {self._view._needs()}{finished}"
 
     def _total_mass(self) -> float:
-        return self._census().total_mass if self._initial_errors else self._selection.total_mass()
+        if self._pacer.limit is None:
+            return (
+                self._census().total_mass if self._initial_errors else self._selection.total_mass()
+            )
+        mass = 0.0 if self._pacer.cold() else self._census().total_mass
+        if mass == 0:
+            self._ring.forgive()  # only more steps can help, so the writers must not wait
+        return mass
 
     def _census(self) -> Census:
         selection = self._selection
         with self._ring:
             if self._initial_errors:
                 self._initial_errors.admit_new_steps()
-            tracks_least = self._prioritized and self._prioritized.weights == "buffer"
+            tracks_least = (
+                not self._pacer.cold()
+                and self._prioritized
+                and self._prioritized.weights == "buffer"
+            )
             least = selection.least_mass() if tracks_least else math.inf
             return Census(selection.count(), selection.total_mass(), least)
 
@@ -279,7 +316,7 @@ class Sampler(Source):
             self._reseed(seed)
 
     def _reseed(self, seed: np.random.SeedSequence) -> None:
-        self._random, self._seeded = random_from(seed), True
+        self._start_generator(seed, True)
 
     def _replace_reward(self, reward: Reward) -> None:
         self._settings = dataclasses.replace(self._settings, reward=reward)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank._casting import Ids
-from replaybank._native import Random
 from replaybank._nested import Fields
+from replaybank._sampling.generators import random_from as random_from
 from replaybank._sampling.selectors import Prioritized
+from replaybank._store.rate_limit import Pacer
 
 
 class Census(NamedTuple):
@@ -31,6 +32,7 @@ class Source(ABC):
     _prioritized: Prioritized | None
     _burn_in: int
     _ragged: bool  # whether its batches' time axis varies in length
+    _pacer: Pacer | None = None
 
     def can_sample(self) -> bool:
         """Whether any step can be drawn."""
@@ -72,7 +74,3 @@ class Source(ABC):
 
     @abstractmethod
     def _seed_if_unseeded(self, seed: np.random.SeedSequence) -> None: ...
-
-
-def random_from(seed: np.random.SeedSequence) -> Random:
-    return Random(seed.generate_state(4, np.uint64).tolist())

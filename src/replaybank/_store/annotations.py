@@ -10,6 +10,8 @@ from replaybank._nested import Nested, leaves, map_leaves
 from replaybank._store.schema import Spec
 from replaybank._store.scratch import ScratchFile
 
+STAMP = Spec((), np.dtype(np.int64))  # the step's id plus one
+
 
 class Annotation:
     """Used under the ring's lock, with ids that are held."""
@@ -23,7 +25,7 @@ class Annotation:
         except MemoryError as error:
             size = capacity * sum(spec.nbytes for spec in leaves(specs))
             raise OutOfMemoryError(f"the annotation {name!r} needs {size:,} bytes") from error
-        self._stamps = self._column(Spec((), np.dtype(np.int64)))  # the step's id plus one
+        self._stamps = self._column(STAMP)
 
     @property
     def step_bytes(self) -> int:
@@ -55,6 +57,9 @@ class Annotation:
             return rows
 
         return map_leaves(take, self._values)
+
+    def discard(self) -> None:
+        """Give back whatever space would outlive this object."""
 
     def _column(self, spec: Spec) -> np.ndarray:
         shape = (self._capacity, *spec.shape)

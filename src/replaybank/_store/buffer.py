@@ -10,9 +10,11 @@ from replaybank._casting import Ids, as_ids
 from replaybank._errors import InputError
 from replaybank._store import revising, writing
 from replaybank._store.episodes import EpisodeIndex, Episodes
+from replaybank._store.rate_limit import RateLimit
 from replaybank._store.reading import Reader, all_names, field_names
 from replaybank._store.schema import Schema
 from replaybank._store.scratch import prepared_folder
+from replaybank._store.shared_store import SharedStore
 from replaybank._store.spaces import schema_of
 from replaybank._store.stacking import FrameStack, checked_frame_stack
 from replaybank._store.stats import Stats, stats_of
@@ -38,6 +40,9 @@ class Buffer:
         compress: store large observations, and large integer fields, losslessly compressed.
         directory: keep the steps in mapped files there. They are scratch space, removed with the
             buffer; `save` makes a checkpoint.
+        shared: passing the buffer to another process attaches to the same steps. Stream names are
+            private to each process. It needs Linux.
+        rate_limit: makes writers or samplers wait, to hold the samples drawn for each step added.
 
     >>> buffer = Buffer(1000)
     >>> buffer.add([0.0], 1, 0.5, [1.0], False, False)
@@ -54,12 +59,22 @@ class Buffer:
         frame_stack: FrameStack = None,
         compress: bool = False,
         directory: str | os.PathLike[str] | None = None,
+        shared: bool = False,
+        rate_limit: RateLimit | None = None,
     ) -> None:
         capacity, schema = whole_number("capacity", capacity), schema_like(like)
         frame_stack, compress = checked_frame_stack(frame_stack), truth_value("compress", compress)
+        if rate_limit is not None:
+            instance_of("rate_limit", rate_limit, RateLimit)
+        kind = SharedStore if truth_value("shared", shared) else Store
         folder = None if directory is None else prepared_folder(directory)
-        self._store = Store(capacity, schema, Storage(frame_stack, compress, folder))
-        self._ring = self._store.ring
+        store = kind(capacity, schema, Storage(frame_stack, compress, folder, shared), rate_limit)
+        if schema is not None:
+            store.define(Schema(schema.obs, schema.action))
+        self._wrap(store)
+
+    def _wrap(self, store: Store) -> None:
+        self._store, self._ring = store, store.ring
         self._episode_index = EpisodeIndex(self._store)
         self._readers: dict[tuple[int, tuple[str, ...] | None], Reader] = {}
 
@@ -136,18 +151,22 @@ class Buffer:
         return writing.extend(self._store, steps, stream) if ids is None else ids
 
     def cut(self, stream: Stream | None = None) -> None:
-        """End the open episode of `stream`, or of every stream, as truncated."""
-        if stream is None:
-            self._ring.cut(None)
-            return
-        with self._ring:
-            code = self._store.streams.code(as_stream(stream))
-            if code is not None:
-                self._ring.cut(code)
+        """End the open episode of `stream`, or of every stream, as truncated.
+
+        In a shared buffer these are this process's streams, and those of any that has exited.
+        """
+        self._ring.cut(None if stream is None else self._store.streams.code(as_stream(stream)))
 
     def clear(self) -> None:
         """Drop all steps and annotations. The other fields stay fixed, and ids are not reused."""
         self._store.clear()
+
+    def shutdown(self) -> None:
+        """Make waiting and later writes and `sample` calls raise ShutdownError, in every process.
+
+        The steps can still be read and saved.
+        """
+        self._ring.shut_down()
 
     def __len__(self) -> int:
         return self._ring.size

@@ -24,10 +24,15 @@ def annotate(store: Store, name: str, values: Any) -> None:
         store.set_annotation(name, None)
         return
     annotation = None
-    for ids, rows in _pieces(store, name, values):
-        if annotation is None:
-            annotation = store.new_annotation(name, infer_specs(name, rows, 1))
-        annotation.write(ids, conform(name, rows, annotation.specs, ids.shape))
+    try:
+        for ids, rows in _pieces(store, name, values):
+            if annotation is None:
+                annotation = store.new_annotation(name, infer_specs(name, rows, 1))
+            annotation.write(ids, conform(name, rows, annotation.specs, ids.shape))
+    except BaseException:
+        if annotation is not None:
+            annotation.discard()
+        raise
     if annotation is None:
         raise InputError(f"there are no steps to annotate with {name!r}")
     store.set_annotation(name, annotation)

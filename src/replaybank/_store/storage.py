@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from replaybank._store.stacking import FrameStack, Stack, stacks_of
 
 _HEAD_BYTES, _REFERENCE_BYTES, _LARGEST_UNCOMPRESSED = 16, 8, 256  # as in native/store/layout.cpp
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CONTAINER_USE = "/sys/fs/cgroup/memory.stat"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Storage:
     frame_stack: FrameStack = None
     compress: bool = False
     folder: Path | None = None
+    shared: bool = False
 
     def plan(self, schema: Schema) -> list[KeptLeaf]:
         """By field number."""
@@ -46,11 +49,16 @@ class Storage:
             *(KeptLeaf(own, Stack(), self.compress and own.dtype.kind in "biu") for own in others),
         ]
 
-    def require_room(self, capacity: int, plan: list[KeptLeaf]) -> None:
-        room = memory_limit() if self.folder is None else free_bytes(self.folder)
+    def require_room(self, capacity: int, plan: list[KeptLeaf], reserved: int = 0) -> None:
+        """Files, shared memory among them, are reserved whole; private memory as it fills."""
+        if self.folder is not None:
+            room, has = free_bytes(self.folder) + reserved, f"{self.folder} has only"
+        elif self.shared:
+            room, has = available_memory() + reserved, "what is free to be shared is only"
+        else:
+            room, has = memory_limit(), "this machine has"
         if _least_bytes(capacity, plan) > room:
-            where = "this machine has" if self.folder is None else f"{self.folder} has only"
-            raise self.no_room(capacity, plan, f"{where} {_in_units(room)}")
+            raise self.no_room(capacity, plan, f"{has} {_in_units(room)}")
 
     def no_room(self, capacity: int, plan: list[KeptLeaf], because: str) -> ReplayError:
         cures = {
@@ -60,6 +68,7 @@ class Storage:
             "a smaller capacity": True,
         }
         kind, place = (FileAccessError, "disk") if self.folder else (OutOfMemoryError, "memory")
+        place = "shared memory" if self.shared and not self.folder else place
         return kind(
             f"{capacity:,} steps need {_in_units(_least_bytes(capacity, plan))} of {place}, but "
             f"{because}. Try {'; or '.join(cure for cure, helps in cures.items() if helps)}"
@@ -73,6 +82,23 @@ def memory_limit() -> int:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def available_memory() -> int:
+    """On Linux: what can be had now, without swapping or passing the container's limit."""
+    machine = _figures("/proc/meminfo").get("MemAvailable:", sys.maxsize) * 1024
+    container = _figures(_CONTAINER_USE)
+    return max(
+        0, min(machine, memory_limit() - container.get("anon", 0) - container.get("shmem", 0))
+    )
+
+
+def _figures(path: str) -> dict[str, int]:
+    try:
+        lines = Path(path).read_text().splitlines()
+        return {name: int(figure) for name, figure, *_ in map(str.split, lines)}
+    except (OSError, ValueError):
+        return {}
 
 
 def _least_bytes(capacity: int, plan: list[KeptLeaf]) -> int:

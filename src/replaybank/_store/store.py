@@ -4,7 +4,7 @@ import enum
 import itertools
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -17,12 +17,13 @@ from replaybank._nested import Fields, Nested, leaves, map_leaves
 from replaybank._store.annotations import Annotation
 from replaybank._store.codec import lz4_functions
 from replaybank._store.mistakes import warn_of_mistakes
+from replaybank._store.rate_limit import Pacer, RateLimit
 from replaybank._store.schema import Schema
 from replaybank._store.scratch import ScratchFile
 from replaybank._store.storage import KeptLeaf, Storage
 from replaybank._store.streams import Stream, StreamNames
 
-_FILE_ROLES = ("steps", "episodes", "frames")
+FILE_ROLES = ("steps", "episodes", "frames")
 _NO_FILES, _NO_CODEC = (-1, -1, -1), (0, 0)
 
 
@@ -52,24 +53,40 @@ class EpisodeTable(NamedTuple):
 class Store:
     """Whatever spans several calls holds the lock, with `with store.ring:`."""
 
-    def __init__(self, capacity: int, like: Schema | None, storage: Storage) -> None:
+    def __init__(
+        self, capacity: int, like: Schema | None, storage: Storage, limit: RateLimit | None
+    ) -> None:
         self.capacity = capacity
         self.like, self.storage = like, storage
         self.streams = StreamNames()
         self.ring = Ring(capacity, self.streams.codes, warn_of_mistakes)
-        self.schema: Schema | None = None
+        self.pacer = Pacer(self.ring, capacity, limit)
         self.field_numbers: Fields = {}
-        self.annotations: dict[str, Annotation] = {}
-        self.new_recorder_number = itertools.count().__next__
         self.version = 0  # changes whenever the set of fields does
-        # By field that can change after it is written: a number that rises whenever it does.
-        self.revisions: dict[str, int] = {}
+        self._schema: Schema | None = None
+        self._annotations: dict[str, Annotation] = {}
+        self._revisions: dict[str, int] = {}
         self._next_revision = itertools.count(1).__next__
         self._files: list[ScratchFile] = []
-        if storage.folder is not None:
-            _ON_DISK.add(self)
-        if like is not None:
-            self.define(Schema(like.obs, like.action))
+        self.new_recorder_number = itertools.count().__next__
+        self.lock_order = f"~{id(self)}"  # several are locked in this order, against deadlock
+        _STORES.add(self)
+
+    # Taking the lock is what brings a shared store up to date.
+    @property
+    def schema(self) -> Schema | None:
+        with self.ring:
+            return self._schema
+
+    @property
+    def annotations(self) -> dict[str, Annotation]:
+        with self.ring:
+            return self._annotations
+
+    @property
+    def revisions(self) -> dict[str, int]:
+        """By field that can change after it is written: a number that rises whenever it does."""
+        return self._revisions
 
     @property
     def started(self) -> bool:
@@ -92,16 +109,16 @@ class Store:
 
     def set_annotation(self, name: str, annotation: Annotation | None) -> None:
         with self.ring:
-            self.annotations = {key: own for key, own in self.annotations.items() if key != name}
-            self.revisions = {key: own for key, own in self.revisions.items() if key != name}
+            self._annotations = {key: own for key, own in self.annotations.items() if key != name}
+            self._revisions = {key: own for key, own in self.revisions.items() if key != name}
             if annotation is not None:
-                self.annotations = {**self.annotations, name: annotation}
+                self._annotations = {**self._annotations, name: annotation}
                 annotation.first_revision = self.note_change(name)
             self.version += 1
 
     def note_change(self, name: str) -> int:
-        self.revisions = {**self.revisions, name: self._next_revision()}
-        return self.revisions[name]
+        self._revisions = {**self.revisions, name: self._next_revision()}
+        return self._revisions[name]
 
     def name_streams(self, streams: Iterable[Stream]) -> None:
         """Give each a code, first forgetting unused names if there are many."""
@@ -111,7 +128,7 @@ class Store:
 
     @contextmanager
     def mistakes_muted(self) -> Iterator[None]:
-        """For the library's own writes, which the warnings about training loops do not concern."""
+        """For the library's own writes, which neither the warnings nor the rate limit concern."""
         self.ring.mute_mistakes(True)
         try:
             yield
@@ -125,21 +142,42 @@ class Store:
                 self.set_annotation(name, None)
 
     def define(self, schema: Schema) -> None:
-        storage, counter = self.storage, itertools.count()
-        plan, numbers = storage.plan(schema), map_leaves(lambda _: next(counter), schema.stored)
-        if schema != self.schema or numbers != self.field_numbers:
-            self._lay_out(plan, numbers, len(leaves(schema.obs)))
-        self.schema, self.field_numbers = schema, numbers
-        self.revisions = {name: self._next_revision() for name in ("reward", *schema.extras)}
+        plan = self.storage.plan(schema)
+        if not self._is_laid_out(schema):
+            self._lay_out(plan, _numbered(schema), len(leaves(schema.obs)))
+        self._schema, self.field_numbers = schema, _numbered(schema)
+        self._revisions = {name: self._next_revision() for name in ("reward", *schema.extras)}
         self.version += 1
 
+    def require_room(self, plan: list[KeptLeaf]) -> None:
+        self.storage.require_room(self.capacity, plan)
+
+    def after_fork(self) -> None:
+        """In the child, whose copy no writer or learner of the parent's can release."""
+        self.ring.after_fork()
+        self.pacer.lift()
+        # It shares its parent's files but not its counters, so would read them half-changed.
+        if self.storage.folder is not None and not self.ring.sealed:
+            self.ring.disown()
+
+    def _is_laid_out(self, schema: Schema) -> bool:
+        return schema == self._schema and _numbered(schema) == self.field_numbers
+
+    def _undefine(self) -> None:
+        self.ring.define([], 0, (), (), {"": ()}, _NO_CODEC, _NO_FILES)  # declines every write
+        self._schema, self._files, self.version = None, [], self.version + 1
+
+    def _ring_files(self) -> Sequence[int]:
+        folder = self.storage.folder
+        self._files = [ScratchFile(folder, role) for role in FILE_ROLES] if folder else []
+        return [file.descriptor for file in self._files] or _NO_FILES
+
     def _lay_out(self, plan: list[KeptLeaf], numbers: Fields, obs_count: int) -> None:
-        storage, folder = self.storage, self.storage.folder
+        storage = self.storage
         if self._files:  # the old files' space may be needed for the new ones
-            self.ring.define([], 0, (), (), {"": ()}, _NO_CODEC, _NO_FILES)
-            self.schema, self._files, self.version = None, [], self.version + 1
-        storage.require_room(self.capacity, plan)
-        files = [ScratchFile(folder, role) for role in _FILE_ROLES] if folder else []
+            self._undefine()
+        self.require_room(plan)
+        self.field_numbers = {}  # until the ring and the schema agree again
         try:
             self.ring.define(
                 [
@@ -156,11 +194,11 @@ class Store:
                 numbers["action"],
                 {name: own for name, own in numbers.items() if name not in ("obs", "action")},
                 lz4_functions() if storage.compress else _NO_CODEC,
-                [file.descriptor for file in files] or _NO_FILES,
+                self._ring_files(),
             )
         except (OutOfMemoryError, FileAccessError) as error:
+            self._undefine()
             raise storage.no_room(self.capacity, plan, str(error)) from None
-        self._files = files
 
     def ids(self) -> Ids:
         with self.ring:
@@ -170,14 +208,18 @@ class Store:
         return EpisodeTable(*self.ring.episode_table(only_open).T)
 
 
-_ON_DISK: weakref.WeakSet[Store] = weakref.WeakSet()
+def _numbered(schema: Schema) -> Fields:
+    counter = itertools.count()
+    numbers: Fields = map_leaves(lambda _: next(counter), schema.stored)
+    return numbers
 
 
-def _disown_after_fork() -> None:
-    """A child shares its parent's files but not its counters, so would read them half-changed."""
-    for store in _ON_DISK:
-        if not store.ring.sealed:
-            store.ring.disown()
+_STORES: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
-os.register_at_fork(after_in_child=_disown_after_fork)
+def _after_fork() -> None:
+    for store in _STORES:
+        store.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -80,15 +80,19 @@ def _write(
     streams: Iterable[Stream],
     offer: Callable[[], _Result | None],
 ) -> _Result:
-    with store.ring:
-        if not store.started and schema is not store.schema:
-            store.define(schema)
-        store.name_streams(streams)
-        if _same_arrays(given.obs, given.next_obs):
-            store.ring.note_aliasing()
-        result = offer()
+    for _ in store.pacer.attempts(lambda: "to add, but too few samples were drawn"):
+        with store.ring:
+            if not store.ring.admits_write:
+                continue
+            if not store.started and schema is not store.schema:
+                store.define(schema)
+            store.name_streams(streams)
+            if _same_arrays(given.obs, given.next_obs):
+                store.ring.note_aliasing()
+            result = offer()
+            break
     if result is None:
-        raise InputError("the step does not fit the fields that another thread has just fixed")
+        raise InputError("the step does not fit the fields that another writer has just fixed")
     return result
 
 

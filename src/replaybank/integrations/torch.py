@@ -11,11 +11,10 @@ import numpy as np
 
 from replaybank._arguments import instance_of, whole_number
 from replaybank._batch import Batch
-from replaybank._checkpoint.in_memory import from_files, options_of, to_files
+from replaybank._errors import warn
 from replaybank._optional import require
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
-from replaybank._store.buffer import Buffer
 
 torch = require("torch", extra="torch", purpose="replaybank.integrations.torch")
 
@@ -25,8 +24,9 @@ __all__ = ["Prefetcher", "ReplayDataset"]
 class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defined]
     """Yields `batches` batches of tensors from a Sampler or Mix, or goes on for ever.
 
-    Give a DataLoader `batch_size=None`. Its workers each draw different batches, from the steps
-    and priorities as they were when the workers started.
+    Give a DataLoader `batch_size=None`. Its workers each draw different batches: from the steps of
+    a shared buffer as they arrive, and otherwise from those held when the workers started.
+    Priorities belong to a sampler, so later updates never reach a worker.
     """
 
     def __init__(
@@ -48,30 +48,10 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
             first, step = worker.id, worker.num_workers
             self._passes += 1  # a persistent worker keeps its seed from one pass to the next
             self._source._reseed(np.random.SeedSequence([worker.seed, self._passes]))
+            if worker.id == 0:
+                _warn_of_frozen_priorities(self._source)
         for _ in itertools.count() if self._batches is None else range(first, self._batches, step):
             yield _on_device(self._source.sample(self._batch_size), self._device)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """For spawned workers, which each get a copy of the steps."""
-        source = self._source
-        samplers = source.samplers if isinstance(source, Mix) else {"": source}
-        buffers = {own.buffer: options_of(own.buffer) for own in samplers.values()}
-        recipes = {
-            name: (list(buffers).index(own.buffer), own.select, own.view, own._options)
-            for name, own in samplers.items()
-        }
-        saved = (isinstance(source, Mix), list(buffers.values()), recipes, to_files(source))
-        return {**vars(self), "_source": saved}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        is_mix, buffer_options, recipes, files = state["_source"]
-        buffers = [Buffer(**options) for options in buffer_options]
-        samplers = {
-            name: Sampler(buffers[number], select, view, **options)
-            for name, (number, select, view, options) in recipes.items()
-        }
-        self.__dict__.update(state, _source=Mix(samplers) if is_mix else samplers[""])
-        from_files(self._source, files)
 
 
 class Prefetcher(Iterator[Batch]):
@@ -115,6 +95,18 @@ class Prefetcher(Iterator[Batch]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _warn_of_frozen_priorities(source: Sampler | Mix) -> None:
+    samplers = source.samplers.values() if isinstance(source, Mix) else [source]
+    if any(
+        isinstance(own, Sampler) and own._prioritized and own._store.storage.shared
+        for own in samplers
+    ):
+        warn(
+            "a DataLoader worker sees a shared buffer's new steps, but not the learner's priority "
+            "updates; use Prefetcher, or num_workers=0, with Prioritized"
+        )
 
 
 def _on_device(batch: Batch, device: Any) -> Batch:
