@@ -1,6 +1,7 @@
 """What writers store is what a buffer would have."""
 
 import os
+import runpy
 import signal
 import threading
 
@@ -8,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import ray
-from helpers import add_episode
+from helpers import ROOT, add_episode
 
 import replaybank as rb
 from replaybank.integrations.ray import ShardedReplay, ShardError
@@ -108,6 +109,18 @@ def test_a_writer_records_an_environment(replay):
             for step in range(100):
                 env.step(np.array([0, 1, step % 2]))
             env.close()
+    assert steps_of(replay) == steps_of(rb.Sampler(buffer, **ALL_STEPS))
+
+
+def test_a_writer_records_many_agents(replay):
+    ledge = runpy.run_path(str(ROOT / "examples" / "ledge.py"))
+    buffer = rb.Buffer(1000)
+    with replay.writer(batch_steps=16) as writer:
+        for wrap in (writer.record, lambda env: rb.record(env, buffer)):
+            env = wrap(ledge["Ledge"]())
+            env.reset(seed=0)
+            while env.agents:
+                env.step(dict.fromkeys(env.agents, 0))
     assert steps_of(replay) == steps_of(rb.Sampler(buffer, **ALL_STEPS))
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from replaybank._casting import Ids
 
-_ID_BITS, _LIFE_BITS = 52, 12  # a Mix keeps the bits above these
-_LIFE_SHIFT = _ID_BITS - _LIFE_BITS
+ID_BITS, _LIFE_BITS = 52, 12  # a Mix keeps the bits above these
+_LIFE_SHIFT = ID_BITS - _LIFE_BITS
 MOST_SHARDS, MOST_LIVES = 1024, 2**_LIFE_BITS - 1
 PADDING = -1
 

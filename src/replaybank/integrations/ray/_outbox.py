@@ -36,6 +36,10 @@ class Outbox:
     def unsent(self) -> int:
         return self._stage._ring.next_id - self._sent
 
+    @property
+    def in_vain(self) -> bool:
+        return any(route.shut_down for route in self._routes)
+
     def send(self) -> None:
         require_cluster()
         for route in self._routes:

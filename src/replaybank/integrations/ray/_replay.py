@@ -1,6 +1,5 @@
 """The learner's side: one sampler over all the shards."""
 
-import functools
 import itertools
 import math
 import os
@@ -13,7 +12,7 @@ import numpy as np
 from replaybank._arguments import real_number, seed_sequence, truth_value, whole_number
 from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_ids, pick_rows
-from replaybank._errors import InputError, InputTypeError, NothingToSampleError, UnknownIdError
+from replaybank._errors import InputError, InputTypeError, NothingToSampleError
 from replaybank._native import Random
 from replaybank._nested import Fields
 from replaybank._sampling.hindsight import Hindsight
@@ -27,8 +26,7 @@ from replaybank._store.buffer import schema_like
 from replaybank._store.reading import field_names
 from replaybank._store.stacking import FrameStack
 from replaybank.integrations.ray import _launch
-from replaybank.integrations.ray._addressing import grouped
-from replaybank.integrations.ray._cluster import ShardError
+from replaybank.integrations.ray._addressing import Addresses
 from replaybank.integrations.ray._ids import IdLayout
 from replaybank.integrations.ray._joining import Joiner
 from replaybank.integrations.ray._outbox import Post
@@ -98,9 +96,8 @@ class ShardedReplay(Source):
             )
         capacities = _launch.capacities(capacity, shards)
         storage = {"frame_stack": frame_stack, "compress": compress}
-        rows = {"reward": reward, "hindsight": hindsight, "transform": transform}
         options: dict[str, Any] = {"select": select, "view": view, "fields": field_names(fields)}
-        options.update(rows)
+        options.update(reward=reward, hindsight=hindsight, transform=transform)
         self._recipe = Recipe(
             schema_like(like),
             {**storage, "directory": _launch.absolute("directory", directory)},
@@ -121,9 +118,10 @@ class ShardedReplay(Source):
             truth_value("resume", resume),
             actor_options,
         )
-        self._layout, self._errors = IdLayout(len(capacities)), ErrorCheck(self._prioritized)
-        self._joiner = Joiner(self._layout, self._ragged)
-        self._supply = Supply(self._fleet, self._joiner, self._prefetch, random)
+        layout, self._errors = IdLayout(len(capacities)), ErrorCheck(self._prioritized)
+        joiner = Joiner(layout, self._ragged)
+        self._addresses = Addresses(self._fleet, layout, joiner)
+        self._supply = Supply(self._fleet, joiner, self._prefetch, random)
         self._lock, self._homes = threading.RLock(), itertools.cycle(range(len(capacities)))
         self._known_template: Template | None = None
 
@@ -184,15 +182,11 @@ class ShardedReplay(Source):
         if self._prioritized:
             raise InputError("epoch visits every step alike, so it cannot be Prioritized")
         with self._lock:
-            self._fleet.refresh()
-            calls = self._fleet.send(dict.fromkeys(range(len(self._fleet.members)), ("_list",)))
-            listed = self._fleet.collect(calls).items()
-            parts = [self._layout.joined(own, n, calls[n].life) for n, own in listed if len(own)]
-            if not parts:
+            ids = self._addresses.listed()
+            if len(ids) == 0:
                 raise NothingToSampleError(f"nothing to go through: {self._why_empty()}")
-            self._supply.random.shuffle(ids := np.concatenate(parts))
-        batches = (ids[start : start + batch_size] for start in range(0, len(ids), batch_size))
-        return (adopt(rows) for rows in map(self._served_rows, batches) if rows)
+            self._supply.random.shuffle(ids)
+        return self._batches_of(ids, batch_size)
 
     def read(self, ids: Any) -> Batch:
         """The rows that drawing these ids would give, without importance weights."""
@@ -300,29 +294,14 @@ class ShardedReplay(Source):
         if len(ids) == 0:
             return {**self._template().fields, "id": ids.copy()}
         with self._lock:
-            groups = grouped(self._fleet, self._layout, ids)
-            calls = self._fleet.send({own.member.number: ("_read", own.own) for own in groups})
-            parts = self._fleet.collect(calls)
-            found = [own.mask for own in groups if own.member.number in parts]
-            shards = self._layout.parted(ids)[0]
-            for row in np.flatnonzero(~functools.reduce(np.logical_or, found, ids < 0))[:1]:
-                if not self._fleet.members[shards[row]].up:
-                    raise ShardError(f"step {ids[row]} is in shard {shards[row]}, which is down")
-                raise UnknownIdError(
-                    f"step {ids[row]} is from before shard {shards[row]} was restarted or restored"
-                )
-        return self._joiner.of_shards(parts, calls, shards)
+            return self._addresses.rows(ids)
 
-    def _served_rows(self, ids: Ids) -> Fields | None:
-        with self._lock:
-            groups = grouped(self._fleet, self._layout, ids)
-            jobs = {own.member.number: ("_read_served", own.own) for own in groups}
-            parts = self._fleet.collect(calls := self._fleet.send(jobs))
-        if not parts:
-            return None
-        served = [self._layout.joined(part["id"], n, calls[n].life) for n, part in parts.items()]
-        shards = self._layout.parted(ids[np.isin(ids, np.concatenate(served))])[0]
-        return self._joiner.of_shards(parts, calls, shards)
+    def _batches_of(self, ids: Ids, batch_size: int) -> Iterator[Batch]:
+        for start in range(0, len(ids), batch_size):
+            with self._lock:
+                rows = self._addresses.rows_still_served(ids[start : start + batch_size])
+            if rows:
+                yield adopt(rows)
 
     def _template(self) -> Template:
         with self._lock:
@@ -336,7 +315,7 @@ class ShardedReplay(Source):
         self._errors.require_usable(errors)
         with self._lock:
             self._fleet.require_running()
-            groups = grouped(self._fleet, self._layout, ids)
+            groups = self._addresses.grouped(ids)
             for member, _, mask, own in groups if apply and self._prioritized else ():
                 if member.up:
                     member.updates.append((own, errors[mask]))
@@ -350,7 +329,7 @@ class ShardedReplay(Source):
 
     def _checked_write_back(self, ids: Ids, fields: Fields) -> Callable[[], int]:
         with self._lock:
-            groups = grouped(self._fleet, self._layout, ids, padding=True)
+            groups = self._addresses.grouped(ids, padding=True)
         rows = [pick_rows("", fields, np.asarray(group.mask)) for group in groups]
 
         def write_back(apply: bool) -> int:
@@ -358,7 +337,7 @@ class ShardedReplay(Source):
                 jobs = {
                     group.member.number: ("_write_back", group.own, own, apply)
                     for group, own in zip(groups, rows, strict=True)
-                    if group.member.life == group.life
+                    if group.current
                 }
                 return sum(self._fleet.ask(jobs).values())
 

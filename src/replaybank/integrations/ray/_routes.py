@@ -21,6 +21,7 @@ class Route:
         self._actors, self._timeout = actors, timeout
         self._news = news  # warnings, as text, and errors, for the writer to pass on
         self._unanswered: deque[tuple[Parcel, Any]] = deque()
+        self.shut_down = False
         self._open(shard)
 
     @property
@@ -46,6 +47,7 @@ class Route:
             # A call that a crash interrupts can say "died" too, but the next one does not.
             deaths = deaths + 1 if isinstance(failure, ray.exceptions.ActorDiedError) else 0
             if deaths >= 2 * len(self._actors):
+                self.shut_down = True
                 raise ShardError("the replay has been shut down, so no shard takes steps")
             if time.monotonic() - failing_since > self._timeout:
                 raise ShardError(

@@ -85,7 +85,7 @@ class Shard:
                         f"{keeper.place} is an earlier run's checkpoint; pass resume=True to go "
                         "on from it, or name a new folder"
                     )
-                self._begin_life(self._read_checkpoint(keeper.place))
+                self._go_on_from(keeper.place)
             keeper.claim(self._ring.next_id)
             self._keeper, self._trouble = keeper, None
         return self._report()
@@ -168,8 +168,9 @@ class Shard:
         return True
 
     def _prepare_restore(self, folder: Path) -> list[int]:
-        self._restored = self._read_checkpoint(self._place_in(folder))
-        return self._restored._random.state
+        restore(sampler := self._new_sampler(), self._place_in(folder))
+        self._restored = sampler
+        return sampler._random.state
 
     def _finish_restore(self, commit: bool) -> bool:
         restored, self._restored = self._restored, None
@@ -195,9 +196,9 @@ class Shard:
     def _place_in(self, folder: Path) -> Path:
         return place_in(folder, self._plan.number, self._plan.shards)
 
-    def _read_checkpoint(self, place: Path) -> Sampler:
-        restore(sampler := self._new_sampler(), place)
-        return sampler
+    def _go_on_from(self, place: Path) -> None:
+        restore(self._sampler, place)
+        self._begin_life(self._sampler)
 
     def _begin_life(self, sampler: Sampler) -> None:
         sampler.buffer.cut()  # what followed these episodes is not here
@@ -213,7 +214,7 @@ class Shard:
             if taken is None:
                 raise InputError(f"{keeper.place} is another run's")
             try:
-                self._begin_life(self._read_checkpoint(keeper.place))
+                self._go_on_from(keeper.place)
             except ReplayError as error:
                 self._trouble = f"started empty: {error}. That is now {keeper.set_aside()}"
         self._lost = max(0, (taken or 0) - self._ring.next_id)

@@ -128,9 +128,7 @@ class Writer:
 
     def record(self, env: Any, *, info_keys: Iterable[str] | Mapping[str, Any] = ()) -> Any:
         """As `replaybank.record`, adding the steps to this writer."""
-        recorder = record(env, self._stage, info_keys=info_keys)
-        recorder._tape.buffer = self
-        return recorder
+        return record(env, _AsBuffer(self), info_keys=info_keys)
 
     def flush(self) -> None:
         """Send every step, and wait until the shards have them."""
@@ -164,7 +162,11 @@ class Writer:
         return Writer, (settings,)
 
     def __del__(self) -> None:
-        if hasattr(self, "_outbox") and (unsent := self._outbox.unsent):
+        if (
+            hasattr(self, "_outbox")
+            and (unsent := self._outbox.unsent)
+            and not self._outbox.in_vain
+        ):
             warn(f"a writer was dropped with {unsent:,} steps unsent; call its close first")
 
     def __repr__(self) -> str:
@@ -204,6 +206,14 @@ class Writer:
             self._outbox.pass_on_news()
         elif self._send_at == math.inf:
             self._send_at = now + self._settings.max_delay
+
+
+class _AsBuffer(Buffer):
+    """As much of a buffer as a recorder uses."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._store = writer._stage._store
+        vars(self).update(add=writer.add, add_vector=writer.add_vector, cut=writer.cut)
 
 
 def _named(obs: Any, action: Any, reward: Any, extras: dict[str, Any]) -> dict[str, Any]:
