@@ -188,3 +188,10 @@ def test_wrong_paths_and_targets_name_the_cause(saved):
         save(saved, Buffer(1))
     with pytest.raises(FormatError, match="several buffers"):
         load(saved)
+
+
+@pytest.mark.parametrize("content", [7, "text", [1], None])
+def test_a_manifest_whose_content_is_no_object_is_refused(saved, content):
+    (saved / "manifest.json").write_bytes(encode_manifest(content))
+    with pytest.raises(FormatError, match="not an object"):
+        restore(Run().mix, saved)

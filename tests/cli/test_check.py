@@ -58,6 +58,7 @@ def test_dones_are_no_alarm_where_episodes_always_terminate(check, saved, rollou
         ({"dones": "ended"}, ()),
         ({"terminals": "ended"}, ()),
         ({"terminals": "ended", "timeouts": "truncated"}, ()),
+        ({"Terminated": "ended", "truncated": "truncated"}, ()),
         ({"terminated": "ended"}, ("--time-limit", 20)),
         ({"terminations": "ended", "truncations": "never"}, ("--time-limit", 20)),
     ],
@@ -235,3 +236,28 @@ def test_the_findings_do_not_depend_on_how_the_data_is_split(rollout, monkeypatc
         monkeypatch.setattr(flat_rows, "_BYTES_AT_ONCE", size)
         monkeypatch.setattr(motion, "_BLOCK_STEPS", 130)
         assert findings_of(arrays, like=gym.make(PENDULUM)) == whole
+
+
+@pytest.mark.parametrize("columns", [{"obs": "s"}, {"obs.arm": "s"}])
+def test_states_after_actions_are_cured_under_the_files_own_names(rollout, columns):
+    arrays = rollout(PENDULUM, without=("obs",))
+    arrays["s"] = arrays.pop("next_obs")
+
+    def errors(**options):
+        findings = audit(survey_of(Source(arrays, options)))
+        return [own for own in findings if own.severity == "error"]
+
+    (finding,) = errors(columns=columns)
+    assert finding.kind == "misaligned-actions" and errors(**finding.cure) == []
+
+
+def test_leaving_out_a_spoilt_extra_keeps_a_renamed_one(assert_cured, rollout):
+    arrays = {**rollout(PENDULUM), "id": np.arange(2400), "cost": np.full(2400, np.nan)}
+    assert assert_cured(arrays, "not-finite", "warning")["cure"] == {"fields": ["id"]}
+
+
+def test_what_a_reader_assumed_is_a_finding_with_its_advice(check, tmp_path):
+    (tmp_path / "a.csv").write_text("t,obs,action,reward,x\n0,0,0,1,\n1,1,0,1,1\n5,2,0,1,1\n")
+    findings = check(tmp_path / "a.csv")
+    assert findings["missing-rows"]["advice"].endswith('columns={"t": None}')
+    assert [findings[k]["severity"] for k in ("missing-rows", "empty-cells")] == ["warning", "note"]

@@ -153,3 +153,37 @@ def test_imitations_folder_has_a_row_for_each_trajectory(tmp_path):
         steps = load(tmp_path, time_limit=3).read()
     assert steps.next_obs[:, 0].tolist() == steps.reward.tolist() == [1, 2, 11, 12, 13, 21]
     assert (steps.terminated.tolist(), steps.truncated[4]) == ([0, 1, 0, 0, 0, 1], True)
+
+
+def test_naming_other_observations_does_not_make_ogbench_a_flat_file(tmp_path):
+    steps = load(saved(tmp_path, **OGBENCH, qpos=-np.arange(6)), columns={"obs": "qpos"}).read()
+    assert steps.obs.tolist() == [0, -1, -3, -4] and not steps.terminated.any()
+
+
+def test_a_flag_for_each_episode_tells_how_it_ends():
+    episodes = load({**EPISODES, "terminated": [1, 0, 1]}).episodes
+    assert [own.terminated.tolist() for own in episodes] == [[0, 0, 0, end] for end in (1, 0, 1)]
+
+
+def test_flags_for_each_episode_alone_leave_the_axes_in_doubt():
+    arrays = {"obs": TIMES[..., None], "actions": TIMES[:, :4, None], "terminated": [1, 0, 1]}
+    with pytest.warns(ReplayWarning, match="two ways, and each row was taken as a step"):
+        assert len(load(arrays, time_limit=9)) == 3
+    assert len(load(arrays, format="episode-arrays")) == 12
+
+
+@pytest.mark.parametrize(("shift", "lengths"), [(1, [5] * 3), (100, [3])])
+def test_next_obs_shows_which_axis_is_time(shift, lengths):
+    obs = TIMES[..., None]
+    buffer = load({"obs": obs, "actions": obs, "next_obs": obs + shift})
+    assert [episode.size for episode in buffer.episodes] == lengths
+
+
+def test_images_with_as_many_channels_as_action_dimensions_are_flat():
+    arrays = {"obs": np.zeros((5, 3, 8, 8)), "actions": np.zeros((5, 3))}
+    assert len(load(arrays, time_limit=9)) == 5
+
+
+def test_shuffled_stacks_of_frames_are_not_taken_for_episodes():
+    stacks = {"obs": TIMES[:, :4, None], "next_obs": TIMES[:, 1:, None], "actions": np.ones((3, 4))}
+    assert len(load({**stacks, "rewards": [0, 1, 0]})) == 3

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import sys
 
@@ -13,6 +14,8 @@ import pytest
 from PIL import Image
 
 from replaybank import FormatError, ReplayWarning, Sampler, Sequence, load
+from replaybank._formats.dataset import ReadOptions
+from replaybank._formats.sources import open_dataset
 
 LENGTHS, FPS, CAMERA = (6, 4, 35, 3), 10, "observation.images.top"
 PATHS = {
@@ -181,3 +184,10 @@ def test_odd_metadata_is_refused(tmp_path, change, named):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(FormatError, match=named):
         load(tmp_path)
+
+
+def test_no_file_stays_open_behind_the_episode_being_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("replaybank._formats.flat_rows._BYTES_AT_ONCE", 5000)
+    with open_dataset(write(tmp_path, "v2.1", "video"), ReadOptions(fields=())) as dataset:
+        counts = [len(os.listdir("/dev/fd")) for _ in dataset.runs]
+    assert counts[-1] <= counts[0]

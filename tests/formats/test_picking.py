@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from replaybank import Batch, FormatError, InputError, load
 from replaybank._formats import flat_rows, progress
+from replaybank._formats.reordering import Forwards
 
 ARRAYS = {"obs": [0, 1, 2], "actions": [0, 1, 2], "rewards": [0, 0, 0], "timeouts": [0, 1, 1]}
 
@@ -57,3 +58,17 @@ def test_only_a_long_read_shows_progress(capsys, monkeypatch):
     load(ARRAYS)
     printed = capsys.readouterr()
     assert "reading" in printed.err and not printed.out
+
+
+def test_an_array_that_reads_only_forwards_is_not_started_again_for_every_episode():
+    class Counting:
+        shape, dtype, reads = (1000,), np.dtype(int), 0
+
+        def __getitem__(self, rows):
+            self.reads += 1
+            return np.arange(1000)[rows]
+
+    array = Forwards(source := Counting())
+    for start in range(990, -1, -10):
+        assert array[start : start + 10].tolist() == list(range(start, start + 10))
+    assert source.reads < 10

@@ -71,3 +71,9 @@ def test_shards_share_the_widest_dtype_and_must_be_whole(tmp_path):
     last.write_bytes(last.read_bytes()[:-20])
     with pytest.raises(FormatError, match="10.parquet.*cut off"):
         load(tmp_path)
+
+
+def test_a_column_of_tensors_keeps_their_shape(tmp_path):
+    images = np.arange(24.0).reshape(4, 2, 3)
+    columns = {"obs": pa.FixedShapeTensorArray.from_numpy_ndarray(images), **REST}
+    assert load(write(tmp_path / "a", columns)).read().obs.tolist() == images.tolist()

@@ -260,3 +260,26 @@ def test_text_tables_need_no_pyarrow(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN)
     code = "import sys; sys.modules['pyarrow'] = None; import replaybank as rb; rb.load('a.csv')"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("listed", [["x", "speed"], "x,speed"])
+def test_columns_of_any_names_make_a_vector(read, listed):
+    own_names = CLEAN.replace("obs_0", "x").replace("obs_1", "speed")
+    assert read(own_names, columns={"obs": listed}) == read(CLEAN)
+
+
+@pytest.mark.parametrize("name", ["trunc", "Truncation", "time_out", "TimeLimit.truncated"])
+def test_timeouts_beside_done_are_truncations_and_may_be_empty(read, name):
+    text = f"obs,action,reward,done,{name}\n0,0,0,0,\n1,0,1,1,\n2,0,0,1,True\n"
+    steps = read(text, columns={"truncated": name} if "." in name else None)
+    assert (steps.terminated.tolist(), steps.truncated.tolist()) == ([0, 1, 0], [0, 0, 1])
+
+
+@pytest.mark.parametrize("episodes", [None, [1, 0], [1]])
+def test_a_reward_that_is_not_finite_is_named_by_its_line(read, episodes):
+    with pytest.raises(FormatError, match="finite, but is inf in line 4;"):
+        read(CLEAN.replace("1234.5", "inf"), episodes=episodes)
+
+
+def test_a_line_of_unusual_white_space_is_empty(read):
+    assert read(CLEAN + "\x1f\n\u2003\n") == read(CLEAN)

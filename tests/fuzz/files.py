@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 
 from fuzz.mutations import mutated, mutated_bytes
 
+RAW_DAMAGE = ".raw-damage"  # a mark beside files whose changed bytes go straight to a C library
+
 
 def write_damaged(rng, folder, files):
     """`files` maps names to values. Most changes are made before the values are encoded."""
@@ -24,6 +26,8 @@ def write_damaged(rng, folder, files):
     for _ in range(rng.choice((1, 2, 4)) if in_bytes else 0):
         name = rng.choice(list(contents))
         contents[name] = mutated_bytes(rng, contents[name])
+        if name.endswith((".hdf5", ".parquet", ".arrow", ".mp4")):
+            (folder / RAW_DAMAGE).touch()
     for name, data in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)

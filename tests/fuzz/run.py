@@ -27,6 +27,8 @@ from replaybank import ReplayError, ReplayWarning
 
 TARGETS = ("checkpoints", "tables", "layouts")
 _MOST_SECONDS, _MOST_RESIDENT, _MOST_ADDRESSES = 20, 1 << 30, 12 << 30
+_LIBRARY_FAULTS = _HANG, _CRASH, _BLOAT = "a hang", "a crash", "over 1 GiB of memory"
+_KNOWN_LIMIT = " on bytes that a C library reads (see docs/files.md)"
 
 
 def run_case(target, number, folder):
@@ -71,7 +73,7 @@ def _work(target, first, seconds, folder, pipe):
             outcome = f"{type(error).__name__} at {Path(ours[-1].filename).name}:{ours[-1].lineno}"
         usage = resource.getrusage(resource.RUSAGE_SELF)
         bloated = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) > _MOST_RESIDENT
-        pipe.send(("over 1 GiB of memory" if bloated else outcome, time.process_time()))
+        pipe.send((_BLOAT if bloated else outcome, time.process_time()))
         if bloated or time.process_time() > seconds:
             pipe.send(None)
             return
@@ -93,13 +95,15 @@ def _outcomes(target, number, seconds, folder):
                 number += 1
         except EOFError:
             child.join()
-            yield number, "a hang" if child.exitcode == 1 else f"a crash ({child.exitcode})"
+            yield number, _HANG if child.exitcode == 1 else _CRASH
             number += 1
         child.join()
         seconds -= used
 
 
 def main():
+    from fuzz.files import RAW_DAMAGE
+
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--target", choices=TARGETS, required=True)
     parser.add_argument("--minutes", type=float, default=10, help="of processor time")
@@ -116,11 +120,13 @@ def main():
             return 0
         counts = collections.Counter()
         for number, outcome in _outcomes(args.target, args.first, 60 * args.minutes, folder):
+            if outcome in _LIBRARY_FAULTS and (folder / RAW_DAMAGE).exists():
+                outcome += _KNOWN_LIMIT
             counts[outcome] += 1
             if outcome not in ("read", "refused") and counts[outcome] <= 2:
                 print(f"case {number}: {outcome}", flush=True)
     print(f"{counts.total():,} cases in {args.minutes:g} minutes: {dict(counts.most_common())}")
-    return 1 if counts.keys() - {"read", "refused"} else 0
+    return int(any(not own.endswith(("read", "refused", _KNOWN_LIMIT)) for own in counts))
 
 
 if __name__ == "__main__":

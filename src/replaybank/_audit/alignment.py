@@ -6,12 +6,12 @@ import numpy as np
 
 from replaybank._audit.finding import Finding, as_code
 from replaybank._audit.motion import Block
+from replaybank._audit.ranges import role_of
 from replaybank._audit.survey import Survey
 
 _FEWEST_CHANGES, _ROWS_A_FEATURE, _MOST_ROWS = 30, 5, 3_000
 _FAR_BETTER, _BETTER, _ROUNDING, _FREE_CHOICE = 0.1, 0.25, 1e-3, 0.1
 _DEGREE, _REFITS = 5, 5
-_USUAL_NAMES = ("obs", "observations", "observation", "observation.state", "states", "state")
 
 
 def misaligned_actions(survey: Survey) -> Iterator[Finding]:
@@ -19,9 +19,10 @@ def misaligned_actions(survey: Survey) -> Iterator[Finding]:
     if sample is None or not survey.motion.can_see_leaps:  # a fit needs continuous states
         return
     if _explains_better(sample, 1):
-        given = source.columns.get("obs")
-        cures = ({"columns": {"obs": None, "next_obs": name}} for name in (given, *_USUAL_NAMES))
-        cure = source.first_cure(cure for cure in cures if cure["columns"]["next_obs"])
+        names = survey.file_names
+        after = {f"next_{ours}": names[ours] for ours in names if role_of(ours) == "obs"}
+        is_tried = source.columns.get("obs", "") is None
+        cure = None if is_tried else source.first_cure([{"columns": {"obs": None, **after}}])
         yield Finding(
             "error",
             "misaligned-actions",

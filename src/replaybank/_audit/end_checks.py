@@ -10,8 +10,7 @@ from replaybank._audit.source import Options
 from replaybank._audit.survey import Survey
 from replaybank._formats.dataset import Ending
 
-_SHORTEST_USUAL_LIMIT = 10
-_TERMINATED_NAMES = ("terminals", "terminal", "terminations", "terminated", "terminateds")
+_SHORTEST_USUAL_LIMIT, _FEWEST_TO_BE_SURE = 10, 5
 _NOT_TERMINATED = (Ending.DONE, Ending.TRUNCATED)
 
 
@@ -55,8 +54,11 @@ def _how_like_timeouts(
         return None
     if limit == longest:
         return "error"
-    # The file says that they terminated, as a task of fixed length does.
-    return "warning" if piled_up else None
+    if not piled_up:
+        return None
+    # The file says that they terminated, which a task of fixed length does, but never earlier.
+    ends_earlier = (episodes.terminated & ~suspects).any()
+    return "error" if ends_earlier and suspects.sum() >= _FEWEST_TO_BE_SURE else "warning"
 
 
 def _piled_up(episodes: Episodes) -> bool:
@@ -69,13 +71,12 @@ def _piled_up(episodes: Episodes) -> bool:
 
 def _ways_to_truncate(survey: Survey, limit: int) -> Iterator[Options]:
     yield {"time_limit": limit}
-    given = survey.source.columns.get("terminated")
-    renamed = {"terminated": None} if given else {}
+    name = survey.file_names.get("terminated")
+    renamed = {"terminated": None} if "terminated" in survey.source.columns else {}
     # Ignoring the column of truncations loses nothing if it holds none.
     can_ignore = Ending.TRUNCATED not in survey.episodes.ending[:-1]
-    for ignored in ({}, {"truncated": None})[: 1 + can_ignore]:
-        for name in (given,) if given else _TERMINATED_NAMES:
-            yield {"columns": {**renamed, "done": name, **ignored}, "time_limit": limit}
+    for ignored in ({}, {"truncated": None})[: 1 + can_ignore] if name else ():
+        yield {"columns": {**renamed, "done": name, **ignored}, "time_limit": limit}
 
 
 def missing_terminations(survey: Survey) -> Iterator[Finding]:

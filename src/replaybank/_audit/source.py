@@ -8,12 +8,13 @@ from typing import Any
 
 from replaybank._arguments import one_of
 from replaybank._audit.checkpoints import dataset_of
+from replaybank._audit.ranges import role_of
 from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import ReplayError
-from replaybank._formats.columns import checked_columns
 from replaybank._formats.dataset import Dataset, Ending, ReadOptions
 from replaybank._formats.findings import collecting
 from replaybank._formats.load import load
+from replaybank._formats.part_names import checked_columns
 from replaybank._formats.picking import checked_pick
 from replaybank._formats.sources import FORMATS, open_dataset
 from replaybank._nested import Nested
@@ -63,7 +64,9 @@ class Source:
         """
         for change in () if self.is_checkpoint else changes:
             if "columns" in change:
-                change = {**change, "columns": {**self.columns, **change["columns"]}}
+                new = change["columns"]
+                kept = {ours: own for ours, own in self.columns.items() if role_of(ours) not in new}
+                change = {**change, "columns": {**kept, **new}}
             with suppress(ReplayError):
                 if Source(self.path, {**self.options, **change})._ending_at(row) in wanted:
                     return change

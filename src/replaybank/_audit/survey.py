@@ -30,6 +30,7 @@ class Survey:
     source: Source
     format: str
     details: dict[str, Any]
+    file_names: dict[str, str]
     episodes: Episodes
     ranges: Ranges
     motion: Motion
@@ -92,9 +93,8 @@ def _gather(source: Source, dataset: Dataset, schema: Schema | None) -> Survey:
         outside.watch(stretch.run.obs, stretch.first_row)
     motion.finish()
     gathered = (episodes.finish(), ranges, motion, duplicates, samples, outside)
-    return Survey(
-        source, dataset.format, dataset.details, *gathered, limits.suspected(), doubts.found()
-    )
+    told = (source, dataset.format, dataset.details, dataset.file_names)
+    return Survey(*(told + gathered), limits.suspected(), doubts.found())
 
 
 def _cast(runs: Iterator[Run], schema: Schema | None) -> Iterator[Run]:

@@ -21,9 +21,7 @@ def not_finite(survey: Survey) -> Iterator[Finding]:
         spoilt = sorted(own.spoilt_episodes)
         advice, cure = _leaving_out(survey, spoilt)
         if (extra := role_of(name) not in _LEARNT_FROM) and not survey.source.is_checkpoint:
-            roles = dict.fromkeys(map(role_of, survey.ranges.fields))
-            cure = {"fields": [own for own in roles if own not in (*_LEARNT_FROM, role_of(name))]}
-            advice = f"to leave the field out, pass {as_code(cure)}"
+            advice, cure = _leaving_out_extras(survey)
         yield Finding(
             "warning" if extra else "error",
             "not-finite",
@@ -105,6 +103,17 @@ def _repeats_a_block(originals: dict[int, int], count: int = 5) -> bool:
         all(originals.get(copy + step) == original + step for step in range(count))
         for copy, original in originals.items()
     )
+
+
+def _leaving_out_extras(survey: Survey) -> tuple[str, Options | None]:
+    """All those that are not finite."""
+    fields, source = survey.ranges.fields, survey.source
+    unwanted = {*_LEARNT_FROM, *(role_of(name) for name, own in fields.items() if own.not_finite)}
+    extras = [name for name in dict.fromkeys(map(role_of, fields)) if name not in unwanted]
+    kept = [name for name in source.options.get("fields") or () if role_of(name) == "obs"]
+    kept += [survey.file_names.get(name, name) for name in extras if name not in source.columns]
+    cure = source.first_cure([{"fields": kept}])
+    return f"to leave the field out, pass {as_code(cure)}" if cure else Finding.advice, cure
 
 
 def _leaving_out(survey: Survey, numbers: Collection[int]) -> tuple[str, Options | None]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from replaybank._casting import as_numbers
 from replaybank._errors import FormatError, InputError, ReplayError
-from replaybank._nested import Fields, Nested, children, dotted
+from replaybank._native import same_rows
+from replaybank._nested import Fields, Nested, children, dotted, leaves, map_leaves
 from replaybank._store.schema import MOST_NESTING
 
 
@@ -105,6 +106,18 @@ def with_tuples(node: Nested) -> Nested:
     members = {key: with_tuples(child) for key, child in node.items()}
     names = [f"_index_{index}" for index in range(len(members))]
     return tuple(map(members.get, names)) if names and members.keys() == set(names) else members
+
+
+def rows_equal(left: Nested, right: Nested) -> np.ndarray:
+    """Row by row and byte for byte, as the store compares. The leaves must be contiguous."""
+    equal = np.ones(len(leaves(left)[0]), bool)
+    for a, b in zip(leaves(left), leaves(right), strict=True):
+        equal &= same_rows(a, b)
+    return equal
+
+
+def rows_of(values: Nested, rows: slice | np.ndarray) -> Nested:
+    return map_leaves(lambda leaf: leaf[rows], values)
 
 
 def row_bytes(array: Array) -> int:

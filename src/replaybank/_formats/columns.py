@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from replaybank._errors import FormatError, InputError, InputTypeError
+from replaybank._errors import FormatError
 from replaybank._formats.arrays import Unreadable, shape_of, with_tuples
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.findings import report
+from replaybank._formats.part_names import STATE_NAMES, UNAMBIGUOUS_TERMINATED, USUAL_NAMES
 from replaybank._formats.views import mapped
 from replaybank._nested import (
     Fields,
@@ -25,32 +26,13 @@ from replaybank._nested import (
 )
 from replaybank._store.schema import is_reserved
 
-_UNAMBIGUOUS_TERMINATED = ("terminated", "terminations", "terminateds")
-_USUAL_NAMES = {
-    "obs": ("obs", "observations", "observation", "obs_old"),
-    "action": ("actions", "action", "acts", "act", "acs"),
-    "reward": ("rewards", "reward", "rews", "rew"),
-    "next_obs": (
-        *("next_obs", "next_observations", "next_observation"),
-        *("obs_new", "new_obs", "obs_next", "obs2"),
-    ),
-    "terminated": (*_UNAMBIGUOUS_TERMINATED, "terminals", "terminal"),
-    "truncated": ("truncated", "truncations", "truncateds", "timeouts", "timeout"),
-    "done": ("dones", "done", "dones_float"),
-    "episode_start": ("episode_starts", "episode_start"),
-    "episode_end": ("episode_terminals", "episode_end"),
-    "episode": ("episode", "episode_id", "episode_ids", "episode_index", "eps_id"),
-    "next_known": ("next_known",),
-}
-# Beside observations, "states" are the simulator's; they are the observations only by default.
-_STATE_NAMES = {"obs": ("states", "state"), "next_obs": ("next_states", "next_state")}
 _SLICE = re.compile(r"(.+)\[(-?\d{0,9})(:?)(-?\d{0,9})\]")
 
 
 @dataclass
 class Columns:
-    roles: Fields = field(default_factory=dict)  # keyed like _USUAL_NAMES
-    file_names: dict[str, str] = field(default_factory=dict)  # by role
+    roles: Fields = field(default_factory=dict)  # keyed like USUAL_NAMES
+    file_names: dict[str, str] = field(default_factory=dict)  # by our names
     named_extras: Fields = field(default_factory=dict)  # those that columns= asked for
     others: Fields = field(default_factory=dict)
     place: Callable[[int], str] = "row {:,}".format  # where the file has a step
@@ -58,13 +40,13 @@ class Columns:
     @property
     def terminated_is_explicit(self) -> bool:
         """Whether the terminated column's own name says that it leaves out time limits."""
-        return self.file_names.get("terminated", "").lower() in _UNAMBIGUOUS_TERMINATED
+        return self.file_names.get("terminated", "").lower() in UNAMBIGUOUS_TERMINATED
 
     def extras(self, steps: int, wanted: Iterable[str] | None) -> Fields:
         """The arrays with a row for each step that play no other part."""
         others = self.others
         if wanted is not None:
-            parts, others = {*_USUAL_NAMES, *self.named_extras}, {}
+            parts, others = {*USUAL_NAMES, *self.named_extras}, {}
             for name in (name for name in wanted if name.partition(".")[0] not in parts):
                 path = _path_of(self.others, name, "fields")
                 others = with_value_at(others, path, get_at(self.others, path))
@@ -72,46 +54,9 @@ class Columns:
         for name, member in others.items():
             kept = _per_step(name, member, steps)
             if kept is not None:
-                extras[_free_name(name, extras.keys() | others.keys() - {name})] = kept
+                ours = _free_name(name, extras.keys() | others.keys() - {name})
+                extras[ours], self.file_names[ours] = kept, name
         return extras
-
-
-def checked_columns(columns: Any) -> dict[str, str | None]:
-    if columns is None:
-        return {}
-    if not isinstance(columns, Mapping) or not all(
-        isinstance(ours, str) and isinstance(theirs, str | None) for ours, theirs in columns.items()
-    ):
-        raise InputTypeError('columns must map our field names to the file\'s, as {"obs": "s"}')
-    # A key such as "terminals" means that part, and not a new extra field.
-    roles = {usual: role for role, names in _USUAL_NAMES.items() for usual in names}
-    checked = {}
-    for ours, theirs in columns.items():
-        head, dot, rest = ours.partition(".")
-        checked[roles.get(head, head) + dot + rest] = theirs
-    for ours in checked:
-        if len(checked) < len(columns) or any(other.startswith(f"{ours}.") for other in checked):
-            raise InputError(f"columns gives a field twice, among {list(columns)}")
-    return checked
-
-
-def with_defaults(options: ReadOptions, defaults: Mapping[str, str]) -> ReadOptions:
-    """Adds a format's own names for the parts, wherever the caller has not spoken."""
-    given = options.columns
-    parts = {ours.partition(".")[0] for ours in given}
-    own = {
-        ours: theirs
-        for ours, theirs in defaults.items()
-        if ours.partition(".")[0] not in parts
-        and theirs not in given.values()
-        and given.get(theirs, theirs) is not None
-    }
-    return replace(options, columns={**own, **given})
-
-
-def has_usual_name(name: str, *roles: str) -> bool:
-    """Whether `name` would be taken for one of these parts, or with none named, for any."""
-    return any(name.lower() in _USUAL_NAMES[role] for role in roles or _USUAL_NAMES)
 
 
 def find_columns(arrays: Fields, options: ReadOptions) -> Columns:
@@ -139,14 +84,14 @@ def find_parts(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
     for ours, theirs in given.items():
         if theirs is not None:
             _take_given(columns, arrays, ours, theirs)
-    undecided = _USUAL_NAMES.keys() - {ours.partition(".")[0] for ours in given}
-    for role in filter(undecided.__contains__, _USUAL_NAMES):
-        _take_usual(columns, role, _USUAL_NAMES[role])
+    undecided = USUAL_NAMES.keys() - {ours.partition(".")[0] for ours in given}
+    for role in filter(undecided.__contains__, USUAL_NAMES):
+        _take_usual(columns, role, USUAL_NAMES[role])
     if "obs" in undecided and "obs" not in columns.roles:
-        _take_usual(columns, "obs", _STATE_NAMES["obs"])
+        _take_usual(columns, "obs", STATE_NAMES["obs"])
     undecided -= columns.roles.keys()
-    if "next_obs" in undecided and columns.file_names.get("obs", "").lower() in _STATE_NAMES["obs"]:
-        _take_usual(columns, "next_obs", _STATE_NAMES["next_obs"])
+    if "next_obs" in undecided and columns.file_names.get("obs", "").lower() in STATE_NAMES["obs"]:
+        _take_usual(columns, "next_obs", STATE_NAMES["next_obs"])
     if "terminated" in undecided:
         # "masks" can mean many things, but beside "dones_float" it is jaxrl's.
         jaxrl = columns.file_names.get("done") == "dones_float"
@@ -154,7 +99,7 @@ def find_parts(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
         if shape_of(columns.roles.get("terminated")):
             columns.roles["terminated"] = mapped(columns.roles["terminated"], _negated)
     for role in (ours for ours, theirs in given.items() if theirs is None):
-        for name in _matches(columns.others, _USUAL_NAMES.get(role, (role,))):
+        for name in _matches(columns.others, USUAL_NAMES.get(role, (role,))):
             del columns.others[name]
     return columns
 
@@ -192,7 +137,7 @@ def _take_given(columns: Columns, arrays: Fields, ours: str, theirs: str) -> Non
     member, place = get_at(arrays, path), tuple(ours.split("."))
     if sliced and not isinstance(member, Unreadable):
         member = _sliced(theirs, member, *sliced.groups()[1:])
-    if place[0] in _USUAL_NAMES:
+    if place[0] in USUAL_NAMES:
         columns.roles = with_value_at(columns.roles, place, member)
     else:
         columns.named_extras = with_value_at(columns.named_extras, place, member)

@@ -39,6 +39,7 @@ class Dataset:
     runs: Iterator[Run]
     # What the file says of itself: "version", "env", "time_limit", "splits"...
     details: dict[str, Any] = field(default_factory=dict)
+    file_names: dict[str, str] = field(default_factory=dict)  # by our names for the fields
     place: Callable[[int], str] = "row {:,}".format  # where the file has a step of the runs
 
 

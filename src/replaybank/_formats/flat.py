@@ -13,6 +13,8 @@ from replaybank._formats.overlooked import warn_of_overlooked
 from replaybank._formats.picking import picked_spans, row_among
 from replaybank._nested import Fields, leaves, map_leaves, named_leaves
 
+_SCALAR_ROLES = ("reward", *FLAG_ROLES)
+
 
 def read_flat(arrays: Fields, options: ReadOptions, outline: Outline | None = None) -> Dataset:
     return read_columns(find_columns(arrays, options), options, outline)
@@ -22,8 +24,7 @@ def read_columns(columns: Columns, options: ReadOptions, outline: Outline | None
     steps = count_steps(columns)
     ending = read_endings(columns, steps, options.time_limit, outline)
     finals = _final_rows(columns, ending != Ending.NONE, outline)
-    if all(options.columns.get(role, "") is not None for role in ("next_obs", "terminated")):
-        warn_of_overlooked(columns, steps, not finals.any() and "next_obs" not in columns.roles)
+    warn_of_overlooked(columns, options.columns, steps, bool(finals.any()))
     if options.after_action:
         ending = drop_first_rows(columns, ending, finals, options.time_limit)
         steps, finals = len(ending), ending != Ending.NONE
@@ -37,7 +38,11 @@ def read_columns(columns: Columns, options: ReadOptions, outline: Outline | None
     if "episode_start" in columns.roles:
         runs = map(with_scalar_integers, runs)
     count = sum(stop - start for start, stop in spans)
-    return Dataset("flat", count, runs, place=lambda step: columns.place(row_among(spans, step)))
+
+    def place(step: int) -> str:
+        return columns.place(row_among(spans, step))
+
+    return Dataset("flat", count, runs, file_names=columns.file_names, place=place)
 
 
 def count_steps(columns: Columns) -> int:
@@ -46,12 +51,14 @@ def count_steps(columns: Columns) -> int:
     for name, array in named_leaves(per_step):
         if not array.shape:
             raise FormatError(f"{label(columns, name)} is a single value, with no rows")
-        if name.partition(".")[0] in ("reward", *FLAG_ROLES) and (
-            "." in name or array.shape[1:] not in ((), (1,))
-        ):
+        if name.partition(".")[0] not in _SCALAR_ROLES:
+            continue
+        if "." in name or array.shape[1:] not in ((), (1,)):
             raise FormatError(
                 f"{label(columns, name)} must have one number a step, not shape {array.shape}"
             )
+        if array.dtype.kind == "c":
+            raise FormatError(f"{label(columns, name)} must be real, but is complex")
     steps: int = leaves(per_step["action"])[0].shape[0]
     del per_step["obs"]
     require_rows(columns, per_step, steps, f"there are {steps:,} actions")

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from replaybank._formats.arrays import row_bytes
+from replaybank._formats.arrays import row_bytes, rows_equal, rows_of
 from replaybank._formats.dataset import Ending, Run
 from replaybank._formats.flat_ends import read_flags
-from replaybank._formats.time_limits import rows_equal
 from replaybank._nested import Fields, Nested, leaves, map_leaves
 
 _BYTES_AT_ONCE = 8 << 20
@@ -33,7 +32,7 @@ class Rows:
         for start, stop in self._pieces(spans):
             obs, next_obs = self._observations(start, stop)
             reward = roles["reward"][start:stop].reshape(-1) if "reward" in roles else None
-            action, extras = _rows((roles["action"], self._extras), start, stop)
+            action, extras = rows_of((roles["action"], self._extras), slice(start, stop))
             known, ending = self._known[start:stop], self._ending[start:stop]
             yield Run(obs, action, reward, next_obs, known, ending, extras)
 
@@ -43,8 +42,9 @@ class Rows:
         jumps: np.ndarray = self._ending != Ending.NONE
         if "next_obs" in roles and _shapes(roles["next_obs"]) == _shapes(roles["obs"]):
             for start, stop in self._pieces([(0, len(jumps) - 1)]):
-                obs = leaves(_rows(roles["obs"], start + 1, stop + 1))
-                after = zip(leaves(_rows(roles["next_obs"], start, stop)), obs, strict=True)
+                obs = leaves(rows_of(roles["obs"], slice(start + 1, stop + 1)))
+                next_obs = leaves(rows_of(roles["next_obs"], slice(start, stop)))
+                after = zip(next_obs, obs, strict=True)
                 jumps[start:stop] |= ~rows_equal(
                     tuple(np.ascontiguousarray(own, like.dtype) for own, like in after),
                     tuple(map(np.ascontiguousarray, obs)),
@@ -62,17 +62,13 @@ class Rows:
         own_rows = count + int(np.count_nonzero(finals[:-1]))
         places = np.arange(count) + np.cumsum(finals) - finals if own_rows > count else None
         needs_successor = "next_obs" not in self._roles and bool(self._known[stop - 1])
-        rows = _rows(self._roles["obs"], first, first + own_rows + needs_successor)
+        rows = rows_of(self._roles["obs"], slice(first, first + own_rows + needs_successor))
         obs = map_leaves(lambda a: a[:count] if places is None else a[places], rows)
         if "next_obs" in self._roles:
-            return obs, _rows(self._roles["next_obs"], start, stop)
+            return obs, rows_of(self._roles["next_obs"], slice(start, stop))
         if not needs_successor:  # the last row stands in for its own unknown successor
             rows = map_leaves(lambda a: np.concatenate([a, a[-1:]]), rows)
         return obs, map_leaves(lambda a: a[1:] if places is None else a[places + 1], rows)
-
-
-def _rows(arrays: Nested, start: int, stop: int) -> Nested:
-    return map_leaves(lambda array: array[start:stop], arrays)
 
 
 def _shapes(arrays: Nested) -> list[tuple[int, ...]]:

@@ -10,9 +10,9 @@ from typing import Any
 from replaybank._arguments import one_of, truth_value, whole_number
 from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import InputError, InputTypeError
-from replaybank._formats.columns import checked_columns
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.loader import fill
+from replaybank._formats.part_names import checked_columns
 from replaybank._formats.picking import checked_pick
 from replaybank._formats.progress import with_progress
 from replaybank._formats.saved_buffer import load_saved
@@ -29,7 +29,7 @@ def load(
     like: Any = None,
     capacity: int | None = None,
     format: str | None = None,
-    columns: Mapping[str, str | None] | None = None,
+    columns: Mapping[str, str | list[str] | None] | None = None,
     time_limit: int | None = None,
     fields: Iterable[str] | None = None,
     episodes: Iterable[int] | slice | str | None = None,
@@ -44,7 +44,7 @@ def load(
         capacity: without it the buffer is just large enough, and refuses further steps.
         format: told by content unless given.
         columns: from this library's field names (dotted when nested) to the file's, or to None
-            to ignore what would be found by name.
+            to ignore what would be found by name. A list of a table's columns makes a vector.
         time_limit: a flag that does not say how an episode ended is a truncation after exactly
             this many steps, and otherwise a termination.
         fields: the file's other arrays to keep as extra fields; all by default. Names such as

@@ -2,14 +2,16 @@
 
 import math
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from replaybank._formats.arrays import Array, Unreadable, row_bytes
+from replaybank._formats.arrays import Array, Unreadable, release, row_bytes
 from replaybank._nested import Nested, map_leaves
 
 _BYTES_AT_ONCE = 4 << 20
+_MOST_READINGS = 3
 
 
 class Taken:
@@ -29,9 +31,34 @@ class Taken:
             span = self._array[int(wanted[0]) : int(wanted[-1]) + 1]
             return np.asarray(span[wanted - wanted[0]])
         if self._copy is None:
-            self._copy = scratch(self._array.shape, self.dtype)
-            copy_rows(self._array, self._copy)  # the source is only quick to read forwards
+            self._copy = _copy_of(self._array)  # the source is only quick to read forwards
         return np.asarray(self._copy[wanted])
+
+
+class Forwards:
+    """An array that goes back by starting again, from the row that `restart` gives.
+
+    Once that has cost several readings of it, as for shuffled episodes, it is read from a copy.
+    """
+
+    def __init__(self, array: Array, restart: Callable[[int], int] = lambda row: 0) -> None:
+        self._array, self._restart = array, restart
+        self.shape, self.dtype = array.shape, array.dtype
+        self._stop = self._passed_over = 0
+        self._copy: np.ndarray | None = None
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        if start < self._stop - 1:
+            self._passed_over += start - self._restart(start)
+        self._stop = stop
+        if self._copy is None and self._passed_over > _MOST_READINGS * self.shape[0]:
+            self._copy = _copy_of(self._array)
+        return self._array[rows] if self._copy is None else np.array(self._copy[rows])
+
+    def release(self) -> None:
+        self._stop, self._passed_over, self._copy = 0, 0, None
+        release(self._array)
 
 
 def taken(arrays: Nested, rows: np.ndarray, count: int) -> Nested:
@@ -43,6 +70,12 @@ def taken(arrays: Nested, rows: np.ndarray, count: int) -> Nested:
         return Taken(array, rows) if array.shape[:1] == (count,) else np.empty(())
 
     return arrays if np.array_equal(rows, np.arange(count)) else map_leaves(take, arrays)
+
+
+def _copy_of(array: Array) -> np.ndarray:
+    copy = scratch(array.shape, array.dtype)
+    copy_rows(array, copy)
+    return copy
 
 
 def copy_rows(source: Array, target: np.ndarray) -> None:

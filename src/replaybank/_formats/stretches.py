@@ -6,8 +6,9 @@ from itertools import chain, pairwise
 
 import numpy as np
 
+from replaybank._formats.arrays import rows_equal, rows_of
 from replaybank._formats.dataset import Ending, Run
-from replaybank._formats.time_limits import TimeLimits, rows_equal, rows_of
+from replaybank._formats.time_limits import TimeLimits
 
 
 @dataclass

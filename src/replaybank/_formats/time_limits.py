@@ -5,20 +5,6 @@ from collections import Counter
 import numpy as np
 
 from replaybank._formats.dataset import Ending
-from replaybank._native import same_rows
-from replaybank._nested import Nested, leaves, map_leaves
-
-
-def rows_equal(left: Nested, right: Nested) -> np.ndarray:
-    """Row by row and byte for byte, as the store compares. The leaves must be contiguous."""
-    equal = np.ones(len(leaves(left)[0]), bool)
-    for a, b in zip(leaves(left), leaves(right), strict=True):
-        equal &= same_rows(a, b)
-    return equal
-
-
-def rows_of(values: Nested, rows: slice | np.ndarray) -> Nested:
-    return map_leaves(lambda leaf: leaf[rows], values)
 
 
 class TimeLimits:

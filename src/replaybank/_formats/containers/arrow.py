@@ -1,5 +1,6 @@
 """Parquet and Arrow IPC files, through pyarrow, as columns that are read a batch at a time."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -22,6 +23,8 @@ from replaybank._formats.containers.arrow_values import (
 )
 from replaybank._formats.containers.signatures import refuse_known_strangers
 from replaybank._formats.limits import beyond_limits
+from replaybank._formats.reordering import Forwards
+from replaybank._formats.views import mapped
 from replaybank._nested import Fields, Nested
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
@@ -107,10 +110,12 @@ class ArrowFile:
             for group in groups:  # one at a time, or pyarrow keeps them all
                 yield from file.iter_batches(rows, [group], [".".join(path)], use_threads=False)
 
+    @functools.cached_property
+    def _leaf_names(self) -> list[str]:
+        return [self._metadata.schema.column(i).path for i in range(self._metadata.num_columns)]
+
     def _chunks(self, path: tuple[str, ...]) -> list[Any]:
         metadata, prefix = self._metadata, ".".join(path) + "."
-        if not hasattr(self, "_leaf_names"):
-            self._leaf_names = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
         own = [i for i, name in enumerate(self._leaf_names) if f"{name}.".startswith(prefix)]
         # A sibling's name can begin alike, as "action.gripper" beside "action".
         exact = [i for i in own if self._leaf_names[i][len(prefix) :].partition(".")[0] in _INNER]
@@ -129,7 +134,7 @@ class ArrowFile:
         return file, map(file.get_batch, range(file.num_record_batches))
 
     def _member(self, path: tuple[str, ...], kind: Any) -> Nested:
-        kind = storage_type(kind)
+        tensor_shape, kind = getattr(kind, "shape", None), storage_type(kind)
         if len(path) > MOST_NESTING:
             raise FormatError(f"{path[0]!r} is nested more than {MOST_NESTING} deep")
         if self._pa.types.is_struct(kind):
@@ -144,8 +149,12 @@ class ArrowFile:
         shape = self._row_shape(path, kind, dtype)
         if shape is None:
             return _RAGGED
-        refusal = beyond_limits((self.rows, *shape), dtype, self.path.stat().st_size)
-        return refusal or _Column(self, path, shape, dtype)
+        if refusal := beyond_limits((self.rows, *shape), dtype, self.path.stat().st_size):
+            return refusal
+        column = Forwards(_Column(self, path, shape, dtype), self.nearest_start)
+        if tensor_shape and shape == (math.prod(tensor_shape),):
+            return mapped(column, lambda rows: rows.reshape(len(rows), *tensor_shape))
+        return column
 
     def _row_shape(
         self, path: tuple[str, ...], kind: Any, dtype: np.dtype[Any]

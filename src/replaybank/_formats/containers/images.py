@@ -9,6 +9,7 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Array, Unreadable, release, reporting_damage
+from replaybank._formats.bounds import fits
 from replaybank._formats.views import View
 from replaybank._optional import require
 
@@ -36,7 +37,7 @@ def decoded(name: str, encoded: Array, like: np.ndarray | None = None) -> Array 
         images = np.empty((len(rows), *shape), dtype)
         for index, row in enumerate(rows):
             image = _decode(name, row)
-            if _long_axes(image.shape) != _long_axes(shape) or image.dtype != dtype:
+            if not fits(image.shape, shape) or image.dtype != dtype:
                 raise FormatError(
                     f"{name!r} should have {dtype} images of shape {shape}, but one is "
                     f"{image.dtype} of shape {image.shape}; leave it out with fields="
@@ -56,7 +57,3 @@ def _decode(name: str, data: Any) -> np.ndarray:
             if math.prod(image.size) > _MOST_PIXELS:
                 raise FormatError(f"an image in {name!r} is over the limit of 64 megapixels")
             return np.asarray(image.convert("RGB") if image.mode == "P" else image)
-
-
-def _long_axes(shape: tuple[int, ...]) -> list[int]:
-    return [length for length in shape if length != 1]

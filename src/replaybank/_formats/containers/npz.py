@@ -18,6 +18,7 @@ from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Unreadable, nest_by_slashes, reporting_damage
 from replaybank._formats.limits import beyond_limits
+from replaybank._formats.reordering import Forwards
 from replaybank._nested import Fields
 
 OPEN_IT_YOURSELF = "open it yourself and pass load a dict of arrays"
@@ -103,7 +104,8 @@ def _member(name: str, stream: IO[bytes], size: int, size_on_disk: int) -> Any:
         return refusal
     if column_major and len(shape) > 1:  # its rows are not contiguous, so it cannot be streamed
         return np.frombuffer(stream.read(), dtype).reshape(shape, order="F")
-    return _Member(name, stream, shape, dtype)
+    member = _Member(name, stream, shape, dtype)
+    return Forwards(member) if shape and isinstance(stream, zipfile.ZipExtFile) else member
 
 
 def _explain_foreign_zip(names: list[str]) -> str:

@@ -8,9 +8,10 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import shape_of
-from replaybank._formats.columns import find_columns, has_usual_name, with_defaults
+from replaybank._formats.columns import find_columns
 from replaybank._formats.dataset import Dataset, Outline, ReadOptions
 from replaybank._formats.flat import count_steps, read_columns
+from replaybank._formats.part_names import has_usual_name, with_defaults
 from replaybank._nested import Fields
 
 

@@ -7,11 +7,14 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Array, shape_of
-from replaybank._formats.columns import Columns, find_parts, with_defaults
+from replaybank._formats.columns import Columns, find_parts
 from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.episodic import Episode, read_episodes
+from replaybank._formats.findings import report
+from replaybank._formats.flat_ends import read_flags
+from replaybank._formats.part_names import with_defaults
 from replaybank._formats.picking import picked
-from replaybank._formats.views import Block, View
+from replaybank._formats.views import Block, View, flag_on_last
 from replaybank._nested import Fields, leaves, map_leaves
 
 _BASELINES_NAMES = {
@@ -21,6 +24,7 @@ _BASELINES_NAMES = {
 _LENGTHS = ("lengths", "length", "lens", "episode_lengths", "ep_lens", "traj_lengths", "seq_lens")
 _MASKS = ("mask", "valid", "valids", "filled", "attention_mask")
 _FLAGS = ("terminated", "truncated", "done")
+_FLOATS = (np.float32, np.float64)
 _SAY_WHICH = 'pass format="episode-arrays" if its axes are (episode, time, ...)'
 
 
@@ -31,18 +35,36 @@ def is_episode_arrays(arrays: Fields, options: ReadOptions) -> bool:
     if "action" not in roles or len(action) < 2 or len(obs) < 2 or obs[0] != action[0]:
         return False
     scalars = [_first_shape(roles[role]) for role in roles.keys() & {"reward", *_FLAGS}]
-    if scalars or roles.keys() & {"episode", "episode_start", "episode_end"}:
-        return any(shape[:2] == action[:2] and action[1] > 1 for shape in scalars)
+    if any(shape[:2] == action[:2] and action[1] > 1 for shape in scalars):
+        return True
     if action[1] < 2 or obs[1] - action[1] not in (0, 1) or len(obs) < 3:
         return False
-    if list(arrays) == ["array"] or (len(action) > 2 and obs[1] > action[1]):
+    if _next_obs_follows(roles, axis=0):
+        return False
+    doubt = f"its observations {obs} and actions {action} can be read in two ways"
+    advice = f'{_SAY_WHICH}, or format="flat" if each row is one step'
+    if scalars or roles.keys() & {"episode", "episode_start", "episode_end"}:
+        if len(action) > 2:  # there may be one flag or return for each episode
+            report("ambiguous-layout", f"{doubt}, and each row was taken as a step", advice)
+        return False
+    if list(arrays) == ["array"] or _lengths_name(arrays, action[0]):
         return True
-    if _lengths_name(arrays, action[0]):
+    # Stacks of frames follow along the second axis too, but their actions have no such axis.
+    if len(action) > 2 and (obs[1] > action[1] or _next_obs_follows(roles, axis=1)):
         return True
-    raise FormatError(
-        f"its observations {obs} and actions {action} can be read in two ways; {_SAY_WHICH}, or "
-        'format="flat" if each row is one step'
-    )
+    if len(action) == 2 and len(obs) > 3 and getattr(roles["action"], "dtype", None) in _FLOATS:
+        return False  # a vector of actions, beside images of about as many channels
+    raise FormatError(f"{doubt}; {advice}")
+
+
+def _next_obs_follows(roles: Fields, axis: int) -> bool:
+    """Whether the first row's next_obs is the obs one further along this axis."""
+    obs, next_obs = ([*leaves(roles.get(role)), None][0] for role in ("obs", "next_obs"))
+    shape = shape_of(obs)
+    if shape != shape_of(next_obs) or len(shape) < 2 or min(shape[:2]) < 2:
+        return False
+    first, after = obs[:2], next_obs[:1][0]  # type: ignore[index]
+    return np.array_equal(*((after, first[1]) if axis == 0 else (after[:-1], first[0, 1:])))
 
 
 def read_episode_arrays(arrays: Fields, options: ReadOptions) -> Dataset:
@@ -63,10 +85,17 @@ def read_episode_arrays(arrays: Fields, options: ReadOptions) -> Dataset:
     if options.format is None and marker is None:
         _refuse_inner_flags(columns)
     split = {name: member for name, member in arrays.items() if name != marker}
-    episodes = [
-        Episode(str(at), map_leaves(functools.partial(_item, action, at, int(lengths[at])), split))
-        for at in picked(options.episodes, count)
-    ]
+    ends = {
+        name: read_flags(name, arrays[name])
+        for role, name in columns.file_names.items()
+        if role in _FLAGS and shape_of(arrays.get(name)) == (count,)
+    }
+    episodes = []
+    for at in picked(options.episodes, count):
+        length = int(lengths[at])
+        rows = map_leaves(functools.partial(_item, action, at, length), split)
+        rows |= {name: flag_on_last(length, flags[at]) for name, flags in ends.items()}
+        episodes.append(Episode(str(at), rows))
     return read_episodes(episodes, options)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import shape_of
+from replaybank._formats.arrays import release, shape_of
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.metadata import inside, is_count, read_json_lines
 from replaybank._formats.findings import report
@@ -146,7 +146,7 @@ def _integers(column: Any) -> np.ndarray | None:
     if not shape_of(column) or column.shape[1:] not in ((), (1,)) or column.dtype.kind not in "iu":
         return None
     values: np.ndarray = column[:].reshape(-1)
-    column.release()
+    release(column)
     return values
 
 

@@ -24,7 +24,7 @@ from replaybank._formats.layouts.minari_spaces import (
 )
 from replaybank._formats.picking import picked
 from replaybank._formats.views import Joined, View
-from replaybank._nested import Fields, leaves, map_leaves
+from replaybank._nested import Fields, map_leaves
 
 MAIN_FILE = "main_data.hdf5"
 _PADDED = ("actions", "rewards", "terminations", "truncations")
@@ -145,7 +145,7 @@ def _details(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_infos_aligned(arrays: Fields, extras: set[int | str]) -> Fields:
     """The first of T+1 infos is the reset's, and each of the others came with a step's reward."""
-    steps = shape_of(leaves(arrays.get("rewards", ()))[0])[:1] if "rewards" in arrays else ()
+    steps = shape_of(arrays.get("rewards"))[:1]
     infos = arrays.pop("infos", None)
     if not steps or infos is None:
         return arrays

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._formats.arrays import Array, Unparsed, Unreadable
+from replaybank._formats.arrays import Array, Unparsed, Unreadable, release
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.reordering import copy_rows, scratch
 from replaybank._formats.tables.names import Key, tidy
@@ -95,7 +95,7 @@ def _stacked(arrays: Sequence[Any], grid: tuple[int, ...]) -> Array:
         columns = scratch((len(arrays), rows, *cell), dtype)
         for column, array in zip(columns, arrays, strict=True):
             copy_rows(array, column)
-            array.release()
+            release(array)
         by_grid = columns.reshape(*grid, rows, *cell)
         return np.moveaxis(by_grid, len(grid), 0)
 

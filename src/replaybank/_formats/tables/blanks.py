@@ -30,6 +30,7 @@ def rows_without_steps(columns: Columns) -> np.ndarray:
 def require_filled(columns: Columns, sheet: Sheet, steps: np.ndarray, last: np.ndarray) -> None:
     """`steps` flags the rows that are steps, and `last` those that end an episode."""
     needed = {"obs": steps | ("next_obs" not in columns.roles), "episode": np.ones_like(steps)}
+    needed["truncated"] = np.zeros_like(steps)  # Gym's TimeLimit.truncated is absent until true
     if "next_obs" in columns.roles:
         needed["next_obs"] = steps & ~(last & blank_rows(columns.roles["next_obs"]))
     for name, array in named_leaves({**columns.roles, **columns.named_extras}):

@@ -76,14 +76,13 @@ def _named(names: tuple[str, ...], sheet: Sheet, stepless: np.ndarray) -> dict[s
 
 def _whole(column: Column) -> np.ndarray | None:
     """None for a time in seconds, or for a constant."""
-    values = column[:]
+    values = column[:].astype(np.float64)
     if not (abs(values) < 2**53).all() or (values % 1).any() or values.min() == values.max():
         return None
     # A lone observation with no count sorts last, or first if the table begins with one.
     blank = column.blank
-    return np.where(blank, values.min() - 1 if blank[0] else values.max() + 1, values).astype(
-        np.int64
-    )
+    values[blank] = values.min() - 1 if blank[0] else values.max() + 1
+    return values.astype(np.int64)
 
 
 def _groups(labels: list[np.ndarray], rows: int) -> np.ndarray:

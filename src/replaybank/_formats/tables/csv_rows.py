@@ -21,7 +21,7 @@ def numbered_rows(reader: Any, lines_above: int) -> Iterator[Row]:
     line = lines_above + 1
     try:
         for row in reader:
-            if (row and row[0].strip("\x1a \t\xa0")) or filled(row[1:]):
+            if (row and row[0].replace("\x1a", "").strip()) or filled(row[1:]):
                 yield line, row
             line = lines_above + reader.line_num + 1
     except csv.Error as error:

@@ -2,8 +2,9 @@
 
 import re
 
-from replaybank._formats.columns import has_usual_name
 from replaybank._formats.dataset import ReadOptions
+from replaybank._formats.overlooked import may_be_overlooked
+from replaybank._formats.part_names import has_usual_name
 
 Key = tuple[str, ...]  # a column's name, and then the path through any objects inside it
 
@@ -29,9 +30,12 @@ _ALIASES = {
     **dict.fromkeys(("next_state_feature", "new_state", "state_next"), "next_state"),
     **dict.fromkeys(("ep", "ep_id", "episode_number", "episode_num", "episode_no"), "episode"),
     **dict.fromkeys(("episode_idx", "traj_id", "trajectory_id", "trajectory"), "episode"),
+    **dict.fromkeys(("traj", "traj_idx", "traj_index", "trajectory_index"), "episode"),
+    **dict.fromkeys(("rollout", "rollout_id", "demo_id", "demo_index"), "episode"),
+    **dict.fromkeys(("termination", "term"), "terminated"),
+    **dict.fromkeys(("truncation", "trunc", "time_out", "time_outs", "timed_out"), "truncated"),
     **{f"is_{flag}": flag for flag in FLAGS},
 }
-_MAY_BE_OVERLOOKED = re.compile(r"done|termin|trunc|timeout|mask|end|last|first|start|next|new")
 _NUMBER_AT_END = re.compile(r"(?:[_. -]?(?<!\d)(\d{1,9})|\[(\d{1,9})\])$")
 _LONGEST_NAME = 256  # longer ones are kept, but mean nothing
 
@@ -86,7 +90,7 @@ class Names:
             name: ours.partition(".")[0]
             for ours, theirs in options.columns.items()
             if theirs is not None
-            for name in (theirs, re.sub(r"\[[-\d:]*\]$", "", theirs))
+            for name in (theirs, re.sub(r"\[[-\d:]*\]$", "", theirs), *theirs.split(","))
         }
         self.in_columns = {name for name in options.columns.values() if name is not None}
         self.asked = {*self._given, *(options.fields or ())}
@@ -114,8 +118,7 @@ class Names:
         if fields is None or plain(key[0]) in (*COUNTERS, *STREAMS):
             return True
         heads = {split_groups(name)[0] for name in self.asked}
-        hinted = _MAY_BE_OVERLOOKED.search(key[0].lower())
-        return bool(path[0] in heads or self.part_of(key[0]) or hinted)
+        return bool(path[0] in heads or self.part_of(key[0]) or may_be_overlooked(".".join(key)))
 
     def is_kept(self, name: str) -> bool:
         """Whether fields= keeps this extra."""

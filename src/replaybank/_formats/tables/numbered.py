@@ -32,6 +32,10 @@ def gather_numbered(header: Sequence[str], names: Names) -> dict[str, np.ndarray
             fields[stem] = grid
             for name in set(own) - names.asked:
                 del singles[name]
+    for listed in sorted(names.in_columns - singles.keys()):  # as in columns={"obs": "x,speed"}
+        if set(own := listed.split(",")) <= set(header):
+            fields[listed] = np.array([header.index(name) for name in own])
+            singles = {n: at for n, at in singles.items() if n not in own or n in names.in_columns}
     fields |= {name: np.array(place) for name, place in singles.items()}
     return dict(sorted(fields.items(), key=lambda field: field[1].min()))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaybank._casting import BOOL, FLOAT32, INT64
 from replaybank._errors import InputError
-from replaybank._formats.columns import has_usual_name
+from replaybank._formats.part_names import has_usual_name
 from replaybank._formats.writers.steps import Column, Steps
 from replaybank._nested import Fields, Nested, children, map_leaves
 from replaybank._store.schema import Spec, is_reserved

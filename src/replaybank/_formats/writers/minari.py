@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._formats.layouts.minari import datasets_root
+from replaybank._formats.arrays import rows_of
+from replaybank._formats.layouts.minari import MAIN_FILE, datasets_root
 from replaybank._formats.writers.hdf5 import create_datasets, most_bytes, new_hdf5, put_rows
 from replaybank._formats.writers.layout import (
     EPISODE,
@@ -34,7 +35,7 @@ def write_minari(
     environment = describe_environment(steps, layout, like, losses)
     infos, lifted = _as_infos(layout.extras, losses)
     _note_unknown_finals(steps, losses)
-    file = folder / "data" / "main_data.hdf5"
+    file = folder / "data" / MAIN_FILE
     file.parent.mkdir(parents=True)
     episodes, members = len(steps.lengths), {"obs": layout.obs, **_per_step(layout), "infos": infos}
     room = most_bytes({"episode": members}, steps.count + episodes, episodes)
@@ -148,15 +149,11 @@ def _pieces(steps: Steps, columns: Fields) -> Iterator[tuple[int, Fields]]:
     for numbers, chunk in steps.read((EPISODE, columns)):
         starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
         for start, stop in zip(starts, [*starts[1:], len(numbers)], strict=True):
-            yield int(numbers[start]), _rows(chunk, slice(start, stop))
-
-
-def _rows(values: Nested, rows: slice) -> Nested:
-    return map_leaves(lambda leaf: leaf[rows], values)
+            yield int(numbers[start]), rows_of(chunk, slice(start, stop))
 
 
 def _final_row(next_obs: Nested, usable: bool) -> Nested:
-    row = _rows(next_obs, slice(-1, None))
+    row = rows_of(next_obs, slice(-1, None))
     return row if usable else map_leaves(lambda leaf: np.full(leaf.shape, np.nan), row)
 
 
