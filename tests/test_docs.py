@@ -43,5 +43,7 @@ def test_docstring_examples_hold():
     modules = [importlib.import_module(module.name) for module in found]
     public = {name: getattr(replaybank, name) for name in replaybank.__all__}
     results = [doctest.testmod(module, extraglobs={**public, "np": np}) for module in modules]
-    assert sum(result.attempted for result in results) > 0
+    sources = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    written = len(re.findall("^ *>>> ", sources, re.MULTILINE))
+    assert sum(result.attempted for result in results) == written > 0
     assert sum(result.failed for result in results) == 0
