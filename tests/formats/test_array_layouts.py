@@ -187,3 +187,11 @@ def test_images_with_as_many_channels_as_action_dimensions_are_flat():
 def test_shuffled_stacks_of_frames_are_not_taken_for_episodes():
     stacks = {"obs": TIMES[:, :4, None], "next_obs": TIMES[:, 1:, None], "actions": np.ones((3, 4))}
     assert len(load({**stacks, "rewards": [0, 1, 0]})) == 3
+
+
+def test_what_tells_the_future_is_no_part_of_a_zarrs_observations():
+    t = np.arange(4)
+    data = {"state": t, "next_state": t + 1, "action": t, "abs_action": t, "success": t == 3}
+    steps = load({"data": data, "meta": {"episode_ends": [4]}}).read()
+    assert list(steps.obs) == ["state"] and steps.next_obs["state"].tolist() == [1, 2, 3, 4]
+    assert steps.abs_action.tolist() == t.tolist() and steps.success[-1]

@@ -142,3 +142,9 @@ def test_links_that_multiply_groups_are_refused(tmp_path):
             below = group
     with pytest.raises(FormatError, match="more than its size allows"):
         load(tmp_path / "a.h5")
+
+
+def test_groups_that_are_not_numbered_are_not_passed_over_in_silence():
+    demo = {"obs": [0, 1], "actions": [0, 1], "rewards": [1, 0]}
+    with pytest.warns(ReplayWarning, match="skipped 1 groups .* 'demo_0_mirrored'"):
+        assert len(load({"data": {"demo_0": demo, "demo_0_mirrored": demo}})) == 2

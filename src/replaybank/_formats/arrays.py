@@ -14,6 +14,8 @@ from replaybank._native import same_rows
 from replaybank._nested import Fields, Nested, children, dotted, leaves, map_leaves
 from replaybank._store.schema import MOST_NESTING
 
+OPEN_IT_YOURSELF = "open it yourself and pass load a dict of arrays"
+
 
 class Array(Protocol):
     """Numbers. Ranges mostly come in order, and may overlap the last one by a row.
@@ -35,6 +37,12 @@ class Unreadable:
     """Stands for a member that cannot be stored."""
 
     reason: str  # follows the member's name
+
+    def refusal(self, name: str) -> FormatError:
+        """For a member that cannot be done without."""
+        return FormatError(
+            f"{name!r} {self.reason}; name another array with columns=, or {OPEN_IT_YOURSELF}"
+        )
 
 
 class Unparsed(Unreadable):

@@ -73,7 +73,7 @@ def find_columns(arrays: Fields, options: ReadOptions) -> Columns:
     _narrow_observations(columns, options.fields or ())
     for name, leaf in named_leaves({**columns.roles, **columns.named_extras}):
         if isinstance(leaf, Unreadable):
-            raise FormatError(f"{columns.file_names.get(name, name)!r} {leaf.reason}")
+            raise leaf.refusal(columns.file_names.get(name, name))
     return columns
 
 

@@ -70,7 +70,10 @@ def count_steps(columns: Columns) -> int:
 def require_rows(columns: Columns, arrays: Fields, rows: int, because: str) -> None:
     for name, array in named_leaves(arrays):
         if array.shape[0] != rows:
-            raise FormatError(f"{label(columns, name)} has {array.shape[0]:,} rows, but {because}")
+            raise FormatError(
+                f"{label(columns, name)} has {array.shape[0]:,} rows, but {because}; make them "
+                "agree, or name other arrays with columns="
+            )
 
 
 def _final_rows(columns: Columns, ends: np.ndarray, outline: Outline | None) -> np.ndarray:

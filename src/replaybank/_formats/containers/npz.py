@@ -16,12 +16,16 @@ from numpy.lib import format as npy
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable, nest_by_slashes, reporting_damage
+from replaybank._formats.arrays import (
+    OPEN_IT_YOURSELF,
+    Unreadable,
+    nest_by_slashes,
+    reporting_damage,
+)
 from replaybank._formats.limits import beyond_limits
 from replaybank._formats.reordering import Forwards
 from replaybank._nested import Fields
 
-OPEN_IT_YOURSELF = "open it yourself and pass load a dict of arrays"
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, OverflowError),
     *(ValueError, TypeError, SyntaxError, tokenize.TokenError),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from replaybank._errors import FormatError
-from replaybank._formats.containers.npz import OPEN_IT_YOURSELF
+from replaybank._formats.arrays import OPEN_IT_YOURSELF
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _PICKLE_STARTS = (

@@ -1,5 +1,6 @@
 """Diffusion Policy's replay buffer: `data/<key>` arrays, and `meta/episode_ends`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,8 @@ from replaybank._formats.dataset import Dataset, Outline, ReadOptions
 from replaybank._formats.flat import count_steps, read_columns
 from replaybank._formats.part_names import has_usual_name, with_defaults
 from replaybank._nested import Fields
+
+_TELLS_THE_FUTURE = re.compile(r"^next_|action|reward|success", re.I)
 
 
 def is_diffusion_policy(root: Mapping[str, Any]) -> bool:
@@ -28,8 +31,7 @@ def read_diffusion_policy(root: Fields, options: ReadOptions) -> Dataset:
     }
     options = replace(options, columns=given)
     if not any(has_usual_name(name, "obs") for name in data):
-        free = [name for name in data if not has_usual_name(name)]
-        options = with_defaults(options, {f"obs.{n.replace('.', '_')}": n for n in free})
+        options = with_defaults(options, _observations(data, options))
     columns = find_columns(data, options)
     steps = count_steps(columns)
     is_list = len(shape_of(ends)) == 1 and ends.dtype.kind in "iu" and ends.shape[0] <= steps
@@ -41,3 +43,11 @@ def read_diffusion_policy(root: Fields, options: ReadOptions) -> Dataset:
         )
     lengths = lengths[lengths > 0]
     return read_columns(columns, options, Outline(lengths, np.zeros(len(lengths), bool)))
+
+
+def _observations(data: Fields, options: ReadOptions) -> dict[str, str]:
+    free = [n for n in data if not has_usual_name(n) and not _TELLS_THE_FUTURE.search(n)]
+    names = {f"obs.{name.replace('.', '_')}": name for name in free}
+    if not options.columns and all(f"next_{name}" in data for name in free):
+        names |= {f"next_{ours}": f"next_{theirs}" for ours, theirs in names.items()}
+    return names

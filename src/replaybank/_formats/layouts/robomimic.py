@@ -26,6 +26,12 @@ def is_robomimic(root: Mapping[str, Any]) -> bool:
 def read_robomimic(root: Mapping[str, Any], options: ReadOptions) -> Dataset:
     data, masks = root["data"], root.get("mask", {})
     names = numbered(data, "demo_")
+    if strangers := sorted(name for name in {*data} - {*names} if isinstance(data[name], Mapping)):
+        report(
+            "skipped-episodes",
+            f"skipped {len(strangers):,} groups not named like demo_7, as {strangers[0]!r}",
+            "if they are demonstrations, rename them",
+        )
     keys = list(masks) if isinstance(masks, Group) else []
     splits = {key: functools.partial(_filtered, masks, key, names) for key in keys}
     chosen = [names[at] for at in picked(options.episodes, len(names), splits)]

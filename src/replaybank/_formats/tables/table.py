@@ -38,4 +38,4 @@ def _refuse_spoilt_observations(arrays: Fields, options: ReadOptions) -> None:
     wanted = tuple(f"{name}." for name in options.fields or () if name.startswith("obs."))
     for name, leaf in named_leaves(find_parts(arrays, options.columns).roles.get("obs"), "obs"):
         if isinstance(leaf, Spoilt) and name != "obs" and f"{name}.".startswith(wanted or ""):
-            raise FormatError(f"{name!r} {leaf.reason}")
+            raise leaf.refusal(name)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 from replaybank._errors import FormatError
+from replaybank._formats.arrays import OPEN_IT_YOURSELF
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -53,7 +54,7 @@ def lines_of(file: TextIO, longest: int) -> Iterator[str]:
 def foreign(start: bytes) -> FormatError:
     return FormatError(
         "it is neither a table (CSV, JSON Lines, Parquet) nor another known format (it starts "
-        f"{start[:24]!r}); fetch it again, or open it yourself and pass load a dict of arrays"
+        f"{start[:24]!r}); fetch it again, or {OPEN_IT_YOURSELF}"
     )
 
 

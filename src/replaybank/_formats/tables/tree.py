@@ -9,7 +9,14 @@ from replaybank._nested import Fields
 from replaybank._store.schema import MOST_NESTING
 
 
-class Spoilt(Unreadable):
+class _Faulty(Unreadable):
+    """A column whose reason says how to mend it."""
+
+    def refusal(self, name: str) -> FormatError:
+        return FormatError(f"{name!r} {self.reason}")
+
+
+class Spoilt(_Faulty):
     """A column that begins with numbers, and then goes wrong."""
 
 
@@ -26,7 +33,7 @@ def arrays_of(sheet: Sheet) -> Fields:
         elif role_named(path[0]) in superseded and path[0] not in sheet.names.asked:
             continue  # TorchRL's `done` says nothing of the step; its `next.done` does
         if column.fault is not None:
-            _put(root, path, (Spoilt if column.is_spoilt else Unreadable)(column.fault))
+            _put(root, path, (Spoilt if column.is_spoilt else _Faulty)(column.fault))
         elif column.cell_shape is not None or sheet.names.part_of(key[0]):
             _put(root, path, column)
     return root
