@@ -23,6 +23,7 @@ from replaybank import (
 )
 from replaybank._checkpoint.manifest import encode_manifest
 from replaybank._checkpoint.parts import decode, encode
+from replaybank._nested import get_at
 
 
 def run_of(steps):
@@ -194,4 +195,20 @@ def test_wrong_paths_and_targets_name_the_cause(saved):
 def test_a_manifest_whose_content_is_no_object_is_refused(saved, content):
     (saved / "manifest.json").write_bytes(encode_manifest(content))
     with pytest.raises(FormatError, match="not an object"):
+        restore(Run().mix, saved)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        (("samplers", 0, "highest_mass"), float("inf")),
+        (("mix", "shares", "owed", 0), float("nan")),
+        (("buffers", 1, "next_episode"), 0),
+    ],
+)
+def test_numbers_that_would_spoil_later_batches_are_refused(saved, path, value):
+    content = content_of(saved)
+    get_at(content, path[:-1])[path[-1]] = value
+    (saved / "manifest.json").write_bytes(encode_manifest(content))
+    with pytest.raises(FormatError, match="out of range|does not count"):
         restore(Run().mix, saved)

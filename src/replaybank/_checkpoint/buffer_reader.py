@@ -158,6 +158,8 @@ class BufferReader:
         arrays = self._folder.get(chunk.part)
         with making_sense_of(f"parts/{chunk.part}"):
             saved = chunks.from_arrays(arrays, self.schema, chunk.stop - chunk.first)
+            if saved.serials.max() >= self._next_episode:
+                raise ValueError("it has an episode that the manifest does not count")
         kept = slice(max(0, first_id - chunk.first), None)
         steps = Steps._make(map_leaves(lambda leaf: leaf[kept], tuple(saved.steps)))
         known, serials, times = (rows[kept] for rows in saved[1:4])
@@ -186,7 +188,7 @@ class BufferReader:
             total, rows = len(arrays["episode_number"]), len(arrays["evicted_last_t"])
             if rows > total:
                 raise ValueError("it has more evicted episodes than open ones")
-            serials = chunks.counted(arrays, "episode_number", total)
+            serials = chunks.counted(arrays, "episode_number", total, most=self._next_episode - 1)
             streams = chunks.stream_names(arrays["streams"])
             places = chunks.counted(arrays, "episode_stream", total, most=len(streams) - 1)
             times = chunks.counted(arrays, "evicted_last_t", rows)

@@ -22,6 +22,7 @@ from replaybank._sampling.views import Transition
 from replaybank._store.schema import Spec
 
 Change = Callable[[], None]
+_LARGEST = float(np.finfo(FLOAT32).max)
 
 
 def priority_column(sampler_number: int) -> str:
@@ -47,7 +48,7 @@ def sampler_change(
     """Checks the entry and its priorities, and returns the function that restores them."""
     with making_sense_of(MANIFEST):
         saved, random = dict(entry["settings"]), _random_from(entry["generator"])
-        highest = float(entry["highest_mass"] or 0)
+        highest = _number(entry["highest_mass"] or 0, least=0)
     own = _settings(sampler)
     for name in {**saved, **own}:
         if saved.get(name) != own.get(name):
@@ -86,7 +87,7 @@ def mix_change(mix: Mix, entry: dict[str, Any]) -> Change:
                 mix.names, dict(zip(mix.names, entry["shares"]["weights"], strict=True))
             )
             shares.owed = [
-                float(owed) for owed, _ in zip(entry["shares"]["owed"], mix.names, strict=True)
+                _number(owed) for owed, _ in zip(entry["shares"]["owed"], mix.names, strict=True)
             ]
 
     def change() -> None:
@@ -125,6 +126,12 @@ def _priorities(reader: BufferReader, chunk: Chunk, column: str) -> tuple[Ids, n
             raise ValueError("a priority is negative or not finite")
     held = ids >= reader.first_id
     return ids[held], found[held]
+
+
+def _number(value: Any, least: float = -_LARGEST) -> float:
+    if not least <= value <= _LARGEST:
+        raise ValueError(f"{value} is out of range")
+    return float(value)
 
 
 def _words(random: Random) -> list[str]:
