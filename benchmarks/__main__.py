@@ -12,9 +12,10 @@ def main() -> int:
     os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
     os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "false"
     warnings.filterwarnings("ignore", module="torchrl")
-    from benchmarks import checkpoints, loading, memory, speed, training  # after the limits
+    # Imported only now, after the limits.
+    from benchmarks import checkpoints, loading, memory, sharding, speed, training
 
-    groups = (speed, memory, checkpoints, loading, training)
+    groups = (speed, memory, checkpoints, loading, training, sharding)
     workloads = {name: run for group in groups for name, run in group.WORKLOADS.items()}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(workloads)}")

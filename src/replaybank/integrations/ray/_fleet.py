@@ -126,7 +126,7 @@ class Fleet:
 
     def _call(self, member: Member, job: Job | None) -> Call:
         updates, member.updates = member.updates, []
-        reference = member.actor.serve.remote(member.report.life, updates, self.highest, job)
+        reference = member.actor.serve.remote((member.report.life, updates, self.highest, job))
         return Call(reference, next(self._tickets), member.life)
 
     def _probe(self, member: Member) -> None:

@@ -24,6 +24,7 @@ from replaybank.integrations.ray._recipe import Recipe
 
 Job = tuple[Any, ...]  # the name of one of Shard's private methods, and its arguments
 Update = tuple[Ids, np.ndarray]
+Request = tuple[bytes, list[Update], float, Job | None]  # one argument is the quickest to send
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,9 @@ class Shard:
     def forget(self, route: str) -> None:
         self._turns.pop(route, None)
 
-    def serve(
-        self, life: bytes, updates: list[Update], highest: float, job: Job | None
-    ) -> tuple[Report, Any]:
+    def serve(self, request: Request) -> tuple[Report, Any]:
         """Updates and a job that were meant for another life are not carried out."""
+        life, updates, highest, job = request
         if self._failure is not None:
             raise self._failure
         for ids, errors in updates if life == self._life else ():
