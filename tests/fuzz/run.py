@@ -9,6 +9,7 @@ hangs and large allocations are faults too.
 
 import argparse
 import collections
+import contextlib
 import faulthandler
 import importlib
 import itertools
@@ -79,31 +80,43 @@ def _work(target, first, seconds, folder, pipe):
             return
 
 
-def _outcomes(target, number, seconds, folder):
-    """Each case's number and outcome, until the children have had that much processor time."""
-    while seconds > 0:
+def _outcomes(target, first, seconds, folder):
+    """Each case's outcome, and the processor time so far. A child that falls is replaced."""
+    done = spent = 0
+    while spent < seconds:
         ours, theirs = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.Process(
-            target=_work, args=(target, number, seconds, folder, theirs)
-        )
+        work = (target, first + done, seconds - spent, folder, theirs)
+        child, before = multiprocessing.Process(target=_work, args=work, daemon=True), spent
         child.start()
         theirs.close()
-        used = 0
         try:
-            for outcome, used in iter(ours.recv, None):  # noqa: B007
-                yield number, outcome
-                number += 1
+            for outcome, used in iter(ours.recv, None):
+                done, spent = done + 1, before + used
+                yield outcome, spent
         except EOFError:
             child.join()
-            yield number, _HANG if child.exitcode == 1 else _CRASH
-            number += 1
+            done += 1
+            yield _HANG if child.exitcode == 1 else _CRASH, spent
         child.join()
-        seconds -= used
+
+
+def _fuzz(target, first, minutes, folder):
+    """Until the time is up, or Ctrl-C. Returns whether a fault of ours was found."""
+    from fuzz.files import RAW_DAMAGE
+
+    counts, seconds = collections.Counter(), 0
+    with contextlib.suppress(KeyboardInterrupt):
+        for outcome, seconds in _outcomes(target, first, 60 * minutes, folder):  # noqa: B007
+            if outcome in _LIBRARY_FAULTS and (folder / RAW_DAMAGE).exists():
+                outcome += _KNOWN_LIMIT
+            if outcome not in ("read", "refused") and counts[outcome] < 2:
+                print(f"case {first + counts.total()}: {outcome}", flush=True)
+            counts[outcome] += 1
+    print(f"{counts.total():,} cases in {seconds / 60:.1f} minutes: {dict(counts.most_common())}")
+    return any(not own.endswith(("read", "refused", _KNOWN_LIMIT)) for own in counts)
 
 
 def main():
-    from fuzz.files import RAW_DAMAGE
-
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--target", choices=TARGETS, required=True)
     parser.add_argument("--minutes", type=float, default=10, help="of processor time")
@@ -118,15 +131,7 @@ def main():
         if args.case is not None:
             print(run_case(args.target, args.case, folder))
             return 0
-        counts = collections.Counter()
-        for number, outcome in _outcomes(args.target, args.first, 60 * args.minutes, folder):
-            if outcome in _LIBRARY_FAULTS and (folder / RAW_DAMAGE).exists():
-                outcome += _KNOWN_LIMIT
-            counts[outcome] += 1
-            if outcome not in ("read", "refused") and counts[outcome] <= 2:
-                print(f"case {number}: {outcome}", flush=True)
-    print(f"{counts.total():,} cases in {args.minutes:g} minutes: {dict(counts.most_common())}")
-    return int(any(not own.endswith(("read", "refused", _KNOWN_LIMIT)) for own in counts))
+        return int(_fuzz(args.target, args.first, args.minutes, folder))
 
 
 if __name__ == "__main__":
