@@ -1,22 +1,12 @@
 """A pytest plugin that skips only the tests that call a framework, not their whole files."""
 
-import sys
+import builtins
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import Any
 
 import pytest
 
-MODULES = (
-    "ale_py",
-    "jax",
-    "minari",
-    "minari.data_collector",
-    "stable_baselines3",
-    "stable_baselines3.common.buffers",
-    "stable_baselines3.common.vec_env",
-    "torch",
-)
+FRAMEWORKS = ("ale_py", "jax", "minari", "stable_baselines3", "torch")
 
 
 class Absent:
@@ -33,14 +23,21 @@ class Absent:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection() -> Iterator[None]:
-    absent = [name for name in MODULES if find_spec(name.partition(".")[0]) is None]
-    sys.modules.update({name: Absent(name) for name in absent})
-    try:
+def pytest_collection(session: pytest.Session) -> Iterator[None]:
+    real_import, tests = builtins.__import__, str(session.config.rootpath / "tests")
+
+    # Only test files get a stand-in: libraries must still see that the framework is absent.
+    def lenient_import(name: str, globals: Any = None, *rest: Any, **options: Any) -> Any:
+        try:
+            return real_import(name, globals, *rest, **options)
+        except ModuleNotFoundError as error:
+            if error.name in FRAMEWORKS and (globals or {}).get("__file__", "").startswith(tests):
+                return Absent(error.name)
+            raise
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builtins, "__import__", lenient_import)
         return (yield)
-    finally:
-        for name in absent:
-            del sys.modules[name]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -48,6 +45,6 @@ def pytest_runtest_call() -> Iterator[None]:
     try:
         return (yield)
     except ImportError as error:
-        if (name := getattr(error.__cause__ or error, "name", None)) in MODULES:
+        if (name := getattr(error.__cause__ or error, "name", None)) in FRAMEWORKS:
             pytest.skip(f"needs {name}")
         raise
