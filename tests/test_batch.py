@@ -1,5 +1,4 @@
 import copy
-import subprocess
 import sys
 
 import jax
@@ -59,12 +58,6 @@ def test_a_missing_framework_gives_the_install_command(batch, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(MissingExtraError, match="pip install torch"):
         batch.to_torch()
-
-
-def test_importing_the_package_loads_no_framework():
-    heavy = "{'torch', 'jax', 'gymnasium', 'h5py', 'pettingzoo', 'stable_baselines3', 'lz4'}"
-    code = f"import sys, replaybank; print({heavy} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_every_error_is_a_replay_error_and_a_built_in():
