@@ -12,7 +12,7 @@ import ray
 from helpers import ROOT, add_episode
 
 import replaybank as rb
-from replaybank.integrations.ray import ShardedReplay, ShardError
+from replaybank.integrations.ray import ShardedReplay
 
 FIELDS = ["obs", "action", "reward", "next_obs", "terminated", "truncated", "t", "next_known"]
 ALL_STEPS = {"view": rb.Sequence(1), "fields": FIELDS}
@@ -206,7 +206,7 @@ def test_frames_initial_priorities_and_shutdown(tmp_path):
         batch = replay.sample(100)
         assert batch.obs.dtype == np.uint8
         assert (batch.next_obs == stacks[batch.reward.astype(int) + 1]).all()
-    with pytest.raises(ShardError, match="shut down"):
+    with pytest.raises(rb.ShutdownError, match="shut down"):
         replay.sample(1)
 
     def write_on():
@@ -214,5 +214,5 @@ def test_frames_initial_priorities_and_shutdown(tmp_path):
             writer.add(*step[:4], True, False, error=1.0)
             writer.flush()
 
-    with pytest.raises(rb.ReplayError, match="shut down"):
+    with pytest.raises(rb.ShutdownError, match="shut down"):
         write_on()

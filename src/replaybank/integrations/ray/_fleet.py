@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from replaybank._errors import warn
+from replaybank._errors import ShutdownError, warn
 from replaybank.integrations.ray._cluster import ShardError, is_ready, raised_in, require_cluster
 from replaybank.integrations.ray._ids import MOST_LIVES
 from replaybank.integrations.ray._shard import Job, Report, Update
@@ -114,7 +114,7 @@ class Fleet:
 
     def require_running(self) -> None:
         if not self._running:
-            raise ShardError("this replay has been shut down")
+            raise ShutdownError("this replay has been shut down")
         require_cluster()
 
     def _require_answers(self, results: Mapping[int, Any], purpose: str) -> None:

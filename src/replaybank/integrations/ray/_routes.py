@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from replaybank._errors import InputError
+from replaybank._errors import InputError, ShutdownError
 from replaybank.integrations.ray._cluster import ShardError, is_ready
 from replaybank.integrations.ray._parcels import Parcel
 
@@ -48,7 +48,7 @@ class Route:
             deaths = deaths + 1 if isinstance(failure, ray.exceptions.ActorDiedError) else 0
             if deaths >= 2 * len(self._actors):
                 self.shut_down = True
-                raise ShardError("the replay has been shut down, so no shard takes steps")
+                raise ShutdownError("the replay has been shut down, so no shard takes steps")
             if time.monotonic() - failing_since > self._timeout:
                 raise ShardError(
                     f"no shard has taken steps for {self._timeout:g} seconds; those that wait "
