@@ -244,7 +244,7 @@ class ShardedReplay(Source):
             self._seeded, self._known_template = True, None
 
     def shutdown(self) -> None:
-        """End the shards, without saving. Later calls and writers' batches raise ShutdownError."""
+        """End the shards, without saving. Later calls, and writers' later batches, raise."""
         with self._lock:
             self._fleet.shut_down()
 
