@@ -44,7 +44,7 @@ def is_episode_arrays(arrays: Fields, options: ReadOptions) -> bool:
     doubt = f"its observations {obs} and actions {action} can be read in two ways"
     advice = f'{_SAY_WHICH}, or format="flat" if each row is one step'
     if scalars or roles.keys() & {"episode", "episode_start", "episode_end"}:
-        if len(action) > 2:  # there may be one flag or return for each episode
+        if len(action) > 2 and "next_obs" not in roles:  # flags may be one for each episode
             report("ambiguous-layout", f"{doubt}, and each row was taken as a step", advice)
         return False
     if list(arrays) == ["array"] or _lengths_name(arrays, action[0]):
