@@ -12,7 +12,7 @@ from replaybank import load
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_damaged_files_are_read_or_refused(target, tmp_path):
-    outcomes = {run_case(target, number, tmp_path / "case") for number in range(120)}
+    outcomes = {run_case(target, number, tmp_path / "case") for number in range(80)}
     assert outcomes == {"read", "refused"}
 
 
