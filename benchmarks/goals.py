@@ -8,10 +8,11 @@ from gymnasium import spaces
 
 from benchmarks.steps import HELD, Steps
 
-EPISODE, WIDTHS = 50, {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
+EPISODE, ACTIONS = 50, 4
+WIDTHS = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
 SPACES = (
     spaces.Dict({key: spaces.Box(-np.inf, np.inf, (width,)) for key, width in WIDTHS.items()}),
-    spaces.Box(-1, 1, (4,)),
+    spaces.Box(-1, 1, (ACTIONS,)),
 )
 
 
@@ -26,5 +27,5 @@ def goal_steps(streams: int, count: int = HELD) -> Iterator[Steps]:
     for _ in range(-(-count // (EPISODE * streams))):
         seen = {key: rng.random((EPISODE + 1, streams, n), np.float32) for key, n in WIDTHS.items()}
         obs = [{key: values[t] for key, values in seen.items()} for t in range(EPISODE + 1)]
-        for t, action in enumerate(rng.random((EPISODE, streams, 4), np.float32)):
+        for t, action in enumerate(rng.random((EPISODE, streams, ACTIONS), np.float32)):
             yield Steps(obs[t], action, reward, obs[t + 1], no, no | (t == EPISODE - 1))

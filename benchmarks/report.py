@@ -23,6 +23,10 @@ def timings(case: str, microseconds: dict[str, float]) -> None:
     print(f"  {case}: " + ", ".join(f"{name} {us:,.2f}" for name, us in microseconds.items()))
 
 
+def distance(own: float, limit: float) -> None:
+    print(f"      {own / limit:.1f} times the bare gather's time")
+
+
 def ratio(ratios: dict[str, float], target: Target) -> bool:
     """Judges by the peer that comes closest, and returns whether the floor was reached."""
     peer = min(ratios, key=ratios.__getitem__)

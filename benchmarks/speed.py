@@ -3,25 +3,48 @@
 from collections.abc import Iterable
 from typing import Any
 
-from benchmarks import report
+from benchmarks import atari, goals, limit, report
 from benchmarks.contenders import cpprb, flashbax, numpy_ring, ours, sb3, tianshou, torchrl
+from benchmarks.limit import SCALARS, Limit
 from benchmarks.report import Target
-from benchmarks.steps import DEMONSTRATIONS, HELD, make_steps
+from benchmarks.steps import (
+    ACTIONS,
+    BATCH,
+    DEMONSTRATIONS,
+    EPISODE,
+    HELD,
+    OBS,
+    SEQUENCE,
+    SEQUENCES,
+    make_steps,
+)
 from benchmarks.timing import Draws, median_microseconds
 
 CONTENDERS = (ours, sb3, cpprb, tianshou, torchrl, flashbax, numpy_ring)
+_FRAME = 84 * 84
 
 
 def entrants(workload: str, *data: Any) -> dict[str, Any]:
     return {c.NAME: getattr(c, workload)(*data) for c in CONTENDERS if hasattr(c, workload)}
 
 
+def _limit_of(workload: str) -> Limit:
+    if workload == "hindsight":
+        return Limit.of_steps(HELD, 4 * sum(goals.WIDTHS.values()), 4 * goals.ACTIONS, BATCH)
+    rows = (SEQUENCES, SEQUENCE) if workload == "sequences" else (BATCH, 1)
+    return Limit.of_steps(HELD, 4 * OBS, 4 * ACTIONS, *rows)
+
+
 def adding(title: str, streams: int, target: Target) -> bool:
     report.heading(f"{title}, microseconds")
     feeds = entrants("add", make_steps(HELD, streams))
-    times = median_microseconds({name: feed.timer for name, feed in feeds.items()})
+    bare = Limit.of_steps(streams * EPISODE, 4 * OBS, 4 * ACTIONS, 1, streams)
+    times = median_microseconds(
+        {name: own.timer for name, own in {**feeds, limit.NAME: bare}.items()}
+    )
     report.timings("full buffer", times)
     own = times.pop(ours.NAME)
+    report.distance(own, times.pop(limit.NAME))
     return report.ratio({name: time / own for name, time in times.items()}, target)
 
 
@@ -29,15 +52,17 @@ def _our_name(converts: str | None) -> str:
     return f"{ours.NAME} {converts}" if converts else ours.NAME
 
 
-def compare_draws(case: str, entered: dict[str, list[Draws]], target: Target) -> bool:
+def compare_draws(case: str, entered: dict[str, list[Draws]], target: Target, bare: Limit) -> bool:
     """Each peer is compared with replaybank returning the same kind of array."""
     peers = {name: variants[0] for name, variants in entered.items() if name != ours.NAME}
     needed = {None, *(draw.converts for draw in peers.values())}
     own = {_our_name(draw.converts): draw for draw in entered[ours.NAME] if draw.converts in needed}
     reached = True
     for adds in (False, True):
-        times = median_microseconds({name: d.timer(adds) for name, d in (own | peers).items()})
+        timers = {name: draws.timer(adds) for name, draws in (own | peers).items()}
+        times = median_microseconds({**timers, limit.NAME: bare.timer})
         report.timings(f"{case}, {'adding' if adds else 'at rest'}", times)
+        report.distance(times[ours.NAME], times[limit.NAME])
         ratios = {name: times[name] / times[_our_name(d.converts)] for name, d in peers.items()}
         if flashbax.NAME in ratios:  # a compiled JAX learner takes NumPy arrays as they are
             print(f"      {times[flashbax.NAME] / times[ours.NAME]:.1f}x Flashbax without to_jax")
@@ -54,7 +79,7 @@ def drawing(title: str, workload: str, target: Target, others: Iterable[int] = (
     for streams in (1, 16):
         data = (make_steps(HELD, streams), *(make_steps(count, 1) for count in others))
         case = f"{streams} stream{'s' * (streams > 1)}"
-        reached &= compare_draws(case, entrants(workload, *data), target)
+        reached &= compare_draws(case, entrants(workload, *data), target, _limit_of(workload))
     return reached
 
 
@@ -66,8 +91,11 @@ def advantages() -> bool:
             name: own[0] for name, own in entrants("advantages", make_steps(HELD, streams)).items()
         }
         draws[block] = sb3.block_advantages()
-        times = median_microseconds({name: draw.timer(False) for name, draw in draws.items()})
+        timers = {name: draw.timer(False) for name, draw in draws.items()}
+        bare = Limit(HELD * 4 * 3, 1, HELD * 4 * 3, HELD * 4 * 3)  # rewards and two values
+        times = median_microseconds({**timers, limit.NAME: bare.timer})
         report.timings(f"{streams} stream{'s' * (streams > 1)}", times)
+        report.distance(times[ours.NAME], times[limit.NAME])
         goal = round(times[torchrl.NAME] / times[block], 1)
         reached &= report.ratio(
             {torchrl.NAME: times[torchrl.NAME] / times[ours.NAME]}, Target(5, goal)
@@ -78,10 +106,11 @@ def advantages() -> bool:
 def pixels() -> bool:
     report.heading("32 Atari transitions of Pong, microseconds")
     entered = entrants("pixels", "Pong")
-    reached = compare_draws("frame_stack", entered, Target(0.9, 1.5))
+    bare = Limit(atari.HELD * _FRAME, atari.BATCH, 5 * _FRAME, 8 * _FRAME + SCALARS)
+    reached = compare_draws("frame_stack", entered, Target(0.9, 1.5), bare)
     report.heading("The same of Ms. Pac-Man, compressed, beside uncompressed Stable-Baselines3")
     compressed = {ours.NAME: ours.pixels("MsPacman", compress=True), sb3.NAME: entered[sb3.NAME]}
-    return compare_draws("compress", compressed, Target(0.2, 0.2)) and reached
+    return compare_draws("compress", compressed, Target(0.2, 0.2), bare) and reached
 
 
 WORKLOADS = {

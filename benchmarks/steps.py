@@ -43,19 +43,19 @@ class Steps(NamedTuple):
 
 
 @functools.cache
-def make_steps(count: int, streams: int) -> Steps:
+def make_steps(count: int, streams: int, width: int = OBS) -> Steps:
     """At least `count` steps, in whole episodes."""
     rng = np.random.default_rng(0)
     episodes = -(-count // (EPISODE * streams))
     times = episodes * EPISODE
-    obs = rng.standard_normal((episodes, EPISODE + 1, streams, OBS), np.float32)
+    obs = rng.standard_normal((episodes, EPISODE + 1, streams, width), np.float32)
     truncated = np.zeros((times, streams), bool)
     truncated[EPISODE - 1 :: EPISODE] = True
     return Steps(
-        obs[:, :-1].reshape(times, streams, OBS),
+        obs[:, :-1].reshape(times, streams, width),
         rng.random((times, streams, ACTIONS), np.float32),
         rng.random((times, streams), np.float32),
-        obs[:, 1:].reshape(times, streams, OBS),
+        obs[:, 1:].reshape(times, streams, width),
         np.zeros((times, streams), bool),
         truncated,
     )

@@ -29,17 +29,17 @@ def filled(steps: Steps, kind: Any = ReplayBuffer, capacity: int = HELD) -> Any:
     return buffer
 
 
-def _adds(buffer: Any, steps: Steps) -> Adds:
+def adds(buffer: Any, steps: Steps) -> Adds:
     return Adds(buffer.add, map(_keywords, steps.feed()))
 
 
 def add(steps: Steps) -> Adds:
-    return _adds(filled(steps), steps)
+    return adds(filled(steps), steps)
 
 
 def uniform(steps: Steps) -> list[Draws]:
     buffer = filled(steps)
-    return [Draws(lambda: buffer.sample(BATCH), _adds(buffer, steps))]
+    return [Draws(lambda: buffer.sample(BATCH), adds(buffer, steps))]
 
 
 def prioritized(steps: Steps) -> list[Draws]:
@@ -48,7 +48,7 @@ def prioritized(steps: Steps) -> list[Draws]:
     def draw() -> None:
         buffer.update_priorities(buffer.sample(BATCH)["indexes"], ERRORS)
 
-    return [Draws(draw, _adds(buffer, steps))]
+    return [Draws(draw, adds(buffer, steps))]
 
 
 def pixels(game: str) -> list[Draws]:

@@ -19,8 +19,8 @@ from benchmarks.timing import Adds, Draws
 NAME = "replaybank"
 
 
-def filled(steps: Steps, capacity: int = HELD) -> rb.Buffer:
-    buffer = rb.Buffer(capacity, like=SPACES)
+def filled(steps: Steps, capacity: int = HELD, shared: bool = False) -> rb.Buffer:
+    buffer = rb.Buffer(capacity, like=SPACES, shared=shared)
     if steps.streams == 1:
         buffer.extend(*steps.flat())
     else:
