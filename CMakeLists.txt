@@ -8,7 +8,14 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(_native NB_STATIC NOMINSIZE LTO NB_SUPPRESS_WARNINGS ${sources})
+set(SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+if(SANITIZE)
+  add_compile_options(-fsanitize=${SANITIZE} -fno-sanitize-recover=all -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${SANITIZE})
+else()
+  set(whole_program LTO)
+endif()
+nanobind_add_module(_native NB_STATIC NOMINSIZE ${whole_program} NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE native)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 # No -march flag: one build must run on every processor of its architecture. Without contraction,

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 NATIVE := CMakeLists.txt pyproject.toml $(shell find native -type f)
 
-.PHONY: demo test lint bench docs release-check clean
+.PHONY: demo test lint sanitize bench docs release-check clean
 .SECONDARY:
 
 demo: .venv-demo/.built
@@ -16,6 +16,10 @@ lint: .venv/.built
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/clang-format --dry-run --Werror $(filter native/%,$(NATIVE))
+
+sanitize: .venv/.built
+	.ci/sanitize thread tests/store/test_threads.py tests/checkpoint tests/shared/test_rate_limit.py
+	.ci/sanitize address,undefined $(ARGS)
 
 bench: .venv-bench/.built
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -111,8 +111,8 @@ def check_windows(batch):
 def check_whole(buffer):
     """Every step held, and what the buffer knows of their episodes."""
     with buffer._ring:
-        held = buffer.read(fields=[*buffer.read([]), "t", "episode"])
-        lengths = [episode.size for episode in buffer.episodes]
+        held = buffer.read(fields=[*steps(0, 0, 0), "t", "episode"])
+        lengths = buffer._episode_index.current()[1]
         assert len(buffer.episodes) == len(lengths)
         table = buffer._store.episode_table()
     check_rows(held)

@@ -14,6 +14,7 @@ BOOL: np.dtype[Any] = np.dtype(np.bool_)
 INT64: np.dtype[Any] = np.dtype(np.int64)
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 NUMERIC_KINDS = "biufc"
+_NARROW_FLOATS = ("bfloat16", "float8")  # NumPy has none, and float32 holds them exactly
 
 
 def as_numbers(name: str, value: Any) -> np.ndarray:
@@ -21,6 +22,8 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
     if type(value) is not np.ndarray:
         value = _from_foreign(name, value)
     if value.dtype.kind not in NUMERIC_KINDS:
+        if value.dtype.name.startswith(_NARROW_FLOATS):  # as JAX hands them over
+            return np.asarray(value, FLOAT32)
         found = repr(value.item())[:60] if value.ndim == 0 else f"an array of {value.dtype}"
         raise InputTypeError(f"{name} must hold numbers or booleans, but is {found}")
     array: np.ndarray = value
@@ -33,6 +36,8 @@ def _from_foreign(name: str, value: Any) -> np.ndarray:
     try:
         if hasattr(value, "detach"):  # a PyTorch tensor, perhaps with a gradient or on a GPU
             value = value.detach().cpu()
+            is_narrow = str(value.dtype).removeprefix("torch.").startswith(_NARROW_FLOATS)
+            value = value.float() if is_narrow else value
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputTypeError(f"{name} cannot be read as an array: {error}") from error

@@ -87,3 +87,23 @@ def test_a_subset_leaves_out_episodes_evicted_while_it_is_chosen():
         return True
 
     assert buffer.subset(where=where).read().obs.tolist() == [200, 201]
+
+
+FORK = """
+import os, threading, replaybank as rb
+buffer, held, done = rb.Buffer(10), threading.Event(), threading.Event()
+def hold():
+    with buffer._ring:
+        held.set()
+        done.wait()
+threading.Thread(target=hold).start()
+held.wait()
+if os.fork() == 0:
+    os._exit(buffer.add(0, 0, 0, 1, False, False))
+done.set()
+raise SystemExit(os.wait()[1])
+"""
+
+
+def test_a_child_forked_while_another_thread_holds_the_lock_can_go_on():
+    assert subprocess.run([sys.executable, "-c", FORK], timeout=60).returncode == 0

@@ -1,7 +1,7 @@
 """Stream names, and the integer codes under which the ring knows them."""
 
 import hashlib
-import numbers
+import operator
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -20,11 +20,13 @@ _FEWEST_TO_PRUNE = 1024
 def as_stream(name: Any) -> Stream:
     if isinstance(name, str):
         return "".join(name)  # a plain str, even from NumPy or an enum
-    if not isinstance(name, numbers.Integral):
-        raise InputTypeError(f"a stream is named by an int or a string, not {name!r}")
-    if not LOWEST_INT <= int(name) < 2**63:
-        raise InputError(f"stream {name} is out of range; name it with a string")
-    return int(name)
+    try:
+        number = operator.index(name)
+    except TypeError:
+        raise InputTypeError(f"a stream is named by an int or a string, not {name!r}") from None
+    if not LOWEST_INT <= number < 2**63:
+        raise InputError(f"stream {number} is out of range; name it with a string")
+    return number
 
 
 class StreamNames:
