@@ -40,12 +40,22 @@ template <class Use>
   if (bytes == 1) use([](To to, From from) { *to = *from; });
 }
 
-inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
+[[gnu::always_inline]] inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
   with_copier(bytes, [&](auto copy) { copy(to, from); });
 }
 
+// Observations are mostly equal and short, and a call to the C library would cost more than they.
 inline bool same_bytes(const std::byte* a, const std::byte* b, size_t bytes) {
-  return bytes == 0 || std::memcmp(a, b, bytes) == 0;
+  using Block [[gnu::vector_size(16), gnu::aligned(1), gnu::may_alias]] = uint64_t;
+  if (bytes < sizeof(Block) || bytes > kInlineBytes) {
+    return bytes == 0 || std::memcmp(a, b, bytes) == 0;
+  }
+  auto difference = [=](size_t at) -> Block {
+    return *reinterpret_cast<const Block*>(a + at) ^ *reinterpret_cast<const Block*>(b + at);
+  };
+  Block all = difference(bytes - sizeof(Block));
+  for (size_t at = 0; at + sizeof(Block) < bytes; at += sizeof(Block)) all |= difference(at);
+  return (all[0] | all[1]) == 0;
 }
 
 // Asks for the start of a run; the hardware follows a long one by itself.

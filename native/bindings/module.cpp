@@ -32,6 +32,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   replaybank::finish_copies_before_forks();
   replaybank::bind_store(module);
+  replaybank::bind_shortcuts(module);
   replaybank::bind_sampling(module);
   replaybank::bind_windows(module);
   replaybank::bind_checkpoints(module);

@@ -96,6 +96,7 @@ auto locked_call(Ring& ring) {
 void bind_store(nb::module_& module);
 void bind_sharing(nb::class_<Ring>& ring);
 void bind_pace(nb::class_<Ring>& ring);
+void bind_shortcuts(nb::module_& module);
 void bind_windows(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_sampling(nb::module_& module);

@@ -5,6 +5,7 @@
 #include "bindings/gil.h"
 #include "bindings/ring.h"
 #include "store/gather.h"
+#include "store/halves.h"
 
 namespace replaybank {
 namespace {
@@ -38,9 +39,10 @@ class Gather {
       if (!first_ids.is(last_ids)) ring_.store.require_held(lasts.span(), true);
       for (size_t i = 0; i < arrays.size(); ++i) outputs_[i].data = bytes_of(arrays[i]);
       const std::span<const int64_t> from = firsts.span(), to = lasts.span();
+      const size_t bytes = from.size() * row_bytes_;
+      const auto copy = is_worth_halving(ring_.store.layout(), bytes) ? gather_in_halves : gather;
       if (!from.empty()) {
-        copying(from.size() * row_bytes_, ring_.store.lock,
-                [&] { gather(ring_.store, outputs_, from, to); });
+        copying(bytes, ring_.store.lock, [&] { copy(ring_.store, outputs_, from, to); });
       }
     }
     return nesting_.build(arrays.data());

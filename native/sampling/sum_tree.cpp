@@ -6,6 +6,14 @@
 
 #include "bytes.h"
 
+// Compiled twice, and chosen when the module loads. The order of the sums is the same in both.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_THREAD__)
+#define REPLAYBANK_WIDE [[gnu::flatten, gnu::target_clones("avx2", "default")]]
+#else
+#define REPLAYBANK_WIDE
+#endif
+
 namespace replaybank {
 namespace {
 
@@ -53,6 +61,22 @@ size_t pick_child(const T* children, double& target) {
   return child;
 }
 
+template <class T, class Below>
+REPLAYBANK_WIDE void descend(std::span<double> targets, int64_t* nodes, const T* children,
+                             const Below* grandchildren) {
+  for (size_t i = 0; i < targets.size(); ++i) {
+    nodes[i] = nodes[i] * kFan + pick_child(children + nodes[i] * kFan, targets[i]);
+    if (!grandchildren) continue;
+    __builtin_prefetch(grandchildren + nodes[i] * kFan);
+    __builtin_prefetch(grandchildren + nodes[i] * kFan + kFan - 1);
+  }
+}
+
+template <class T>
+REPLAYBANK_WIDE void add_up(const T* children, std::span<const uint32_t> nodes, double* sums) {
+  for (size_t node : nodes) sums[node] = Lanes(children + node * kFan).total();
+}
+
 // Zero stands for "none", which is also what untouched pages hold.
 float least_positive(const float* values) {
   float least = INFINITY;
@@ -76,24 +100,22 @@ float SumTree::least() const {
   return least > 0 ? least : INFINITY;
 }
 
-void SumTree::recompute(size_t level, size_t node) {
-  const size_t first = node * kFan;
-  sums_[level].as<double>()[node] = level == 0
-                                        ? Lanes(leaves_.as<float>() + first).total()
-                                        : Lanes(sums_[level - 1].as<double>() + first).total();
-  if (leasts_.empty()) return;
-  const Region& below = level == 0 ? leaves_ : leasts_[level - 1];
-  leasts_[level].as<float>()[node] = least_positive(below.as<float>() + first);
-}
-
 void SumTree::commit() {
   for (size_t level = 0; level < widths_.size(); ++level) {
     if (dirty_.size() > widths_[level]) {
       dirty_.resize(widths_[level]);
       std::iota(dirty_.begin(), dirty_.end(), 0);
     }
+    if (level == 0) {
+      add_up(leaves_.as<float>(), dirty_, sums_[0].as<double>());
+    } else {
+      add_up(sums_[level - 1].as<double>(), dirty_, sums_[level].as<double>());
+    }
     for (uint32_t& node : dirty_) {
-      recompute(level, node);
+      if (tracks_least()) {
+        const Region& below = level == 0 ? leaves_ : leasts_[level - 1];
+        leasts_[level].as<float>()[node] = least_positive(below.as<float>() + node * kFan);
+      }
       node /= kFan;
     }
     dirty_.erase(std::unique(dirty_.begin(), dirty_.end()), dirty_.end());
@@ -103,21 +125,12 @@ void SumTree::commit() {
 
 // The whole batch descends one level at a time, so that its cache misses overlap.
 void SumTree::find(std::span<double> targets, int64_t* nodes) const {
-  auto descend = [&](const auto* children, const auto* grandchildren) {
-    for (size_t i = 0; i < targets.size(); ++i) {
-      nodes[i] = nodes[i] * kFan + pick_child(children + nodes[i] * kFan, targets[i]);
-      if (!grandchildren) continue;
-      const auto* next = grandchildren + nodes[i] * kFan;
-      __builtin_prefetch(next);
-      __builtin_prefetch(next + kFan - 1);
-    }
-  };
   std::fill_n(nodes, targets.size(), 0);
   for (size_t level = sums_.size() - 1; level > 1; --level) {
-    descend(sums_[level - 1].as<double>(), sums_[level - 2].as<double>());
+    descend(targets, nodes, sums_[level - 1].as<double>(), sums_[level - 2].as<double>());
   }
-  if (sums_.size() > 1) descend(sums_[0].as<double>(), leaves_.as<float>());
-  descend(leaves_.as<float>(), static_cast<const float*>(nullptr));
+  if (sums_.size() > 1) descend(targets, nodes, sums_[0].as<double>(), leaves_.as<float>());
+  descend(targets, nodes, leaves_.as<float>(), static_cast<const float*>(nullptr));
 }
 
 }  // namespace replaybank

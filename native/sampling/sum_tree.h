@@ -37,8 +37,6 @@ class SumTree {
   static constexpr size_t kFan = 16;
 
  private:
-  void recompute(size_t level, size_t node);
-
   Region leaves_;
   std::vector<size_t> widths_;  // nodes in each level, from the leaves' parents to the root
   std::vector<Region> sums_, leasts_;

@@ -6,13 +6,17 @@
 // its obs keeps its whole stack, at which those walks stop.
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "bytes.h"
 #include "store/store.h"
 
 namespace replaybank {
 
-Reference Store::pack(size_t number, const Episode& episode, const Steps& steps, size_t i) {
+constexpr size_t kUsualFrames = 16;
+
+[[gnu::noinline]] Reference Store::pack(size_t number, const Episode& episode, const Steps& steps,
+                                        size_t i) {
   const Field& field = layout_.fields[number];
   const Stack& stack = field.stack;
   const std::byte* value = steps.values[number] + i * field.bytes;
@@ -42,6 +46,9 @@ void Store::unpack(const Field& field, int64_t id, std::byte* to) const {
   const Stack& stack = field.stack;
   const std::byte* rest = nullptr;  // a stack that starts with the frames still missing
   size_t found = 0;
+  FrameView few[kUsualFrames];
+  std::vector<FrameView> many(stack.frames > kUsualFrames ? stack.frames : 0);
+  FrameView* views = many.empty() ? few : many.data();
   while (!rest && found < stack.frames) {
     const Head& step = head(id);
     const Reference own = reference(field, slot_of(id));
@@ -49,15 +56,15 @@ void Store::unpack(const Field& field, int64_t id, std::byte* to) const {
       rest = packer_.unpack(own, field.bytes);
       break;
     }
-    if (own.present) views_[found++] = stack.alone(packer_.unpack(own, stack.frame_bytes()));
+    if (own.present) views[found++] = stack.alone(packer_.unpack(own, stack.frame_bytes()));
     if (!step.has_successor()) rest = episodes_.tail(step.episode) + field.tail_offset;
     id += step.link;
   }
   if (found == 0) return copy_bytes(to, rest, field.bytes);
   for (size_t frame = found; frame < stack.frames; ++frame) {
-    views_[frame] = stack.within(rest, frame - found);
+    views[frame] = stack.within(rest, frame - found);
   }
-  stack.assemble({views_.data(), stack.frames}, to);
+  stack.assemble({views, stack.frames}, to);
 }
 
 }  // namespace replaybank

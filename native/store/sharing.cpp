@@ -33,7 +33,7 @@ void Store::share(int control, int log, Files files, bool create) {
   if (create) commit();
 }
 
-void Store::commit_shared() {
+[[gnu::noinline]] void Store::commit_shared() {
   journal_->commit(Snapshot{state_, episodes_.state, packer_.blobs.state, pace.state});
 }
 

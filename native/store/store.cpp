@@ -58,7 +58,6 @@ void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec 
   Packer packer(Blobs(region(expected, Part::Blobs), layout.largest_indirect, rough), codec,
                 layout.largest_indirect, 2 * (most_frames + 2) * layout.indirect.size());
   packed_.resize(std::max(packed_.size(), specs.size()));
-  views_.resize(std::max(views_.size(), most_frames));
 
   steps_ = std::move(steps);
   frame_scratch_ = std::move(scratch);
@@ -139,7 +138,7 @@ void Store::append_successors(const Steps& steps, size_t begin, size_t end) {
   state_.written += static_cast<int64_t>(count);
 }
 
-int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
+[[gnu::flatten]] int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
   // The oldest step is then gone for good before its slot is written, and need not be saved.
   if (journal_ && size() == capacity_) [[unlikely]] {
     evict_oldest();
@@ -181,7 +180,7 @@ uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
   const bool joins = latest != kNoRecord && starts_at_tail(latest, steps, i) &&
                      (!steps.serials || steps.serials[i] == episodes_[latest].serial);
   mistakes.note_step(was_open && !joins);
-  if (was_open && joins) {
+  if (was_open && joins) [[likely]] {
     if (episodes_[latest].held == 0) episodes_.wake(latest);
     return latest;
   }
@@ -190,6 +189,10 @@ uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
   } else if (latest != kNoRecord && !is_blind(episodes_[latest].end)) {
     mistakes.note_episode_start(joins && !leads_to(steps, i, i));
   }
+  return start_episode(stream, steps, i);
+}
+
+[[gnu::noinline]] uint32_t Store::start_episode(int64_t stream, const Steps& steps, size_t i) {
   const uint32_t record = episodes_.acquire();
   const int64_t serial = steps.serials ? steps.serials[i] : state_.next_serial++;
   const int64_t evicted = steps.times ? steps.times[i] : 0;

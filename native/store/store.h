@@ -106,25 +106,38 @@ class Store {
   // Throws UnknownIdError unless each id has been given out, evicted since or not.
   void require_issued(std::span<const int64_t> ids) const;
 
-  // Precondition: first_id() <= id < first_id() + capacity().
-  size_t slot_of(int64_t id) const {
-    const int64_t slot = id - state_.lap_start;
-    return static_cast<size_t>(slot >= capacity_ ? slot - capacity_ : slot);
+  // Where the rows are. A loop's own copy stays in registers, whatever bytes the loop writes.
+  struct Rows {
+    std::byte* data;
+    size_t row_bytes, head_offset;
+    int64_t lap_start, capacity;
+
+    // Precondition: first_id() <= id < first_id() + capacity().
+    size_t slot_of(int64_t id) const {
+      const int64_t slot = id - lap_start;
+      return static_cast<size_t>(slot >= capacity ? slot - capacity : slot);
+    }
+    std::byte* at(size_t slot) const { return data + slot * row_bytes; }
+    Head& head_at(size_t slot) const { return *reinterpret_cast<Head*>(at(slot) + head_offset); }
+    Head& head(int64_t id) const { return head_at(slot_of(id)); }
+  };
+  Rows rows() const {
+    return {steps_.data(), layout_.row_bytes, layout_.head_offset, state_.lap_start, capacity_};
   }
+  size_t slot_of(int64_t id) const { return rows().slot_of(id); }
   int64_t id_at(size_t slot) const {
     const int64_t id = state_.lap_start + static_cast<int64_t>(slot);
     return id < state_.first_id ? id + capacity_ : id;
   }
-  std::byte* row(size_t slot) const { return steps_.data() + slot * layout_.row_bytes; }
-  Head& head_at(size_t slot) const {
-    return *reinterpret_cast<Head*>(row(slot) + layout_.head_offset);
-  }
-  Head& head(int64_t id) const { return head_at(slot_of(id)); }
+  std::byte* row(size_t slot) const { return rows().at(slot); }
+  Head& head_at(size_t slot) const { return rows().head_at(slot); }
+  Head& head(int64_t id) const { return rows().head(id); }
   std::byte* value(const Field& field, size_t slot) const {
     return steps_.data() + field.offset + slot * field.stride;
   }
 
-  // Copies out a held step's value of an indirect field.
+  // Copies out a held step's value of an indirect field. Unless that is compressed, several
+  // threads may do so at once.
   void unpack(const Field& field, int64_t id, std::byte* to) const;
 
   mutable Lock lock;
@@ -148,6 +161,7 @@ class Store {
   bool starts_at_tail(uint32_t record, const Steps& steps, size_t i) const;
   bool leads_to(const Steps& steps, size_t before, size_t after) const;
   uint32_t episode_for(int64_t stream, const Steps& steps, size_t i);
+  uint32_t start_episode(int64_t stream, const Steps& steps, size_t i);
   std::vector<size_t> stops_of(const Steps& steps) const;
   void append_successors(const Steps& steps, size_t begin, size_t end);
   void write_values(size_t slot, const Steps& steps, size_t i);
@@ -184,7 +198,6 @@ class Store {
   // Scratch space for the indirect fields.
   Region frame_scratch_;
   std::vector<Reference> packed_;  // by field
-  mutable std::vector<FrameView> views_;
 };
 
 }  // namespace replaybank

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ _Ids: TypeAlias = NDArray[np.int64]
 _Floats: TypeAlias = NDArray[np.float32]
 _Doubles: TypeAlias = NDArray[np.float64]
 _Flags: TypeAlias = NDArray[np.bool_]
+_Method = TypeVar("_Method")
 
 class Source(enum.Enum):
     VALUE = ...
@@ -232,3 +233,5 @@ def replay(
 def reset(ring: Ring, /) -> None: ...
 def skip_to(ring: Ring, first_id: int, next_serial: int, /) -> None: ...
 def same_rows(left: np.ndarray, right: np.ndarray, /) -> _Flags: ...
+def add_shortcut(method: _Method, /) -> _Method: ...
+def add_vector_shortcut(method: _Method, /) -> _Method: ...

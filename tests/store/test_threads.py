@@ -2,6 +2,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import actors
 import numpy as np
 import pytest
 from helpers import add_episode, buffer_of
@@ -107,3 +108,27 @@ raise SystemExit(os.wait()[1])
 
 def test_a_child_forked_while_another_thread_holds_the_lock_can_go_on():
     assert subprocess.run([sys.executable, "-c", FORK], timeout=60).returncode == 0
+
+
+def test_a_source_that_is_emptied_during_a_draw_yields_its_share():
+    demos, online = buffer_of(5), buffer_of(5)
+
+    def reward(steps):
+        online.clear()
+        return steps.reward
+
+    batch = Mix({"demo": Sampler(demos, reward=reward), "online": Sampler(online)}).sample(8)
+    assert batch.source.tolist() == [0] * 8
+
+
+@pytest.mark.parametrize("frame_stack", [None, actors.STACK])
+def test_batches_large_enough_for_two_threads(frame_stack, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    buffer = Buffer(300, frame_stack=frame_stack)
+    buffer.extend(**actors.steps(0, 0, 100, width=1000))
+    with ThreadPoolExecutor(1) as pool:
+        blocks = (actors.steps(writer, 0, 74, width=1000) for writer in range(1, 9))
+        writer = pool.submit(lambda: [buffer.extend(**own, stream=1) for own in blocks])
+        for _ in range(8):
+            actors.check_rows(Sampler(buffer).sample(101))
+        writer.result()

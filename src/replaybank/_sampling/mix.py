@@ -1,6 +1,5 @@
 """Draws each batch from several samplers."""
 
-import math
 import threading
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -20,6 +19,7 @@ from replaybank._sampling.priorities import ids_and_errors
 from replaybank._sampling.sampler import row_ids
 from replaybank._sampling.shares import Shares
 from replaybank._sampling.source import Source
+from replaybank._sampling.weighting import normalise_once, weight_scales
 
 SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
 
@@ -89,16 +89,11 @@ class Mix(Drawing):
             batch_size = whole_number("batch_size", batch_size)
         if beta is not None:
             beta = real_number("beta", beta, 0)
-        while not (assigned := self._assign_rows(shares := self._shares, batch_size)):
+        while not (drawn := self._draw_parts(shares := self._shares, batch_size, beta)):
             self._await_steps()
-        sources, counts = assigned
-        parts: list[Fields | None] = [None] * len(counts)
-        leasts = {}
-        for index, count in enumerate(counts):
-            if count:
-                parts[index], leasts[index] = self._sources[index]._draw(count, beta)
+        sources, parts, leasts = drawn
         if self._prioritized:
-            self._normalise_once(parts, self._weight_scales(shares, leasts, beta))
+            normalise_once(parts, weight_scales(self._sources, shares, leasts, beta))
         fields = self._merged(parts, sources)
         if not self._prioritized:
             fields["weight"] = np.empty(batch_size, np.float32)
@@ -167,6 +162,25 @@ class Mix(Drawing):
             raise UnknownIdError("id -1 is padding, and not a step")
         return sources, groups
 
+    def _draw_parts(
+        self, shares: Shares | None, batch_size: int, beta: float | None
+    ) -> tuple[Ids, list[Fields | None], dict[int, float]] | None:
+        """Each row's source, each source's rows, and the mass whose weight is 1 in those."""
+        if not (assigned := self._assign_rows(shares, batch_size)):
+            return None
+        sources, counts = assigned
+        parts: list[Fields | None] = [None] * len(counts)
+        leasts = {}
+        try:
+            for index, count in enumerate(counts):
+                if count:
+                    parts[index], leasts[index] = self._sources[index]._draw(count, beta)
+        except NothingToSampleError:
+            if self._sources[index]._total_mass() > 0:
+                raise
+            return None  # it was emptied meanwhile, and now yields its share
+        return sources, parts, leasts
+
     def _assign_rows(self, shares: Shares | None, batch_size: int) -> tuple[Ids, list[int]] | None:
         """Each row's source, and each source's number of rows; None if there can be none."""
         masses = [source._total_mass() for source in self._sources]
@@ -182,6 +196,8 @@ class Mix(Drawing):
         return None
 
     def _await_steps(self) -> None:
+        if self.can_sample():
+            return
         pacers = [source._pacer for source in self._sources if source._pacer]
         for pacer in pacers:
             pacer.require_open()
@@ -216,33 +232,6 @@ class Mix(Drawing):
         fields["source"] = sources
         return fields
 
-    def _weight_scales(
-        self, shares: Shares | None, leasts: dict[int, float], beta: float | None
-    ) -> list[float]:
-        """Factors that turn weights normalised within each source into ones normalised once."""
-        largest = []  # the logarithm of each source's largest (N * P) ** -beta
-        for index, source in enumerate(self._sources):
-            census = source._census()
-            least = leasts.get(index, census.least_mass)
-            if least == math.inf or (shares and shares.weights[index] == 0):
-                largest.append(-math.inf)
-            elif (select := source._prioritized) is None:
-                largest.append(0.0)
-            else:
-                # Over one distribution, N and the total mass are common to all and cancel.
-                mean = census.total_mass / census.steps if shares and census.total_mass else 1.0
-                largest.append(-(select.beta if beta is None else beta) * math.log(least / mean))
-        top = max(largest)
-        return [math.exp(own - top) for own in largest]
-
-    @staticmethod
-    def _normalise_once(parts: list[Fields | None], scales: list[float]) -> None:
-        for part, scale in zip(parts, scales, strict=True):
-            if part and "weight" not in part:
-                part["weight"] = np.full(len(part["id"]), scale, np.float32)
-            elif part and scale != 1:
-                part["weight"] *= scale
-
     def _share_highest(self) -> None:
         highests = [source._raise_highest(0.0) for source in self._sources]
         top = max(highests)
@@ -261,6 +250,10 @@ class Mix(Drawing):
             values = {name: getattr(select, setting) for name, select in selects.items()}
             if len(set(values.values())) > 1:
                 raise InputError(f'shares="priority" needs one {setting}, but they are {values}')
+
+
+def sources_of(drawn_from: Source | Mix) -> list[Any]:
+    return list(drawn_from._sources) if isinstance(drawn_from, Mix) else [drawn_from]
 
 
 def _check_samplers(samplers: Any) -> None:

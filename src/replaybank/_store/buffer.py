@@ -8,6 +8,7 @@ from replaybank._arguments import instance_of, truth_value, whole_number
 from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_ids
 from replaybank._errors import InputError
+from replaybank._native import add_shortcut, add_vector_shortcut
 from replaybank._store import revising, writing
 from replaybank._store.episodes import EpisodeIndex, Episodes
 from replaybank._store.rate_limit import RateLimit
@@ -78,6 +79,7 @@ class Buffer:
         self._episode_index = EpisodeIndex(self._store)
         self._readers: dict[tuple[int, tuple[str, ...] | None], Reader] = {}
 
+    @add_shortcut
     def add(
         self,
         obs: Any,
@@ -104,6 +106,7 @@ class Buffer:
         steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
         return writing.add(self._store, steps, stream)
 
+    @add_vector_shortcut
     def add_vector(
         self,
         obs: Any,

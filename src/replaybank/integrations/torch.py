@@ -13,7 +13,7 @@ from replaybank._arguments import instance_of, whole_number
 from replaybank._batch import Batch
 from replaybank._errors import warn
 from replaybank._optional import require
-from replaybank._sampling.mix import Mix
+from replaybank._sampling.mix import Mix, sources_of
 from replaybank._sampling.sampler import Sampler
 
 torch = require("torch", extra="torch", purpose="replaybank.integrations.torch")
@@ -98,11 +98,8 @@ class Prefetcher(Iterator[Batch]):
 
 
 def _warn_of_frozen_priorities(source: Sampler | Mix) -> None:
-    samplers = source.samplers.values() if isinstance(source, Mix) else [source]
-    if any(
-        isinstance(own, Sampler) and own._prioritized and own._store.storage.shared
-        for own in samplers
-    ):
+    samplers = [own for own in sources_of(source) if isinstance(own, Sampler)]
+    if any(own._prioritized and own._store.storage.shared for own in samplers):
         warn(
             "a DataLoader worker sees a shared buffer's new steps, but not the learner's priority "
             "updates; use Prefetcher, or num_workers=0, with Prioritized"
