@@ -1,9 +1,15 @@
 """Runs replaybank beside its peers on one thread. Exits with 1 if a floor is missed."""
 
 import argparse
+import importlib
 import os
 import sys
 import warnings
+
+GROUPS = (
+    *("speed", "shapes", "growth", "memory", "soak", "processes"),
+    *("checkpoints", "loading", "training", "sharding"),
+)
 
 
 def main() -> int:
@@ -13,9 +19,7 @@ def main() -> int:
     os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "false"
     warnings.filterwarnings("ignore", module="torchrl")
     # Imported only now, after the limits.
-    from benchmarks import checkpoints, loading, memory, sharding, speed, training
-
-    groups = (speed, memory, checkpoints, loading, training, sharding)
+    groups = [importlib.import_module(f"benchmarks.{name}") for name in GROUPS]
     workloads = {name: run for group in groups for name, run in group.WORKLOADS.items()}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(workloads)}")

@@ -14,7 +14,7 @@ from replaybank._checkpoint.buffer_writer import BufferWriter
 from replaybank._checkpoint.folder import Folder
 from replaybank._checkpoint.manifest import MANIFEST
 from replaybank._checkpoint.sampling_state import Change, priority_column
-from replaybank._errors import InputError
+from replaybank._errors import InputError, InputTypeError
 from replaybank._paths import as_path
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
@@ -88,7 +88,11 @@ class _Graph:
     def __init__(self, target: Target) -> None:
         sources = dict(target.samplers) if isinstance(target, Mix) else {"": target}
         for name, source in sources.items():
-            instance_of(f"the source {name!r}", source, Buffer, Sampler)
+            if not isinstance(source, Buffer | Sampler):
+                raise InputTypeError(
+                    f"the source {name!r} is a {type(source).__name__}, which has a save and a "
+                    "restore of its own; save this Mix's sources one by one"
+                )
         self.samplers: list[Any] = list(
             {own: None for own in sources.values() if isinstance(own, Sampler)}
         )

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replaybank._batch import Batch
 from replaybank._casting import Ids
 from replaybank._nested import Fields
-from replaybank._sampling.generators import random_from as random_from
 from replaybank._sampling.selectors import Prioritized
 from replaybank._store.rate_limit import Pacer
 
@@ -37,6 +37,9 @@ class Source(ABC):
     def can_sample(self) -> bool:
         """Whether any step can be drawn."""
         return self._total_mass() > 0
+
+    @abstractmethod
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch: ...
 
     @abstractmethod
     def _total_mass(self) -> float: ...

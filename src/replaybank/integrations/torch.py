@@ -15,6 +15,7 @@ from replaybank._errors import warn
 from replaybank._optional import require
 from replaybank._sampling.mix import Mix, sources_of
 from replaybank._sampling.sampler import Sampler
+from replaybank._sampling.source import Source
 
 torch = require("torch", extra="torch", purpose="replaybank.integrations.torch")
 
@@ -31,13 +32,14 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
 
     def __init__(
         self,
-        source: Sampler | Mix,
+        source: Source | Mix,
         batch_size: int,
         *,
         batches: int | None = None,
         device: Any = None,
     ) -> None:
-        instance_of("source", source, Sampler, Mix)
+        if not isinstance(source, Source):  # as a sharded replay is
+            instance_of("source", source, Sampler, Mix)
         self._source, self._batch_size = source, whole_number("batch_size", batch_size)
         self._batches = None if batches is None else whole_number("batches", batches, 0, 2**62)
         self._device, self._passes = device, 0
@@ -62,7 +64,7 @@ class Prefetcher(Iterator[Batch]):
     """
 
     def __init__(
-        self, source: Sampler | Mix, batch_size: int, *, depth: int = 2, device: Any = None
+        self, source: Source | Mix, batch_size: int, *, depth: int = 2, device: Any = None
     ) -> None:
         batches = ReplayDataset(source, batch_size, device=device)
         self._ready: queue.Queue[Batch | BaseException] = queue.Queue(whole_number("depth", depth))
@@ -97,7 +99,7 @@ class Prefetcher(Iterator[Batch]):
         self.close()
 
 
-def _warn_of_frozen_priorities(source: Sampler | Mix) -> None:
+def _warn_of_frozen_priorities(source: Source | Mix) -> None:
     samplers = [own for own in sources_of(source) if isinstance(own, Sampler)]
     if any(own._prioritized and own._store.storage.shared for own in samplers):
         warn(

@@ -15,12 +15,13 @@ from replaybank._casting import Ids, as_ids, pick_rows
 from replaybank._errors import InputError, InputTypeError, NothingToSampleError
 from replaybank._native import Random
 from replaybank._nested import Fields
+from replaybank._sampling.generators import random_from
 from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.priorities import ids_and_errors
 from replaybank._sampling.rewards import Reward
 from replaybank._sampling.sampler import Sampler, row_ids
 from replaybank._sampling.selectors import Earliest, Recent, Selector
-from replaybank._sampling.source import Census, Source, Template, random_from
+from replaybank._sampling.source import Census, Source, Template
 from replaybank._sampling.views import View
 from replaybank._store.buffer import schema_like
 from replaybank._store.reading import field_names
