@@ -1,6 +1,8 @@
 # Each target sets up what it needs in a virtual environment of its own kind.
 PYTHON ?= python3
 NATIVE := CMakeLists.txt pyproject.toml $(shell find native -type f)
+THREADED := tests/store/test_threads.py tests/shared tests/test_interrupts.py \
+	tests/checkpoint/test_resuming.py tests/formats/test_export.py
 
 .PHONY: demo test lint sanitize bench docs release-check clean
 .SECONDARY:
@@ -18,7 +20,7 @@ lint: .venv/.built
 	.venv/bin/clang-format --dry-run --Werror $(filter native/%,$(NATIVE))
 
 sanitize: .venv/.built
-	.ci/sanitize thread tests/store/test_threads.py tests/checkpoint tests/shared/test_rate_limit.py
+	.ci/sanitize thread $(THREADED)
 	.ci/sanitize address,undefined $(ARGS)
 
 bench: .venv-bench/.built

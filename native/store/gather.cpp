@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "bytes.h"
 #include "errors.h"
@@ -9,181 +10,192 @@
 namespace replaybank {
 namespace {
 
-constexpr size_t kBlockRows = 16;
+constexpr size_t kBlockRows = 256;
+constexpr size_t kAhead = 16;  // rows between asking for memory and reading it
+constexpr size_t kNoSlot = SIZE_MAX;
 
 // The part of a row that the outputs read.
 struct Reach {
   size_t begin = SIZE_MAX, end = 0;
 
-  bool empty() const { return end == 0; }
   void include(size_t offset, size_t bytes) {
     begin = std::min(begin, offset);
     end = std::max(end, offset + bytes);
   }
+  void ask(const std::byte* row) const {
+    if (end > 0) prefetch(row + begin, end - begin);
+  }
 };
 
-// Where some steps are. A row is null for padding, and for a successor that does not exist.
-struct Places {
-  const std::byte* rows[kBlockRows];
-  size_t slots[kBlockRows];
+// An output that holds a field's values.
+struct Values {
+  std::byte* data;
+  const Field* field;
+  const size_t* slots;  // of the block's first steps, or of its last steps' successors
+  bool has_tail;        // which stands in for a successor that does not exist
 };
 
-// Rows go through three stages, a block at a time, so that memory is asked for well before it is
-// read: find the steps, find their successors, copy.
-struct Block {
-  size_t begin = 0, count = 0;
-  Places first, own_last, successor;
-  const Places* last;
-};
-
+// Rows go through three stages, so that memory is asked for well before it is read: find the
+// steps, read their heads and find their successors, copy. The stages take turns, a group of rows
+// at a time. The scalars are filled in from the heads afterwards.
 class Gatherer {
  public:
-  // `single` says that each row's first and last step are the same.
-  Gatherer(const Store& store, std::span<const Output> outputs, bool single)
-      : store_(store),
-        outputs_(outputs),
-        head_offset_(store.layout().head_offset),
-        single_(single) {
+  Gatherer(const Store& store, std::span<const Output> outputs, const int64_t* firsts,
+           const int64_t* lasts)
+      : store_(store), outputs_(outputs), firsts_(firsts), lasts_(lasts) {
     const Layout& layout = store.layout();
+    first_.include(layout.head_offset, sizeof(Head));
+    if (firsts != lasts) last_.include(layout.head_offset, sizeof(Head));
+    direct_.reserve(outputs.size());
     for (const Output& output : outputs) {
-      const bool of_successor =
-          output.source == Source::NextObs || output.source == Source::NextValue;
-      needs_successors_ |= of_successor;
-      if (output.source != Source::Value) {
-        (single || output.source < Source::NextObs ? first_ : last_)
-            .include(head_offset_, sizeof(Head));
-      }
-      if (output.source != Source::Value && !of_successor) continue;
+      const bool of_next = output.source == Source::NextObs || output.source == Source::NextValue;
+      if (output.source != Source::Value && !of_next) continue;
       const Field& field = layout.fields[output.field];
-      has_indirect_ |= field.indirect();
-      if (layout.in_row(field) && !field.indirect())
-        (of_successor ? next_ : first_).include(field.offset, field.bytes);
+      (field.indirect() ? indirect_ : direct_)
+          .push_back({output.data, &field, of_next ? next_slots_ : first_slots_,
+                      output.source == Source::NextObs});
+      if (layout.in_row(field) && !field.indirect()) {
+        (of_next ? next_ : first_).include(field.offset, field.bytes);
+      }
     }
   }
 
-  void find_steps(Block& block, const int64_t* firsts, const int64_t* lasts) const {
-    find(firsts + block.begin, block.count, first_, block.first);
-    if (!single_) find(lasts + block.begin, block.count, last_, block.own_last);
-    block.last = single_ ? &block.first : &block.own_last;
-  }
-
-  void find_successors(Block& block, const int64_t* lasts) const {
-    if (!needs_successors_) return;
-    int64_t ids[kBlockRows];
-    for (size_t i = 0; i < block.count; ++i) {
-      const int32_t link = block.last->rows[i] ? head(block.last->rows[i]).link : 0;
-      ids[i] = link > 0 ? lasts[block.begin + i] + link : kPadding;
-    }
-    find(ids, block.count, next_, block.successor);
-  }
-
-  void copy(const Block& block) const {
-    for (const Output& output : outputs_) copy(block, output);
-    // Row by row, since a row's outputs share most of their frames.
-    for (size_t i = 0; has_indirect_ && i < block.count; ++i) {
-      for (const Output& output : outputs_) unpack(block, i, output);
+  // Small groups keep the memory busy while rows are copied; large ones cost fewer instructions.
+  template <size_t kGroup>
+  void run(size_t total) {
+    for (base_ = 0; base_ < total; base_ += kBlockRows) {
+      const size_t count = std::min(kBlockRows, total - base_);
+      auto end = [=](size_t begin) { return std::min(begin + kGroup, count); };
+      for (size_t at = 0; at < count + 2 * kAhead; at += kGroup) {
+        if (at < count) find(at, end(at));
+        if (const size_t i = at - kAhead; i < count) read_heads(i, end(i));
+        if (const size_t i = at - 2 * kAhead; i < count) copy(i, end(i));
+      }
+      // Row by row, since a row's outputs share most of their frames.
+      for (size_t i = 0; !indirect_.empty() && i < count; ++i) unpack(i);
+      for (const Output& output : outputs_) fill_scalar(output, count);
     }
   }
 
  private:
-  const Head& head(const std::byte* row) const {
-    return *reinterpret_cast<const Head*>(row + head_offset_);
-  }
-
-  void find(const int64_t* __restrict ids, size_t count, const Reach reach,
-            Places& __restrict places) const {
-    for (size_t i = 0; i < count; ++i) {
-      places.rows[i] = nullptr;
-      if (ids[i] == kPadding) continue;
-      places.rows[i] = store_.row(places.slots[i] = store_.slot_of(ids[i]));
-      if (!reach.empty()) prefetch(places.rows[i] + reach.begin, reach.end - reach.begin);
+  [[gnu::always_inline]] void find(size_t begin, size_t end) {
+    const Store::Rows rows = store_.rows();
+    const Reach first = first_, last = last_;
+    const int64_t *firsts = firsts_ + base_, *lasts = lasts_ + base_;
+    for (size_t i = begin; i < end; ++i) {
+      first_slots_[i] = kNoSlot;
+      if (firsts[i] == kPadding || lasts[i] == kPadding) continue;
+      first.ask(rows.at(first_slots_[i] = rows.slot_of(firsts[i])));
+      if (firsts != lasts) last.ask(rows.at(rows.slot_of(lasts[i])));
     }
   }
 
-  void copy(const Block& block, const Output& output) const {
-    const Episodes& episodes = store_.episodes();
-    auto from_first = [&](auto read) { fill(block, block.first, output.data, read); };
-    auto from_last = [&](auto read) { fill(block, *block.last, output.data, read); };
+  [[gnu::always_inline]] void read_heads(size_t begin, size_t end) {
+    const Store::Rows rows = store_.rows();
+    const Reach next = next_;
+    const int64_t* lasts = lasts_ + base_;
+    for (size_t i = begin; i < end; ++i) {
+      next_slots_[i] = kNoSlot;
+      if (first_slots_[i] == kNoSlot) [[unlikely]] {
+        first_heads_[i] = last_heads_[i] = {0, 0, kNoRecord, 0};
+        continue;
+      }
+      first_heads_[i] = rows.head_at(first_slots_[i]);
+      const Head last = last_heads_[i] = rows.head(lasts[i]);
+      if (!last.has_successor()) continue;
+      next_slots_[i] = rows.slot_of(lasts[i] + last.link);
+      if (next_slots_[i] != first_slots_[i + 1]) next.ask(rows.at(next_slots_[i]));
+    }
+  }
+
+  [[gnu::always_inline]] void copy(size_t begin, size_t end) const {
+    for (const Values& values : direct_) {
+      const size_t bytes = values.field->bytes, stride = values.field->stride,
+                   *slots = values.slots;
+      const std::byte* column = store_.value(*values.field, 0);
+      std::byte* to = values.data + base_ * bytes;
+      with_copier(bytes, [&](auto copy) {
+        for (size_t i = begin; i < end; ++i) {
+          if (slots[i] == kNoSlot) [[unlikely]] {
+            fill_absent(values, i);
+          } else {
+            copy(to + i * bytes, column + slots[i] * stride);
+          }
+        }
+      });
+    }
+  }
+
+  void unpack(size_t i) const {
+    for (const Values& values : indirect_) {
+      if (values.slots[i] == kNoSlot) {
+        fill_absent(values, i);
+      } else {
+        store_.unpack(*values.field, store_.id_at(values.slots[i]), place(values, i));
+      }
+    }
+  }
+
+  [[gnu::noinline]] void fill_absent(const Values& values, size_t i) const {
+    const Field& field = *values.field;
+    if (const uint32_t record = last_heads_[i].episode; values.has_tail && record != kNoRecord) {
+      std::memcpy(place(values, i), store_.episodes().tail(record) + field.tail_offset,
+                  field.bytes);
+    } else {
+      std::memset(place(values, i), 0, field.bytes);
+    }
+  }
+
+  std::byte* place(const Values& values, size_t i) const {
+    return values.data + (base_ + i) * values.field->bytes;
+  }
+
+  void fill_scalar(const Output& output, size_t count) const {
+    auto fill = [&, count](const Head* __restrict heads, auto read) {
+      using T = decltype(read(Head{}));
+      T* __restrict out = reinterpret_cast<T*>(output.data) + base_;
+      for (size_t i = 0; i < count; ++i) out[i] = read(heads[i]);
+    };
+    auto of_episode = [&](auto read) {
+      fill(first_heads_, [&](const Head& head) -> int64_t {
+        return head.episode == kNoRecord ? 0 : read(store_.episodes()[head.episode], head);
+      });
+    };
     switch (output.source) {
-      case Source::Value:
-        return copy_values(block, block.first, output);
-      case Source::NextValue:
-        return copy_values(block, block.successor, output);
-      case Source::NextObs:
-        copy_values(block, block.successor, output);
-        return copy_tails(block, output);
       case Source::Reward:
-        return from_first([](const Head& head) { return head.reward; });
+        return fill(first_heads_, [](Head head) { return head.reward; });
       case Source::Time:
-        return from_first([&](const Head& head) { return episodes[head.episode].time_of(head); });
+        return of_episode([](const Episode& episode, Head head) { return episode.time_of(head); });
       case Source::Episode:
-        return from_first([&](const Head& head) { return episodes[head.episode].serial; });
+        return of_episode([](const Episode& episode, Head) { return episode.serial; });
       case Source::Stream:
-        return from_first(
-            [&](const Head& head) { return store_.stream_of(episodes[head.episode]); });
+        return of_episode([&](const Episode& episode, Head) { return store_.stream_of(episode); });
       case Source::EpisodeStart:
-        return from_first([&](const Head& head) { return episodes[head.episode].oldest_id; });
+        return of_episode([](const Episode& episode, Head) { return episode.oldest_id; });
       case Source::EpisodeLength:
-        return from_first([&](const Head& head) { return episodes[head.episode].length; });
+        return of_episode([](const Episode& episode, Head) { return episode.length; });
       case Source::Terminated:
-        return from_last([](const Head& head) { return is_terminated(head.end()); });
+        return fill(last_heads_, [](Head head) { return is_terminated(head.end()); });
       case Source::Truncated:
-        return from_last([](const Head& head) { return is_truncated(head.end()); });
+        return fill(last_heads_, [](Head head) { return is_truncated(head.end()); });
       case Source::NextKnown:
-        return from_last([](const Head& head) { return !is_blind(head.end()); });
-    }
-  }
-
-  template <class Read>
-  void fill(const Block& block, const Places& places, std::byte* data, Read read) const {
-    using T = decltype(read(Head{}));
-    T* __restrict out = reinterpret_cast<T*>(data) + block.begin;
-    for (size_t i = 0; i < block.count; ++i)
-      out[i] = places.rows[i] ? read(head(places.rows[i])) : T{};
-  }
-
-  void copy_values(const Block& block, const Places& places, const Output& output) const {
-    const Field field = store_.layout().fields[output.field];
-    const std::byte* column = store_.value(field, 0);
-    std::byte* start = output.data + block.begin * field.bytes;
-    with_copier(field.bytes,
-                [=, &places, count = block.count, direct = !field.indirect()](auto copy) {
-                  for (size_t i = 0; i < count; ++i) {
-                    if (!places.rows[i]) [[unlikely]] {
-                      std::memset(start + i * field.bytes, 0, field.bytes);
-                    } else if (direct) {
-                      copy(start + i * field.bytes, column + places.slots[i] * field.stride);
-                    }
-                  }
-                });
-  }
-
-  void unpack(const Block& block, size_t i, const Output& output) const {
-    const bool of_successor =
-        output.source == Source::NextObs || output.source == Source::NextValue;
-    if (output.source != Source::Value && !of_successor) return;
-    const Places& places = of_successor ? block.successor : block.first;
-    const Field& field = store_.layout().fields[output.field];
-    if (!field.indirect() || !places.rows[i]) return;
-    store_.unpack(field, store_.id_at(places.slots[i]),
-                  output.data + (block.begin + i) * field.bytes);
-  }
-
-  void copy_tails(const Block& block, const Output& output) const {
-    const Field& field = store_.layout().fields[output.field];
-    for (size_t i = 0; i < block.count; ++i) {
-      if (block.successor.rows[i] || !block.last->rows[i]) continue;
-      const std::byte* tail = store_.episodes().tail(head(block.last->rows[i]).episode);
-      copy_bytes(output.data + (block.begin + i) * field.bytes, tail + field.tail_offset,
-                 field.bytes);
+        return fill(last_heads_,
+                    [](Head head) { return head.episode != kNoRecord && !is_blind(head.end()); });
+      default:
+        return;
     }
   }
 
   const Store& store_;
   std::span<const Output> outputs_;
-  size_t head_offset_;
-  bool single_, needs_successors_ = false, has_indirect_ = false;
+  const int64_t *firsts_, *lasts_;
   Reach first_, last_, next_;
+  std::vector<Values> direct_, indirect_;
+
+  // The block of rows from base_. A head's record is kNoRecord for padding.
+  size_t base_ = 0;
+  size_t first_slots_[kBlockRows + 1] = {}, next_slots_[kBlockRows];
+  Head first_heads_[kBlockRows], last_heads_[kBlockRows];
 };
 
 }  // namespace
@@ -210,19 +222,11 @@ size_t output_bytes(const Layout& layout, Source source, size_t field) {
 
 void gather(const Store& store, std::span<const Output> outputs, std::span<const int64_t> firsts,
             std::span<const int64_t> lasts) {
-  const Gatherer gatherer(store, outputs, firsts.data() == lasts.data());
-  const size_t block_count = (firsts.size() + kBlockRows - 1) / kBlockRows;
-  Block blocks[3];
-  for (size_t b = 0; b < block_count + 2; ++b) {
-    if (b < block_count) {
-      Block& block = blocks[b % 3];
-      block.begin = b * kBlockRows;
-      block.count = std::min(kBlockRows, firsts.size() - block.begin);
-      gatherer.find_steps(block, firsts.data(), lasts.data());
-    }
-    if (b >= 1 && b <= block_count) gatherer.find_successors(blocks[(b - 1) % 3], lasts.data());
-    if (b >= 2) gatherer.copy(blocks[(b - 2) % 3]);
-  }
+  Gatherer gatherer(store, outputs, firsts.data(), lasts.data());
+  // The steps of windows have just been walked, and so are mostly in the cache.
+  const bool walked = firsts.size() > 1 && firsts[0] != kPadding &&
+                      firsts[1] == firsts[0] + store.head(firsts[0]).link;
+  walked ? gatherer.run<16>(firsts.size()) : gatherer.run<2>(firsts.size());
 }
 
 }  // namespace replaybank

@@ -6,40 +6,36 @@
 
 namespace replaybank {
 
-#ifndef FL
-#define FL 32
-#endif
-constexpr size_t kMissesInFlight = FL;
+constexpr size_t kMissesInFlight = 48;
 
 // All rows advance together, so that their cache misses overlap. A few long rows cannot keep the
 // memory busy that way, so there the steps further on are guessed, as if evenly spaced.
 void follow(const Store& store, const int64_t* starts, bool for_targets, const Windows& windows) {
-  const size_t count = windows.rows, width = windows.width;
-  int64_t* __restrict ids = windows.ids;
-  float* __restrict rewards = windows.rewards;
-  uint8_t* __restrict stops = windows.stops;
+  const auto [count, width, ids, rewards, stops] = windows;
   if (count == 0 || width == 0) return;
   const Store::Rows rows = store.rows();
   const int64_t next_id = store.next_id();
   const size_t ahead = kMissesInFlight / count + 1;
-  auto ask = [&](int64_t id) { __builtin_prefetch(&rows.head(id)); };
-  for (size_t row = 0; row < count; ++row) ids[row * width] = starts[row];
-  for (size_t row = 0; row < std::min(count, kMissesInFlight); ++row) ask(starts[row]);
+  // A start's whole row will be gathered, and costs little more to fetch with its head.
+  for (size_t row = 0; row < count; ++row) {
+    prefetch(rows.at(rows.slot_of(ids[row * width] = starts[row])), rows.row_bytes);
+  }
   for (size_t column = 0; column < width; ++column) {
-    for (size_t row = 0, at = column; row < count; ++row, at += width) {
-      if (column == 0 && row + kMissesInFlight < count) ask(starts[row + kMissesInFlight]);
+    for (size_t at = column; at < count * width; at += width) {
       const int64_t id = ids[at];
       Head head = id == kPadding ? Head{} : rows.head(id);
-      if (head.link <= 0 && for_targets && column > 0 && head.end() == End::TruncatedBlind) {
+      if (for_targets && column > 0 && head.end() == End::TruncatedBlind) {
         ids[at] = kPadding;
         head = {};
       }
       rewards[at] = head.reward;
-      stops[at] = head.link < static_cast<int32_t>(End::Truncated);
+      stops[at] = is_terminated(head.end()) || is_blind(head.end());
       if (column + 1 == width) continue;
       ids[at + 1] = head.has_successor() ? id + head.link : kPadding;
       const int64_t guess = id + head.link * static_cast<int64_t>(ahead);
-      if (head.has_successor() && column + ahead < width && guess < next_id) ask(guess);
+      if (head.has_successor() && column + ahead < width && guess < next_id) {
+        __builtin_prefetch(&rows.head(guess));
+      }
     }
   }
 }
