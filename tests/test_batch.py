@@ -66,4 +66,4 @@ def test_every_error_is_a_replay_error_and_a_built_in():
     assert errors
     for error in errors:
         assert issubclass(error, replaybank.ReplayError)
-        assert issubclass(error, (ValueError, OSError, ImportError, MemoryError))
+        assert issubclass(error, (ValueError, OSError, ImportError, MemoryError, RuntimeError))

@@ -62,10 +62,7 @@ def test_every_public_class_and_function_has_a_docstring():
         return value.__doc__ and not value.__doc__.startswith(f"{value.__name__}(")
 
     callables = {name: own for name, own in public_objects() if callable(own)}
-    assert {name for name, own in callables.items() if not is_documented(own)} <= {
-        "replaybank.Stats.from_unit_range",
-        "replaybank.Stats.unstandardize",
-    }
+    assert [name for name, own in callables.items() if not is_documented(own)] == []
 
 
 def test_the_api_reference_is_current():

@@ -35,6 +35,8 @@ PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyOb
     } catch (nb::python_error& error) {
       error.restore();
       return nullptr;
+    } catch (const std::bad_alloc&) {
+      return PyErr_NoMemory();
     } catch (const std::exception&) {  // nothing was written, and the method will raise it anew
     }
   }

@@ -57,10 +57,12 @@ class Mix(Drawing):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The sources' names, in the order that `batch.source` indexes."""
         return self._names
 
     @property
     def samplers(self) -> Mapping[str, Any]:
+        """The sources, by name."""
         return MappingProxyType(dict(zip(self._names, self._sources, strict=True)))
 
     @property

@@ -107,14 +107,17 @@ class Sampler(Source, Drawing):
 
     @property
     def buffer(self) -> Buffer:
+        """The buffer that it draws from."""
         return self._buffer
 
     @property
     def select(self) -> Selector:
+        """Its selector."""
         return self._select
 
     @property
     def view(self) -> View:
+        """Its view."""
         return self._view
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
@@ -126,7 +129,7 @@ class Sampler(Source, Drawing):
             batch_size = whole_number("batch_size", batch_size)
         if beta is not None:
             beta = real_number("beta", beta, 0)
-        return adopt(self._draw(batch_size, beta)[0])
+        return adopt((self._draw_now(batch_size, beta) or self._draw_later(batch_size, beta))[0])
 
     def epoch(self, batch_size: int) -> Iterator[Batch]:
         """Everything that the selector covers now, once and shuffled. The last batch may be short.

@@ -31,6 +31,7 @@ class Stats:
         return _rescale(_forward, values, self.mean, self.std)
 
     def unstandardize(self, values: Any) -> Any:
+        """The inverse of `standardize`."""
         return _rescale(_backward, values, self.mean, self.std)
 
     def to_unit_range(self, values: Any) -> Any:
@@ -38,6 +39,7 @@ class Stats:
         return _rescale(_forward, values, self.min, map_leaves(np.subtract, self.max, self.min))
 
     def from_unit_range(self, values: Any) -> Any:
+        """The inverse of `to_unit_range`."""
         return _rescale(_backward, values, self.min, map_leaves(np.subtract, self.max, self.min))
 
 

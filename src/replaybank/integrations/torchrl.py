@@ -12,7 +12,7 @@ from replaybank._checkpoint.in_memory import from_files, to_files
 from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Fields, get_at, map_leaves
 from replaybank._optional import require
-from replaybank._sampling.mix import Mix
+from replaybank._sampling.mix import Mix, sources_of
 from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.views import Transition
 from replaybank._store.buffer import Buffer
@@ -147,7 +147,7 @@ class TensorDictReplay:
 
     def _views(self) -> list[Any]:
         source = self.source
-        samplers = source.samplers.values() if isinstance(source, Mix) else [source]
+        samplers = sources_of(source)
         return [sampler.view for sampler in samplers]
 
     def _has_time_axis(self) -> bool:

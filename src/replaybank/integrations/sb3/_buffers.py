@@ -17,7 +17,7 @@ from replaybank._batch import Batch
 from replaybank._checkpoint.in_memory import from_files, options_of, to_files
 from replaybank._errors import InputError, ReplayWarning
 from replaybank._nested import map_leaves
-from replaybank._sampling.mix import Mix
+from replaybank._sampling.mix import Mix, sources_of
 from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.selectors import Prioritized
 from replaybank._sampling.views import CountedTransition
@@ -193,9 +193,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @property
     def _samplers(self) -> list[Sampler]:
-        return (
-            list(self.source.samplers.values()) if isinstance(self.source, Mix) else [self.source]
-        )
+        return sources_of(self.source)
 
     def _build(self, options: dict[str, Any], demos: Buffer | None, seed: int) -> None:
         like = (self.observation_space, conventions.stored_action_space(self.action_space))
