@@ -1,4 +1,4 @@
-"""One process adds single steps while another draws prioritized batches and updates them."""
+"""One process adds steps while another draws prioritized batches and updates them."""
 
 import multiprocessing
 import statistics
@@ -13,20 +13,22 @@ from benchmarks import report
 from benchmarks.contenders import cpprb, ours
 from benchmarks.memory import in_fresh_process
 from benchmarks.report import Target
-from benchmarks.steps import BATCH, ERRORS, HELD, make_steps
+from benchmarks.steps import BATCH, EPISODE, ERRORS, HELD, Steps, make_steps
 from benchmarks.timing import Adds
 
-_ROUNDS, _SECONDS, _ADDS_A_CHECK = 7, 1.0, 100
+_ROUNDS, _SECONDS = 5, 0.6
+# Steps held, and steps a call. cpprb's cost grows with the first, and its Ape-X example batches.
+_CASES = ((HELD, 1), (HELD // 10, 1), (HELD, 100), (HELD // 10, 100))
 
 
 def _write(adds: Adds, count: Any, stop: Any) -> None:
     while not stop.value:
-        adds.timer(_ADDS_A_CHECK)
-        count.value += _ADDS_A_CHECK
+        adds()
+        count.value += 1
 
 
 def _rates(adds: Adds, learn: Callable[[], object]) -> tuple[float, float]:
-    """Steps and batches a second, over the same stretch of time."""
+    """Writes and batches a second, over the same stretch of time."""
     context = multiprocessing.get_context("fork")
     count, stop = context.RawValue("q", 0), context.RawValue("b", 0)
     writer = context.Process(target=_write, args=(adds, count, stop))
@@ -42,17 +44,20 @@ def _rates(adds: Adds, learn: Callable[[], object]) -> tuple[float, float]:
     return steps / seconds, batches / seconds
 
 
-def _measure() -> dict[str, list[float]]:
-    steps = make_steps(HELD, 1)
-    buffer, peer = ours.filled(steps, shared=True), cpprb.filled(steps, MPPrioritizedReplayBuffer)
-    sampler = rb.Sampler(buffer, rb.Prioritized())
+def _measure(held: int, per_call: int) -> dict[str, list[float]]:
+    steps = make_steps(held, 1)
+    buffer = ours.filled(steps, held, shared=True)
+    peer = cpprb.filled(steps, MPPrioritizedReplayBuffer, held)
+    sampler, flat = rb.Sampler(buffer, rb.Prioritized()), steps.flat()
+    starts = range(0, EPISODE, per_call)
+    runs = [Steps(*(rows[start : start + per_call] for rows in flat)) for start in starts]
     contenders = {
         ours.NAME: (
-            ours.adds(buffer, steps),
+            ours.adds(buffer, steps) if per_call == 1 else Adds(buffer.extend, runs),
             lambda: sampler.update_priorities(sampler.sample(BATCH).id, ERRORS),
         ),
         cpprb.NAME: (
-            cpprb.adds(peer, steps),
+            Adds(peer.add, map(cpprb.keywords, runs)),
             lambda: peer.update_priorities(peer.sample(BATCH)["indexes"], ERRORS),
         ),
     }
@@ -65,11 +70,14 @@ def _measure() -> dict[str, list[float]]:
 
 def processes() -> bool:
     report.heading("A writer process and a prioritized reader, a second")
-    rates, reached = in_fresh_process(_measure), True  # a process with JAX in it must not fork
-    for side, what in enumerate(("steps", "batches")):
-        report.timings(what, {name: own[side] for name, own in rates.items()})
-        ratio = rates[ours.NAME][side] / rates[cpprb.NAME][side]
-        reached &= report.ratio({cpprb.NAME: ratio}, Target(3, 3))
+    reached = True
+    for held, per_call in _CASES:
+        rates = in_fresh_process(_measure, held, per_call)  # a process with JAX must not fork
+        for side, (what, scale) in enumerate({"steps": per_call, "batches": 1}.items()):
+            case = f"{held:,} held, {per_call} a call, {what}"
+            report.timings(case, {name: scale * own[side] for name, own in rates.items()})
+            ratio = rates[ours.NAME][side] / rates[cpprb.NAME][side]
+            reached &= report.ratio({cpprb.NAME: ratio}, Target(3, 3))
     return reached
 
 

@@ -19,18 +19,18 @@ _FIELDS = {
 }
 
 
-def _keywords(steps: Steps) -> dict[str, np.ndarray]:
+def keywords(steps: Steps) -> dict[str, np.ndarray]:
     return {name: getattr(steps, name) for name in _FIELDS}
 
 
 def filled(steps: Steps, kind: Any = ReplayBuffer, capacity: int = HELD) -> Any:
     buffer = kind(capacity, _FIELDS)
-    buffer.add(**{name: rows[-capacity:] for name, rows in _keywords(steps.flat()).items()})
+    buffer.add(**{name: rows[-capacity:] for name, rows in keywords(steps.flat()).items()})
     return buffer
 
 
 def adds(buffer: Any, steps: Steps) -> Adds:
-    return Adds(buffer.add, map(_keywords, steps.feed()))
+    return Adds(buffer.add, map(keywords, steps.feed()))
 
 
 def add(steps: Steps) -> Adds:
@@ -64,7 +64,7 @@ def pixels(game: str) -> list[Draws]:
     def add(*values: np.ndarray) -> None:
         step = Steps(*values)
         stacks = {name: np.moveaxis(getattr(step, name), -3, -1) for name in ("obs", "next_obs")}
-        buffer.add(**{**_keywords(step), **stacks})
+        buffer.add(**{**keywords(step), **stacks})
         if np.any(step.terminated):
             buffer.on_episode_end()
 
