@@ -4,7 +4,7 @@ NATIVE := CMakeLists.txt pyproject.toml $(shell find native -type f)
 THREADED := tests/store/test_threads.py tests/shared tests/test_interrupts.py \
 	tests/checkpoint/test_resuming.py tests/formats/test_export.py
 
-.PHONY: demo test lint sanitize bench docs release-check clean
+.PHONY: demo test lint sanitize fuzz bench docs release-check clean
 .SECONDARY:
 
 demo: .venv-demo/.built
@@ -22,6 +22,11 @@ lint: .venv/.built
 sanitize: .venv/.built
 	.ci/sanitize thread $(THREADED)
 	.ci/sanitize address,undefined $(ARGS)
+
+fuzz: .venv/.built
+	for target in checkpoints tables layouts; do \
+		.venv/bin/python tests/fuzz/run.py --target $$target --minutes $(or $(MINUTES),10) || exit; \
+	done
 
 bench: .venv-bench/.built
 	.venv-bench/bin/python -m benchmarks $(ARGS)

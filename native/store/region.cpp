@@ -100,6 +100,13 @@ void Region::enlarge(size_t bytes) {
   size_ = bytes;
 }
 
+void Region::fix_at([[maybe_unused]] size_t bytes) {
+#ifdef MADV_NOHUGEPAGE
+  const size_t whole_pages = bytes / kHugePage * kHugePage;
+  if (whole_pages > 0) madvise(data_ + whole_pages, size_ - whole_pages, MADV_NOHUGEPAGE);
+#endif
+}
+
 void Region::swap(Region& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(size_, other.size_);

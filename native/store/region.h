@@ -26,6 +26,10 @@ class Region {
     if (bytes > size_) enlarge(bytes);
   }
 
+  // Keeps what lies beyond `bytes` from being made resident as part of a huge page. The region must
+  // not grow afterwards.
+  void fix_at(size_t bytes);
+
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 

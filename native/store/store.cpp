@@ -50,6 +50,7 @@ void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec 
   };
   if (journal_) journal_->reserve(most_saved(layout));
   JournaledRegion steps = region(layout.total_bytes, Part::Steps);
+  steps.fix_at(layout.total_bytes);
   Region scratch(layout.largest_indirect);
   Episodes episodes(region(0, Part::Episodes), layout.tail_bytes);
   const size_t expected = slots * layout.frame_bytes;

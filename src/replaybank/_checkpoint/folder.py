@@ -23,6 +23,7 @@ from replaybank._checkpoint.manifest import (
 )
 from replaybank._checkpoint.parts import PART_NAME, Arrays, decode, encode
 from replaybank._errors import FileAccessError, FormatError, MissingFileError, ReplayError
+from replaybank._paths import sync
 
 _PARTS, _UNFINISHED = "parts", "replaybank.unfinished"
 _IGNORED = {".DS_Store"}
@@ -108,7 +109,7 @@ class Folder:
 
     def publish(self, content: dict[str, Any], parts: set[str]) -> None:
         for folder in (self.path / _PARTS, self.path):
-            _sync_folder(folder)
+            sync(folder)
         self._stage(encode_manifest(content))
         # If anything interrupts the next lines, it is better to leave a part than to lose one.
         new, self._new = self._new, []
@@ -117,9 +118,9 @@ class Folder:
         except OSError:
             self._new = new
             raise
-        _sync_folder(self.path)
+        sync(self.path)
         with contextlib.suppress(OSError):  # it may not be ours to read
-            _sync_folder(self.path.parent)
+            sync(self.path.parent)
         self.stamps = {name: self.stamps[name] for name in parts}
         self._remove(set(os.listdir(self.path / _PARTS)) - parts)
 
@@ -226,11 +227,3 @@ def _contents(folder: Path, name: str) -> tuple[bytes, Stamp]:
 
 def _stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

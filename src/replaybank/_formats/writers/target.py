@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from replaybank._errors import FileAccessError, ReplayError
+from replaybank._paths import sync
 
 _MINARI_MEMBER = re.compile(
     r"data(/(metadata\.json|(main_data|additional_data_\d+)\.hdf5"
@@ -66,11 +67,11 @@ class Target:
             new = scratch / "new"
             yield new
             for path in (*new.rglob("*"), new):
-                _sync(path)
+                sync(path)
             self.require_free()  # something may have appeared meanwhile
             self._publish(new, scratch / "old")
             with contextlib.suppress(OSError):  # it may not be ours to read
-                _sync(scratch.parent)
+                sync(scratch.parent)
 
     def _obstacle(self) -> str | None:
         place = self.real_path
@@ -125,11 +126,3 @@ class Target:
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
