@@ -224,8 +224,9 @@ void gather(const Store& store, std::span<const Output> outputs, std::span<const
             std::span<const int64_t> lasts) {
   Gatherer gatherer(store, outputs, firsts.data(), lasts.data());
   // The steps of windows have just been walked, and so are mostly in the cache.
-  const bool walked = firsts.size() > 1 && firsts[0] != kPadding &&
-                      firsts[1] == firsts[0] + store.head(firsts[0]).link;
+  const bool walked =
+      firsts.data() != lasts.data() || (firsts.size() > 1 && firsts[0] != kPadding &&
+                                        firsts[1] == firsts[0] + store.head(firsts[0]).link);
   walked ? gatherer.run<16>(firsts.size()) : gatherer.run<2>(firsts.size());
 }
 

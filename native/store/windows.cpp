@@ -30,7 +30,13 @@ void follow(const Store& store, const int64_t* starts, bool for_targets, const W
       }
       rewards[at] = head.reward;
       stops[at] = is_terminated(head.end()) || is_blind(head.end());
-      if (column + 1 == width) continue;
+      if (column + 1 == width) {
+        // A target's next_obs leads that row.
+        if (for_targets && head.has_successor()) {
+          prefetch(rows.at(rows.slot_of(id + head.link)), rows.head_offset + 1);
+        }
+        continue;
+      }
       ids[at + 1] = head.has_successor() ? id + head.link : kPadding;
       const int64_t guess = id + head.link * static_cast<int64_t>(ahead);
       if (head.has_successor() && column + ahead < width && guess < next_id) {
