@@ -4,10 +4,13 @@ Every value of a step says who wrote it and when, so a torn row or a wrong join 
 """
 
 import itertools
+import os
+import signal
 
 import numpy as np
 
 import replaybank as rb
+from replaybank._checkpoint import buffer_reader
 
 EPISODE, STACK = 37, 3
 
@@ -121,3 +124,21 @@ def check_whole(buffer):
     serials, counts = np.unique(held.episode, return_counts=True)
     known = dict(zip(table.serial[table.held > 0], table.held[table.held > 0], strict=True))
     assert known == dict(zip(serials, counts, strict=True))
+
+
+def save_and_subset(buffer, folder):
+    rb.save(buffer, folder)
+    return buffer.subset().read(fields="stream").stream[0]
+
+
+def record_beside(recorder, buffer):
+    recorders = [recorder, rb.record(type(recorder.unwrapped)(), buffer)]
+    for env in recorders:
+        env.reset()
+    for env in recorders * 4:
+        env.step(0)
+
+
+def die_restoring(buffer, folder):
+    buffer_reader.write_back = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    rb.restore(buffer, folder)

@@ -4,6 +4,9 @@ import doctest
 import importlib
 import pkgutil
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +22,9 @@ def run_blocks(page, namespace):
     """A page's blocks share their names, as they would for a reader who types them in order."""
     for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
         exec(compile(block, str(page), "exec"), namespace)
+        if "__main__" in block:  # it starts processes, so it has to be a program
+            Path("program.py").write_text(block)
+            subprocess.run([sys.executable, "program.py"], check=True, timeout=200)
     return namespace
 
 

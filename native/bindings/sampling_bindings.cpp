@@ -29,7 +29,7 @@ nb::object draw_paced(Selection& self, Ring& ring, Random& random, size_t count)
   if (!pace.admits_draw(ring.store.size())) return nb::none();
   nb::object ids = draw(self, random, count);
   if (pace.limited() && !ids.is_none()) {
-    pace.state.balance -= static_cast<double>(count);
+    pace.note_draw(count);
     ring.store.commit();
   }
   return ids;

@@ -38,7 +38,7 @@ template <class Change>
 auto pace_change(Change change) {
   return [change](Ring& ring) {
     const Locked locked(ring.store);
-    change(ring.store.pace.state);
+    change(ring.store.pace);
     ring.store.commit();
   };
 }
@@ -50,6 +50,11 @@ void bind_sharing(nb::class_<Ring>& ring) {
       .def("disown", [](Ring& self) { self.store.disowned = true; })
       .def("share", share)
       .def("set_writer", [](Ring& self, int64_t writer) { self.store.writer = writer; })
+      .def("set_refilling",
+           [](Ring& self, bool refilling) {
+             const Locked locked(self.store);
+             self.store.set_refilling(refilling);
+           })
       .def("draft", locked_call<&Store::draft>)
       .def("publish", locked_call<&Store::publish>)
       .def("count_update", locked_call<&Store::count_update>)
@@ -64,9 +69,8 @@ void bind_pace(nb::class_<Ring>& ring) {
            [](Ring& self, double samples_per_step, int64_t min_size, double tolerance) {
              self.store.pace = {samples_per_step, tolerance, min_size, self.store.pace.state};
            })
-      .def("shut_down", pace_change([](Pace::State& pace) { pace.closed = true; }))
-      .def("forgive",
-           pace_change([](Pace::State& pace) { pace.balance = std::min(pace.balance, 0.0); }))
+      .def("shut_down", pace_change([](Pace& pace) { pace.state.closed = true; }))
+      .def("note_nothing_eligible", pace_change([](Pace& pace) { pace.note_nothing_eligible(); }))
       .def_prop_ro("closed",
                    [](Ring& self) {
                      const Locked locked(self.store);

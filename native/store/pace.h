@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 namespace replaybank {
@@ -12,6 +13,7 @@ struct Pace {
   struct State {
     double balance = 0;  // samples that are due
     bool closed = false;
+    uint8_t misses = 0;  // times that a sampler has found nothing eligible since the last draw
   };
 
   bool limited() const { return samples_per_step > 0; }
@@ -29,6 +31,17 @@ struct Pace {
     state.balance += samples_per_step * static_cast<double>(earning);
   }
 
+  void note_draw(size_t rows) {
+    state.balance -= static_cast<double>(rows);
+    state.misses = 0;
+  }
+  // When no sampler is drawing, only more steps can help, so the writers must not wait.
+  void note_nothing_eligible() {
+    state.misses += state.misses < kMostMisses;
+    if (state.misses == kMostMisses) state.balance = std::min(state.balance, 0.0);
+  }
+
+  static constexpr uint8_t kMostMisses = 16;
   double samples_per_step = 0, tolerance = 0;  // the tolerance is in samples
   int64_t min_size = 0;
   State state;

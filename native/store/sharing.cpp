@@ -6,6 +6,10 @@
 #include <signal.h>
 
 #include <cerrno>
+#include <fstream>
+#include <string>
+#include <unordered_map>
+#include <utility>
 
 #include "store/store.h"
 
@@ -14,8 +18,14 @@ namespace {
 
 constexpr int64_t kPidMask = INT32_MAX;
 
+// A process that its parent has yet to join is a zombie: Z follows its name.
 bool has_exited(int64_t writer) {
-  return kill(static_cast<pid_t>(writer & kPidMask), 0) != 0 && errno == ESRCH;
+  const auto pid = static_cast<pid_t>(writer & kPidMask);
+  if (kill(pid, 0) != 0) return errno == ESRCH;
+  std::string status;
+  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), status);
+  const size_t name_end = status.rfind(')');
+  return name_end != std::string::npos && status.compare(name_end, 3, ") Z") == 0;
 }
 
 }  // namespace
@@ -52,6 +62,8 @@ void Store::catch_up(const std::function<void()>& follow_catalog) {
   followed_ = state_.edition;
   if (outdated) [[unlikely]]
     adopt_streams();
+  if (std::exchange(state_.refilling, false)) [[unlikely]]
+    clear();
 }
 
 void Store::publish() {
@@ -76,9 +88,13 @@ bool Store::is_own(uint32_t record, int64_t stream) const {
 }
 
 void Store::cut_abandoned() {
+  std::unordered_map<int64_t, bool> exited{{writer, false}};
   for (uint32_t record = 0; record < episodes_.extent(); ++record) {
     const Episode& episode = episodes_[record];
-    if (episode.serial < 0 || !episode.open() || !has_exited(episode.writer)) continue;
+    if (episode.serial < 0 || !episode.open()) continue;
+    const auto [known, is_new] = exited.try_emplace(episode.writer);
+    if (is_new) known->second = has_exited(episode.writer);
+    if (!known->second) continue;
     truncate(record);
     commit();
   }

@@ -80,6 +80,8 @@ class Store {
   int64_t edition() const { return state_.edition; }
   int64_t updates() const { return state_.updates; }
   void count_update() { ++state_.updates, commit(); }
+  // Set and cleared within one hold of the lock. If the holder dies between, all steps go.
+  void set_refilling(bool refilling) { state_.refilling = refilling, commit(); }
   // Makes the changes so far stand even if this process dies.
   void commit() {
     if (journal_) [[unlikely]]
@@ -153,6 +155,7 @@ class Store {
     int64_t next_serial = 0, cuts = 0, whole_episodes = 0, history = 0;
     int64_t written = 0;               // steps, of which each has touched a slot
     int64_t edition = 0, updates = 0;  // of the catalog, and of fields after they were written
+    bool refilling = false;
   };
   struct Snapshot;
   static constexpr int64_t kLost = -1;

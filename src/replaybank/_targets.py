@@ -57,7 +57,7 @@ class _Targets:
         instance_of("buffer", buffer, Buffer)
         self._store = buffer._store
         with self._store.ring:
-            self._first, self._count = self._store.ring.first_id, self._store.ring.size
+            self._first, self._count = self._store.list_from(), self._store.ring.size
             self._episodes = self._store.episode_table()
 
     def scan(self, gamma: float, lam: float | None, value: Value | None, reward: Any) -> np.ndarray:

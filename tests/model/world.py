@@ -58,8 +58,6 @@ def attached_anew(buffer):
     store = buffer._store
     files = SharedFiles.attach(store._shared.handle())
     twin = SharedStore(store.capacity, None, store.storage, None, files)
-    store.streams._names = twin.streams._names
-    store.name_streams(["any name"])
     return attach_buffer(twin)
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import multiprocessing
+import os
 import pickle
 import subprocess
 import sys
@@ -118,6 +119,15 @@ def test_a_checkpoint_has_every_writers_episodes_and_updates(run, tmp_path):
     assert (again.read(fields="episode").episode == buffer.read(fields="episode").episode).all()
 
 
+def test_a_forked_child_can_save_where_its_parent_did(run, tmp_path):
+    buffer = rb.Buffer(100, shared=True)
+    write(buffer, 0, 10)
+    rb.save(buffer, tmp_path)
+    write(buffer, 0, EPISODE - 10, first=10)
+    run(rb.save, buffer, tmp_path, method="fork")
+    assert [episode.size for episode in rb.load(tmp_path).episodes] == [EPISODE]
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("seed", [None, 0])
 def test_samplers_and_mixes_go_along_and_differ_unless_seeded(run, method, seed):
@@ -169,3 +179,58 @@ def test_data_loader_workers_draw_different_batches_from_the_one_copy(method):
     for batch in loader:
         assert batch["id"].min() >= 500
         check_rows(rb.Batch({name: np.asarray(value) for name, value in batch.items()}))
+
+
+def test_an_array_that_writers_have_outrun_is_refused_unless_it_names_its_steps(run):
+    buffer = rb.Buffer(10, shared=True)
+    write(buffer, 0, 10)
+    held = buffer.read()
+    run(write, buffer, 1, 3)
+    with pytest.raises(rb.InputError, match="may not line up"):
+        buffer.annotate("note", held.reward)
+    buffer.annotate("note", held.reward, ids=held.id)
+    assert buffer.read(held.id[3:]).note.tolist() == held.reward[3:].tolist()
+    with pytest.raises(rb.InputError, match="rising"):
+        buffer.annotate("note", held.reward, ids=held.id[::-1])
+
+
+def test_a_process_that_attaches_anew_knows_its_streams_names(tmp_path):
+    buffer = rb.Buffer(100, shared=True)
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        pool.apply(write, (buffer, 1, EPISODE, "env"))
+        pool.apply(gc.collect)
+        assert pool.apply(actors.save_and_subset, (buffer, tmp_path)) == "env"
+    assert len(rb.load(tmp_path)) == EPISODE
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_recorder_that_travels_keeps_apart_from_new_ones(run, shared):
+    buffer = rb.Buffer(100, shared=shared)
+    recorder = rb.record(pytest.importorskip("gymnasium").make("CartPole-v1").unwrapped, buffer)
+    if shared:
+        run(actors.record_beside, recorder, buffer)
+    else:
+        recorder, buffer = pickle.loads(pickle.dumps((recorder, buffer)))
+        actors.record_beside(recorder, buffer)
+    assert buffer.read(fields="t").t.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_a_restore_that_is_killed_leaves_no_steps(start, tmp_path):
+    buffer = rb.Buffer(100, shared=True)
+    write(buffer, 0, 10)
+    rb.save(buffer, tmp_path)
+    buffer.update([0], reward=[5])
+    rb.save(buffer, tmp_path)
+    process = start(actors.die_restoring, buffer, tmp_path)
+    process.join(60)
+    assert (process.exitcode, len(buffer)) == (-9, 0)
+    write(buffer, 0, 10)
+    check_whole(buffer)
+
+
+def test_cut_ends_the_episodes_of_a_process_that_is_yet_to_be_joined(start):
+    buffer = rb.Buffer(100, shared=True)
+    process = start(write, buffer, 1, 5, method="fork")
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    buffer.cut()
+    assert len(buffer.episodes) == 1

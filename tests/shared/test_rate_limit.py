@@ -118,3 +118,22 @@ def test_loading_restoring_and_copies_never_wait(tmp_path):
 def test_bad_settings(build, message):
     with pytest.raises(rb.InputError, match=message):
         build()
+
+
+def test_a_sampler_with_nothing_eligible_does_not_lift_anothers_limit():
+    buffer = limited(1, tolerance=0, timeout=0)
+    mix = rb.Mix({"steps": rb.Sampler(buffer), "whole": rb.Sampler(buffer, view=rb.Episode())})
+    no = [False] * 100
+    buffer.extend(range(100), no, no, range(1, 101), no, no)
+    for _ in range(50):
+        assert mix.can_sample() and mix.sample(1).source == 0
+    with pytest.raises(rb.RateLimitTimeoutError):
+        buffer.add(100, 0, 0, 101, False, False)
+
+
+def test_shutdown_reaches_a_mix_that_was_drawing_only_demonstrations():
+    online = limited(1, min_size=10)
+    mix = rb.sqil(buffer_of(5), online)
+    online.shutdown()
+    with pytest.raises(rb.ShutdownError):
+        mix.sample(4)

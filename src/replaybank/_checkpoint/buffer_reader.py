@@ -95,7 +95,7 @@ class BufferReader:
         if self.schema is None:
             return
         store.define(self.schema)
-        with store.mistakes_muted():
+        with store.mistakes_muted(), store.refilling():
             self._fill_steps(store, first_id)
 
     def remember(self, store: Store) -> None:

@@ -4,6 +4,7 @@ It is kept in memory and tied to the buffer's history, so no file is ever truste
 steps merely because it holds steps with the same ids.
 """
 
+import os
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,3 +53,12 @@ def recall(store: Store, folder: Path) -> Ledger:
 def remember(store: Store, folder: Path, ledger: Ledger) -> None:
     others = [pair for pair in _LEDGERS.get(store, {}).items() if pair[0] != folder.resolve()]
     _LEDGERS[store] = dict([*others[1 - _MOST_FOLDERS :], (folder.resolve(), ledger)])
+
+
+def _forget_shared() -> None:
+    """A child knows its parent's streams by other names than those that the parent saved."""
+    for store in [store for store in _LEDGERS if store.storage.shared]:
+        del _LEDGERS[store]
+
+
+os.register_at_fork(after_in_child=_forget_shared)

@@ -1,5 +1,6 @@
 """What every recorder needs: streams of its own, copies of values, and the chosen info keys."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,7 +27,16 @@ class Tape:
         )
         for key in self.defaults:
             require_free_name(key)
-        self.name = f"recorder {buffer._store.new_recorder_number()}"
+        store = buffer._store
+        self._number = store.streams.new_recorder_number()
+        # A recorder can be passed to a process that has recorders of its own.
+        self.name = f"recorder {self._number}" + f" of {os.getpid()}" * store.storage.shared
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copied buffer counts its recorders anew."""
+        vars(self).update(state)
+        while self.buffer._store.streams.new_recorder_number() < state.get("_number", 0):
+            pass
 
     def stream(self, member: Any) -> str:
         """The stream of one agent, or of one member of a vector environment."""

@@ -186,6 +186,9 @@ class Mix(Drawing):
     def _assign_rows(self, shares: Shares | None, batch_size: int) -> tuple[Ids, list[int]] | None:
         """Each row's source, and each source's number of rows; None if there can be none."""
         masses = [source._total_mass() for source in self._sources]
+        for source in () if all(masses) else self._sources:
+            if source._pacer:
+                source._pacer.require_open()
         if shares is None:
             self._share_highest()
             if any(masses):
@@ -200,10 +203,8 @@ class Mix(Drawing):
     def _await_steps(self) -> None:
         if self.can_sample():
             return
-        pacers = [source._pacer for source in self._sources if source._pacer]
-        for pacer in pacers:
-            pacer.require_open()
-        limited = next((pacer for pacer in pacers if pacer.limit), None)
+        pacers = (source._pacer for source in self._sources)
+        limited = next((pacer for pacer in pacers if pacer and pacer.limit), None)
         if limited is None:
             raise NothingToSampleError(f"nothing to sample in any source. {self._why_empty()}")
         for _ in limited.attempts(lambda: f"to sample from any source. {self._why_empty()}"):

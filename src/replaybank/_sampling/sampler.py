@@ -282,7 +282,7 @@ class Sampler(Source, Drawing):
             )
         mass = 0.0 if self._pacer.cold() else self._census().total_mass
         if mass == 0:
-            self._ring.forgive()  # only more steps can help, so the writers must not wait
+            self._ring.note_nothing_eligible()
         return mass
 
     def _census(self) -> Census:

@@ -46,8 +46,8 @@ class Annotation:
         present = self.covers(ids) | padding
         if not present.all():
             raise InputError(
-                f"step {ids[~present][0]} has no {self.name!r}: it is newer than that annotation. "
-                "Annotate again, or leave it out with fields="
+                f"step {ids[~present][0]} has no {self.name!r}: it is newer than that annotation, "
+                "or an update was cut short. Annotate again, or leave it out with fields="
             )
         slots = ids % self._capacity
 

@@ -158,7 +158,13 @@ class Buffer:
 
         In a shared buffer these are this process's streams, and those of any that has exited.
         """
-        self._ring.cut(None if stream is None else self._store.streams.code(as_stream(stream)))
+        if stream is None:
+            self._ring.cut(None)
+            return
+        with self._ring:
+            code = self._store.streams.code(as_stream(stream))
+            if code is not None:
+                self._ring.cut(code)
 
     def clear(self) -> None:
         """Drop all steps and annotations. The other fields stay fixed, and ids are not reused."""
@@ -243,13 +249,14 @@ class Buffer:
         subset._ring.sealed = capacity is None
         return subset
 
-    def annotate(self, name: str, values: Any) -> None:
+    def annotate(self, name: str, values: Any, *, ids: Any = None) -> None:
         """Set a derived field, which batches then carry like any other; None removes it.
 
         `values` is an array aligned with `ids`, or a function that is run once over large Batch
-        chunks. Steps added later lack the field, and reading it for them raises.
+        chunks. Steps added later lack the field, and reading it for them raises. `ids` are by
+        default all that are held now; pass an array's own if others may have written since.
         """
-        revising.annotate(self._store, name, values)
+        revising.annotate(self._store, name, values, ids)
 
     def update(self, ids: Any, **fields: Any) -> int:
         """Write back rewards, extra fields or annotations; return how many ids were still held.

@@ -15,7 +15,7 @@ from replaybank._store.schema import conform, infer_specs, require_free_name
 from replaybank._store.store import Store
 
 
-def annotate(store: Store, name: str, values: Any) -> None:
+def annotate(store: Store, name: str, values: Any, ids: Any) -> None:
     """The new annotation takes the old one's place only once it is complete."""
     require_free_name(name)
     if store.schema is not None and name in store.schema.extras:
@@ -25,10 +25,10 @@ def annotate(store: Store, name: str, values: Any) -> None:
         return
     annotation = None
     try:
-        for ids, rows in _pieces(store, name, values):
+        for own, rows in _pieces(store, name, values, _chosen(store, name, values, ids)):
             if annotation is None:
                 annotation = store.new_annotation(name, infer_specs(name, rows, 1))
-            annotation.write(ids, conform(name, rows, annotation.specs, ids.shape))
+            annotation.write(own, conform(name, rows, annotation.specs, own.shape))
     except BaseException:
         if annotation is not None:
             annotation.discard()
@@ -38,8 +38,21 @@ def annotate(store: Store, name: str, values: Any) -> None:
     store.set_annotation(name, annotation)
 
 
-def _pieces(store: Store, name: str, values: Any) -> Iterator[tuple[Ids, Nested]]:
-    ids = store.ids()
+def _chosen(store: Store, name: str, values: Any, ids: Any) -> Ids:
+    with store.ring:
+        if ids is None:
+            if not callable(values):
+                store.require_as_listed(name)
+            return store.ids()
+        chosen = as_ids(ids).copy()
+        if chosen.ndim != 1 or (np.diff(chosen) <= 0).any():
+            raise InputError("ids must be one-dimensional and rising, as buffer.ids is")
+        store.ring.require_issued(chosen)
+        return chosen
+
+
+def _pieces(store: Store, name: str, values: Any, ids: Ids) -> Iterator[tuple[Ids, Nested]]:
+    """Of ids that share a slot the newest is written last, and only it can be held."""
     if callable(values):
         for chunk in in_chunks(store, ids):
             chunk_ids = chunk["id"].copy()

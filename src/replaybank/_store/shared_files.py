@@ -57,7 +57,11 @@ class SharedFiles:
     def attach(cls, handle: Handle) -> "SharedFiles":
         holders = handle.holders
         if handle.inherited is not None:
-            holders = [(os.getpid(), [own.detach() for own in handle.inherited]), *holders]
+            # They stay open, since one start can bring several handles, but reach no program run.
+            given = [own.detach() for own in handle.inherited]
+            for descriptor in given:
+                os.set_inheritable(descriptor, False)
+            holders = [(os.getpid(), given), *holders]
         causes = []
         for pid, numbers in holders:
             files = cls(handle.token, handle.holders[:1])

@@ -5,6 +5,7 @@ annotations, is a catalog: whoever changes it publishes a new edition, which the
 when they next take the lock.
 """
 
+import collections
 import functools
 import os
 import pickle
@@ -15,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from replaybank._errors import FileAccessError, OutOfMemoryError
+from replaybank._errors import FileAccessError, InputError, OutOfMemoryError
 from replaybank._nested import Nested
 from replaybank._store.annotations import Annotation
 from replaybank._store.rate_limit import RateLimit
@@ -24,6 +25,7 @@ from replaybank._store.shared_annotation import SharedAnnotation, stretch_bytes
 from replaybank._store.shared_files import Handle, SharedFiles
 from replaybank._store.storage import KeptLeaf, Storage, available_memory
 from replaybank._store.store import FILE_ROLES, Store
+from replaybank._store.streams import StreamNames
 
 
 class _Catalog(NamedTuple):
@@ -41,8 +43,9 @@ class SharedStore(Store):
         files: SharedFiles | None = None,
     ) -> None:
         """Without `files` it is a new store."""
-        super().__init__(capacity, like, storage, limit)
         self._shared = shared = files or SharedFiles.create(storage.folder)
+        super().__init__(capacity, like, storage, limit, _STREAMS[shared.token])
+        self._listed_from: int | None = None
         self.lock_order, self._seen_updates = shared.token, 0
         follow = functools.partial(SharedStore._follow, weakref.proxy(self))  # without a cycle
         self.ring.set_writer(_writer_of(os.getpid()))
@@ -92,6 +95,17 @@ class SharedStore(Store):
                 super().set_annotation(name, annotation)
             if replaced is not None:
                 replaced.discard()
+
+    def list_from(self) -> int:
+        self._listed_from = super().list_from()
+        return self._listed_from
+
+    def require_as_listed(self, name: str) -> None:
+        if self._listed_from not in (None, self.ring.first_id):
+            raise InputError(
+                "steps have been evicted since this process last read them all, so the values of "
+                f"{name!r} may not line up with them; pass their ids=, or annotate with a function"
+            )
 
     def require_room(self, plan: list[KeptLeaf]) -> None:
         self.storage.require_room(self.capacity, plan, self._shared.reserved_bytes(FILE_ROLES))
@@ -146,6 +160,8 @@ class SharedStore(Store):
 
 
 _ATTACHED: weakref.WeakValueDictionary[str, SharedStore] = weakref.WeakValueDictionary()
+# They outlast an attachment, since a process that attaches anew goes on with its episodes.
+_STREAMS: dict[str, StreamNames] = collections.defaultdict(StreamNames)
 _attaching = threading.Lock()
 
 

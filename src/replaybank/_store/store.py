@@ -54,11 +54,16 @@ class Store:
     """Whatever spans several calls holds the lock, with `with store.ring:`."""
 
     def __init__(
-        self, capacity: int, like: Schema | None, storage: Storage, limit: RateLimit | None
+        self,
+        capacity: int,
+        like: Schema | None,
+        storage: Storage,
+        limit: RateLimit | None,
+        streams: StreamNames | None = None,
     ) -> None:
         self.capacity = capacity
         self.like, self.storage = like, storage
-        self.streams = StreamNames()
+        self.streams = streams or StreamNames()
         self.ring = Ring(capacity, self.streams.codes, warn_of_mistakes)
         self.pacer = Pacer(self.ring, capacity, limit)
         self.field_numbers: Fields = {}
@@ -68,7 +73,6 @@ class Store:
         self._revisions: dict[str, int] = {}
         self._next_revision = itertools.count(1).__next__
         self._files: list[ScratchFile] = []
-        self.new_recorder_number = itertools.count().__next__
         self.lock_order = f"~{id(self)}"  # several are locked in this order, against deadlock
         _STORES.add(self)
 
@@ -200,9 +204,25 @@ class Store:
             self._undefine()
             raise storage.no_room(self.capacity, plan, str(error)) from None
 
+    def list_from(self) -> int:
+        """The first id, for a result that is aligned with all the steps held."""
+        return self.ring.first_id
+
+    def require_as_listed(self, name: str) -> None:
+        """Raise if an array that was aligned with the steps may no longer be."""
+
+    @contextmanager
+    def refilling(self) -> Iterator[None]:
+        """If this process dies on the way, others find the store empty and not half-filled."""
+        self.ring.set_refilling(True)
+        try:
+            yield
+        finally:
+            self.ring.set_refilling(False)
+
     def ids(self) -> Ids:
         with self.ring:
-            return np.arange(self.ring.first_id, self.ring.next_id, dtype=np.int64)
+            return np.arange(self.list_from(), self.ring.next_id, dtype=np.int64)
 
     def episode_table(self, only_open: bool = False) -> EpisodeTable:
         return EpisodeTable(*self.ring.episode_table(only_open).T)

@@ -1,6 +1,6 @@
 """Stream names, and the integer codes under which the ring knows them."""
 
-import hashlib
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -35,21 +35,19 @@ class StreamNames:
     def __init__(self) -> None:
         self.codes: dict[str, int] = {}  # the ring reads this very dict
         self._names: dict[int, str] = {}
-        self._had_names = False
+        self._next_code = LOWEST_INT - 1
         self._prune_at = _FEWEST_TO_PRUNE
+        self.new_recorder_number = itertools.count().__next__
 
-    def code(self, stream: Stream) -> int:
-        """A name's is a hash, so it holds for a process that attaches to a shared buffer anew."""
-        if not isinstance(stream, str):
-            return stream
-        digest = hashlib.blake2b(stream.encode(errors="surrogatepass"), digest_size=8).digest()
-        return LOWEST_INT - 1 - (int.from_bytes(digest) >> 2)
+    def code(self, stream: Stream) -> int | None:
+        return self.codes.get(stream) if isinstance(stream, str) else stream
 
     def register(self, streams: Iterable[Stream]) -> None:
         for stream in streams:
             if isinstance(stream, str) and stream not in self.codes:
-                code = self.codes[stream] = self.code(stream)
-                self._names[code], self._had_names = stream, True
+                self._names[self._next_code] = stream
+                self.codes[stream] = self._next_code
+                self._next_code -= 1
 
     @property
     def crowded(self) -> bool:
@@ -63,7 +61,7 @@ class StreamNames:
 
     def names(self, codes: Ids) -> np.ndarray:
         """The codes themselves if only ints were ever used, and otherwise an array of objects."""
-        if not self._had_names:
+        if self._next_code == LOWEST_INT - 1:
             return codes
         names = [self._names.get(code, code) for code in codes.ravel().tolist()]
         return np.array(names, dtype=object).reshape(codes.shape)
