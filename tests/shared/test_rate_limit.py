@@ -121,8 +121,8 @@ def test_bad_settings(build, message):
 
 
 def test_a_sampler_with_nothing_eligible_does_not_lift_anothers_limit():
-    buffer = limited(1, tolerance=0, timeout=0)
-    mix = rb.Mix({"steps": rb.Sampler(buffer), "whole": rb.Sampler(buffer, view=rb.Episode())})
+    buffer = limited(1, tolerance=0, timeout=0, capacity=50)
+    mix = rb.Mix({"steps": rb.Sampler(buffer), "evicted": rb.Sampler(buffer, rb.Earliest(5))})
     no = [False] * 100
     buffer.extend(range(100), no, no, range(1, 101), no, no)
     for _ in range(50):
