@@ -11,7 +11,7 @@ demo: .venv-demo/.built
 	.venv-demo/bin/python examples/quickstart.py $(ARGS)
 
 test: .venv/.built
-	.venv/bin/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.built
 	.venv/bin/ruff check .
