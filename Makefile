@@ -3,6 +3,8 @@ PYTHON ?= python3
 NATIVE := CMakeLists.txt pyproject.toml $(shell find native -type f)
 THREADED := tests/store/test_threads.py tests/shared tests/test_interrupts.py \
 	tests/checkpoint/test_resuming.py tests/formats/test_export.py
+# Ray's own processes hang with a sanitizer preloaded.
+WITHOUT_RAY := --ignore tests/integrations/test_ray.py --ignore tests/test_apex.py
 
 .PHONY: demo test lint sanitize fuzz bench docs release-check clean
 .SECONDARY:
@@ -21,7 +23,7 @@ lint: .venv/.built
 
 sanitize: .venv/.built
 	.ci/sanitize thread $(THREADED)
-	.ci/sanitize address,undefined $(ARGS)
+	.ci/sanitize address,undefined $(WITHOUT_RAY) $(ARGS)
 
 fuzz: .venv/.built
 	for target in checkpoints tables layouts; do \
