@@ -19,7 +19,7 @@ _FEWEST_TO_PRUNE = 1024
 
 def as_stream(name: Any) -> Stream:
     if isinstance(name, str):
-        return "".join(name)  # a plain str, even from NumPy or an enum
+        return name if type(name) is str else "".join(name)  # plain, even from NumPy or an enum
     try:
         number = operator.index(name)
     except TypeError:
