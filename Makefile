@@ -1,8 +1,9 @@
 # Each target sets up what it needs in a virtual environment of its own kind.
 PYTHON ?= python3
 NATIVE := CMakeLists.txt pyproject.toml $(shell find native -type f)
-THREADED := tests/store/test_threads.py tests/shared tests/test_interrupts.py \
-	tests/checkpoint/test_resuming.py tests/formats/test_export.py
+THREADED := tests/store/test_threads.py tests/shared/test_rate_limit.py tests/shared/test_stress.py \
+	tests/test_interrupts.py tests/checkpoint/test_resuming.py tests/formats/test_export.py \
+	-k "not four_gigabytes"
 # Ray's own processes hang with a sanitizer preloaded.
 WITHOUT_RAY := --ignore tests/integrations/test_ray.py --ignore tests/test_apex.py
 

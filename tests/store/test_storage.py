@@ -257,6 +257,7 @@ for _ in range(50):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts mappings in RLIMIT_DATA")
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="a sanitizer's own mappings pass any cap")
 def test_a_gigabyte_of_images_loads_to_disk_under_a_quarter_of_that_in_private_memory(tmp_path):
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
     result = subprocess.run(
