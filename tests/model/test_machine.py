@@ -168,6 +168,7 @@ class Machine(RuleBasedStateMachine):
         for owner in (self, *getattr(self, "worlds", ())):
             if getattr(owner, "folder", None):
                 owner.folder.cleanup()
+        self.worlds = self.samplers = self.mix = None  # and so close the shared buffers' files
 
 
 TestMachine = Machine.TestCase
