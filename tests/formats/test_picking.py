@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from replaybank import Batch, FormatError, InputError, load
 from replaybank._formats import flat_rows, progress
-from replaybank._formats.reordering import Forwards
+from replaybank._formats.arrays import Forwards
 
 ARRAYS = {"obs": [0, 1, 2], "actions": [0, 1, 2], "rewards": [0, 0, 0], "timeouts": [0, 1, 1]}
 

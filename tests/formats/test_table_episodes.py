@@ -5,7 +5,7 @@ import pytest
 from helpers import public_data
 
 from replaybank import FormatError, ReplayWarning, load
-from replaybank._formats import reordering
+from replaybank._formats import arrays as lazy_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*looks like a time limit")
 
@@ -78,7 +78,7 @@ def test_episode_names_are_told_apart_exactly(path, names):
 @pytest.mark.parametrize("names", ["episode done", "episode step done", "env_id done"])
 @pytest.mark.parametrize("in_memory", [8, 1 << 20])
 def test_rows_that_take_turns_are_sorted_into_episodes(path, monkeypatch, names, in_memory):
-    monkeypatch.setattr(reordering, "_BYTES_AT_ONCE", in_memory)
+    monkeypatch.setattr(lazy_arrays, "_BYTES_AT_ONCE", in_memory)
     with pytest.warns(ReplayWarning, match="from line 3; they were sorted"):
         assert observations(load(write(path, names, IN_TURN))) == TWO
 

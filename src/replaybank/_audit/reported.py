@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from replaybank._audit.finding import NO_CURE, Finding, Severity
 from replaybank._audit.survey import Survey
-from replaybank._formats.findings import Doubt
+from replaybank._formats.diagnostics import Diagnostic
 
 # These have checks of their own, which start from the doubt and can say more.
 _JUDGED_ELSEWHERE = ("timeout-as-terminal", "run-of-flags", "outside-space")
@@ -32,17 +32,17 @@ def reported(survey: Survey, others: list[Finding]) -> Iterator[Finding]:
             yield _finding(doubt, _severity(survey, doubt, kinds))
 
 
-def _overlooked(doubt: Doubt, kinds: set[str]) -> bool:
+def _overlooked(doubt: Diagnostic, kinds: set[str]) -> bool:
     return doubt.kind == "timeout-as-terminal" and doubt.kind not in kinds
 
 
-def _severity(survey: Survey, doubt: Doubt, kinds: set[str]) -> Severity:
+def _severity(survey: Survey, doubt: Diagnostic, kinds: set[str]) -> Severity:
     if doubt.kind == "no-timeouts" and len(survey.episodes) > 1 and survey.motion.can_see_leaps:
         return "warning" if "unflagged-jump" in kinds else "note"
     return _SEVERITIES.get(doubt.kind, "warning")
 
 
-def _after_reset(survey: Survey, doubt: Doubt) -> Finding:
+def _after_reset(survey: Survey, doubt: Diagnostic) -> Finding:
     """Among few states, an episode may well end where the next begins."""
     episodes = survey.episodes
     doubt = doubt._replace(row=episodes.first_end(episodes.final_known & ~episodes.terminated))
@@ -51,6 +51,6 @@ def _after_reset(survey: Survey, doubt: Doubt) -> Finding:
     return replace(finding, cure=cure)
 
 
-def _finding(doubt: Doubt, severity: Severity) -> Finding:
+def _finding(doubt: Diagnostic, severity: Severity) -> Finding:
     advice = doubt.advice or NO_CURE
     return Finding(severity, doubt.kind, doubt.message, advice, field=doubt.field, row=doubt.row)

@@ -12,6 +12,7 @@ from replaybank._audit.ranges import role_of
 from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import ReplayError
 from replaybank._formats.dataset import Dataset, Ending, ReadOptions
+from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.findings import collecting
 from replaybank._formats.load import load
 from replaybank._formats.part_names import checked_columns
@@ -40,7 +41,7 @@ class Source:
         return (None, None) if self.like is None else spaces_of(self.like)
 
     @contextmanager
-    def open(self) -> Iterator[Dataset]:
+    def open(self, diagnostics: Diagnostics) -> Iterator[Dataset]:
         if self.is_checkpoint:
             # Its streams are interleaved; a buffer in mapped files sorts them in bounded memory.
             with tempfile.TemporaryDirectory(prefix="replaybank-") as scratch:
@@ -48,7 +49,9 @@ class Source:
             return
         get = self.options.get
         fields, episodes = field_names(get("fields")), checked_pick(get("episodes"))
-        options = ReadOptions(self.columns, fields, self.time_limit, episodes, get("format"))
+        options = ReadOptions(
+            self.columns, fields, self.time_limit, episodes, get("format"), diagnostics=diagnostics
+        )
         with open_dataset(self.path, options) as dataset:
             yield dataset
 
@@ -73,7 +76,8 @@ class Source:
         return None
 
     def _ending_at(self, row: int) -> int | None:
-        with collecting(), self.open() as dataset:
+        diagnostics = Diagnostics(quiet=True)
+        with collecting(diagnostics), self.open(diagnostics) as dataset:
             for run in dataset.runs:
                 if row < len(run.ending):
                     return int(run.ending[row])

@@ -15,8 +15,9 @@ from replaybank._audit.source import Source
 from replaybank._errors import FormatError
 from replaybank._formats.bounds import Outside
 from replaybank._formats.dataset import Dataset, Run
+from replaybank._formats.diagnostics import Diagnostic, Diagnostics
 from replaybank._formats.doubts import Doubts
-from replaybank._formats.findings import Doubt, collecting
+from replaybank._formats.findings import collecting
 from replaybank._formats.loader import conformed
 from replaybank._formats.progress import with_progress
 from replaybank._formats.stretches import stretches_of
@@ -38,7 +39,7 @@ class Survey:
     samples: Samples
     outside: Outside  # of the observation space
     suspected_limit: tuple[int, int] | None
-    doubts: list[Doubt] = field(default_factory=list)  # all that load would warn of
+    doubts: list[Diagnostic] = field(default_factory=list)  # all that load would warn of
     misfit: str | None = None  # why load would refuse to cast the data to the environment's spaces
 
     @property
@@ -70,15 +71,18 @@ def survey_of(source: Source) -> Survey:
 
 
 def _read(source: Source, schema: Schema | None) -> Survey:
+    diagnostics = Diagnostics(quiet=True)
     with (
-        collecting() as reported,
-        source.open() as opened,
+        collecting(diagnostics),
+        source.open(diagnostics) as opened,
         with_progress(opened) as dataset,
         np.errstate(all="ignore"),  # NaN and overflow in the data become findings
     ):
         survey = _gather(source, dataset, schema)
     # A reader counts the file's rows, which are ours only if all were read.
-    survey.doubts[:0] = [own if source.is_whole else own._replace(row=None) for own in reported]
+    survey.doubts[:0] = [
+        own if source.is_whole else own._replace(row=None) for own in diagnostics.found
+    ]
     return survey
 
 

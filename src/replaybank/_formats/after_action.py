@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from replaybank._errors import FormatError
+from replaybank._formats.arrays import taken
 from replaybank._formats.columns import Columns
 from replaybank._formats.dataset import Ending, ReadOptions
 from replaybank._formats.findings import report
-from replaybank._formats.reordering import taken
 
 
 def with_states_as_observations(options: ReadOptions) -> ReadOptions:

@@ -1,20 +1,24 @@
-"""Named arrays, whatever holds them, read a range of rows at a time."""
+"""Lazy arrays: what containers give, and views of them that read nothing until asked for rows."""
 
+import bisect
+import itertools
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from replaybank._casting import as_numbers
-from replaybank._errors import FormatError, InputError, ReplayError
+from replaybank._errors import FormatError
 from replaybank._native import same_rows
-from replaybank._nested import Fields, Nested, children, dotted, leaves, map_leaves
-from replaybank._store.schema import MOST_NESTING
+from replaybank._nested import Nested, leaves, map_leaves
 
 OPEN_IT_YOURSELF = "open it yourself and pass load a dict of arrays"
+_BYTES_AT_ONCE = 4 << 20
+_MOST_READINGS = 3
+
+RowFunction = Callable[[np.ndarray], np.ndarray]
 
 
 class Array(Protocol):
@@ -56,66 +60,6 @@ class Encoded(Unreadable):
     rows: Array
 
 
-@contextmanager
-def reporting_damage(signs: tuple[type[Exception], ...], what: str) -> Iterator[None]:
-    """Turns what a library raises on a bad file into a FormatError."""
-    try:
-        yield
-    except ReplayError:
-        raise
-    except signs as error:
-        cause = str(error).partition("\n")[0]
-        raise FormatError(f"{what} is damaged or cut off ({cause}); fetch it again") from error
-
-
-def arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
-    def convert(name: str, value: Any, depth: int) -> Nested:
-        pairs = children(value)
-        if pairs is None:
-            try:
-                return as_numbers(name, value)
-            except InputError:
-                return Unreadable("is not a rectangular array of numbers")
-        if depth > MOST_NESTING:
-            raise FormatError(f"it is nested more than {MOST_NESTING} deep")
-        members = {key: convert(dotted(name, key), child, depth + 1) for key, child in pairs}
-        return tuple(members.values()) if isinstance(value, tuple) else members
-
-    def member(key: Any) -> Nested:
-        try:
-            value = data[key]
-        except ValueError:  # what np.load's own mapping raises
-            return Unreadable("holds pickled objects, which are never loaded")
-        return convert(str(key), value, 1)
-
-    return {str(key): member(key) for key in data}
-
-
-def nest_by_slashes(members: Mapping[str, Any]) -> Fields:
-    """{"a/b": x} as {"a": {"b": x}}."""
-    root: Fields = {}
-    for name, member in members.items():
-        *groups, last = name.split("/")
-        if len(groups) > MOST_NESTING:
-            raise FormatError(f"{name!r} is nested more than {MOST_NESTING} deep")
-        node = root
-        for group in groups:
-            node = node.setdefault(group, {}) if isinstance(node, dict) else node
-        if not isinstance(node, dict) or last in node:
-            raise FormatError(f"the name {name!r} clashes with another member's")
-        node[last] = member
-    return root
-
-
-def with_tuples(node: Nested) -> Nested:
-    """Files have no tuples, so Minari's way of naming their members stands for one anywhere."""
-    if not isinstance(node, dict):
-        return node
-    members = {key: with_tuples(child) for key, child in node.items()}
-    names = [f"_index_{index}" for index in range(len(members))]
-    return tuple(map(members.get, names)) if names and members.keys() == set(names) else members
-
-
 def rows_equal(left: Nested, right: Nested) -> np.ndarray:
     """Row by row and byte for byte, as the store compares. The leaves must be contiguous."""
     equal = np.ones(len(leaves(left)[0]), bool)
@@ -140,3 +84,176 @@ def release(array: Any) -> None:
 def shape_of(member: Any) -> tuple[int, ...]:
     """Empty for groups and for whatever cannot be read."""
     return getattr(member, "shape", ())
+
+
+class View:
+    """A range of an array's rows, optionally through a function that keeps their number."""
+
+    def __init__(
+        self, array: Array, start: int, stop: int, function: RowFunction | None = None
+    ) -> None:
+        self.source: Array = getattr(array, "source", array)
+        self._array, self._start, self._function = array, start, function
+        like: Any = array
+        if function is not None:
+            like = function(np.empty((0, *array.shape[1:]), array.dtype))
+        self.shape: tuple[int, ...] = (stop - start, *like.shape[1:])
+        self.dtype: np.dtype[Any] = like.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        values = self._array[self._start + start : self._start + stop]
+        return values if self._function is None else self._function(values)
+
+
+class Block:
+    """Rows that can only be read all at once, and are kept until released."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], read: Callable[[], np.ndarray]
+    ) -> None:
+        self.shape, self.dtype, self._read = shape, dtype, read
+        self._kept: np.ndarray | None = None
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if self._kept is None:
+            self._kept = self._read()
+        return self._kept[rows]
+
+    def release(self) -> None:
+        self._kept = None
+
+
+class Joined:
+    """Arrays laid end to end. Only the one being read keeps its file or its rows at hand."""
+
+    def __init__(self, parts: Sequence[Array]) -> None:
+        self.parts = parts
+        self._starts = [0, *itertools.accumulate(part.shape[0] for part in parts)]
+        self.shape: tuple[int, ...] = (self._starts[-1], *parts[0].shape[1:])
+        self.dtype: np.dtype[Any] = np.result_type(*{part.dtype for part in parts})
+        self._current: Any = None
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self._starts)
+
+    def span(self, part: int) -> tuple[int, int]:
+        return self._starts[part], self._starts[part + 1]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        values = np.empty((max(stop - start, 0), *self.shape[1:]), self.dtype)
+        row = start
+        while row < stop:
+            index = bisect.bisect_right(self._starts, row) - 1
+            first, until = self._starts[index], min(stop, self._starts[index + 1])
+            part = self._turn_to(self.parts[index])
+            values[row - start : until - start] = part[row - first : until - first]
+            row = until
+        return values
+
+    def release(self) -> None:
+        release(self._current)
+
+    def _turn_to(self, part: Array) -> Array:
+        source = getattr(part, "source", part)
+        if source is not self._current:
+            self.release()
+            self._current = source
+        return part
+
+
+def mapped(array: Array, function: RowFunction) -> Array:
+    if isinstance(array, Joined):  # which keeps its parts' lengths in sight
+        return Joined([mapped(part, function) for part in array.parts])
+    return View(array, 0, array.shape[0], function)
+
+
+def flag_on_last(rows: int, flag: bool) -> Array:
+    """A column for formats that have one flag for each episode."""
+    return Block((rows,), np.dtype(bool), lambda: (np.arange(rows) == rows - 1) & flag)
+
+
+class Taken:
+    """Some of an array's rows, in a given order, each at most once."""
+
+    def __init__(self, array: Array, rows: np.ndarray) -> None:
+        self._array, self._rows = array, rows
+        self._ascending = bool((rows[1:] > rows[:-1]).all())
+        self._copy: np.ndarray | None = None
+        self.shape, self.dtype = (len(rows), *array.shape[1:]), array.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        wanted = self._rows[rows]
+        if wanted.size == 0:
+            return np.empty((0, *self.shape[1:]), self.dtype)
+        if self._ascending:
+            span = self._array[int(wanted[0]) : int(wanted[-1]) + 1]
+            return np.asarray(span[wanted - wanted[0]])
+        if self._copy is None:
+            self._copy = _copy_of(self._array)  # the source is only quick to read forwards
+        return np.asarray(self._copy[wanted])
+
+
+class Forwards:
+    """An array that goes back by starting again, from the row that `restart` gives.
+
+    Once that has cost several readings of it, as for shuffled episodes, it is read from a copy.
+    """
+
+    def __init__(self, array: Array, restart: Callable[[int], int] = lambda row: 0) -> None:
+        self._array, self._restart = array, restart
+        self.shape, self.dtype = array.shape, array.dtype
+        self._stop = self._passed_over = 0
+        self._copy: np.ndarray | None = None
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        if start < self._stop - 1:
+            self._passed_over += start - self._restart(start)
+        self._stop = stop
+        if self._copy is None and self._passed_over > _MOST_READINGS * self.shape[0]:
+            self._copy = _copy_of(self._array)
+        return self._array[rows] if self._copy is None else np.array(self._copy[rows])
+
+    def release(self) -> None:
+        self._stop, self._passed_over, self._copy = 0, 0, None
+        release(self._array)
+
+
+def taken(arrays: Nested, rows: np.ndarray, count: int) -> Nested:
+    """These rows of each array that has `count` of them. The others are left with none."""
+
+    def take(array: Any) -> Any:
+        if isinstance(array, Unreadable):
+            return array
+        return Taken(array, rows) if array.shape[:1] == (count,) else np.empty(())
+
+    return arrays if np.array_equal(rows, np.arange(count)) else map_leaves(take, arrays)
+
+
+def _copy_of(array: Array) -> np.ndarray:
+    copy = scratch(array.shape, array.dtype)
+    copy_rows(array, copy)
+    return copy
+
+
+def copy_rows(source: Array, target: np.ndarray) -> None:
+    at_once = max(1, _BYTES_AT_ONCE // max(row_bytes(source), 1))
+    for start in range(0, len(target), at_once):
+        stop = min(start + at_once, len(target))
+        target[start:stop] = source[start:stop]
+
+
+def scratch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """Zeros that may be written in any order."""
+    size = math.prod(shape) * dtype.itemsize
+    if size <= _BYTES_AT_ONCE:
+        return np.zeros(shape, dtype)
+    with tempfile.TemporaryFile() as file:  # it lasts as long as the map
+        # A full disk is an error when writing, but would be a crash in a map.
+        for _ in range(0, size, _BYTES_AT_ONCE):
+            file.write(bytes(_BYTES_AT_ONCE))
+        file.flush()
+        return np.memmap(file, dtype, "r+", shape=shape)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable, shape_of, with_tuples
+from replaybank._formats.arrays import Unreadable, mapped, shape_of
+from replaybank._formats.containers.members import with_tuples
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.findings import report
 from replaybank._formats.part_names import STATE_NAMES, UNAMBIGUOUS_TERMINATED, USUAL_NAMES
-from replaybank._formats.views import mapped
 from replaybank._nested import (
     Fields,
     Nested,

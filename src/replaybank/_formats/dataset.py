@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.picking import Pick
 from replaybank._nested import Fields, Nested
 
@@ -58,3 +59,4 @@ class ReadOptions:
     episodes: Pick = None
     format: str | None = None
     after_action: bool = False  # whether the observations are the states after the actions
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)

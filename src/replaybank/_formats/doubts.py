@@ -9,7 +9,7 @@ import numpy as np
 
 from replaybank._formats.bounds import Outside
 from replaybank._formats.dataset import Ending
-from replaybank._formats.findings import Doubt
+from replaybank._formats.diagnostics import Diagnostic
 from replaybank._formats.stretches import Stretch
 from replaybank._formats.time_limits import TimeLimits
 from replaybank._nested import Nested
@@ -44,29 +44,29 @@ class Doubts:
         self._jumps += len(ends) - len(flagged)
         self._steps += len(stretch.last)
 
-    def found(self) -> list[Doubt]:
+    def found(self) -> list[Diagnostic]:
         return [*self._of_time_limit(), *self._of_values(), *self._of_successors()]
 
-    def _of_time_limit(self) -> Iterator[Doubt]:
+    def _of_time_limit(self) -> Iterator[Diagnostic]:
         if suspected := self._limits.suspected():
             length, count = suspected
-            yield Doubt(
+            yield Diagnostic(
                 "timeout-as-terminal",
                 f"{count:,} episodes are flagged done after exactly {length} steps and "
                 "none is longer, which looks like a time limit. They were loaded as terminations",
                 f"pass time_limit={length} to load them as truncations",
             )
 
-    def _of_values(self) -> Iterator[Doubt]:
+    def _of_values(self) -> Iterator[Diagnostic]:
         if self._rewards_missing:
-            yield Doubt(
+            yield Diagnostic(
                 "missing-rewards",
                 "there are no rewards, so all are 0",
                 'name them with columns={"reward": ...}',
                 "reward",
             )
         if self._rewards_undrawable and not self._rewards_drawable:
-            yield Doubt(
+            yield Diagnostic(
                 "unreachable-rewards",
                 "every reward is on a last step with no final observation and no termination, "
                 "which Transition cannot draw, so a learner would see none",
@@ -75,7 +75,7 @@ class Doubts:
                 "reward",
             )
         for name, excess in self._actions.found.items():
-            yield Doubt(
+            yield Diagnostic(
                 "outside-space",
                 f"{excess.values:,} values of {name} are outside the action space, the first at "
                 f"row {excess.first_row}; they were kept",
@@ -84,17 +84,17 @@ class Doubts:
                 excess.first_row,
             )
 
-    def _of_successors(self) -> Iterator[Doubt]:
+    def _of_successors(self) -> Iterator[Diagnostic]:
         followed = self._timeouts - self._ends_in_timeout
         if self._timeouts_at_next_start == followed >= _FEWEST_TO_JUDGE:
-            yield Doubt(
+            yield Diagnostic(
                 "final-observation-after-reset",
                 "every truncated episode's final observation is the next episode's first",
                 'if that is the observation after a reset, pass columns={"next_obs": None}',
                 "next_obs",
             )
         if self._jumps > max(self._steps // 2, _FEWEST_TO_JUDGE):
-            yield Doubt(
+            yield Diagnostic(
                 "shuffled-rows",
                 "most rows do not start at the previous row's next_obs, as if shuffled or "
                 "interleaved. Each was cut off as truncated: 1-step rows are right, but there are "

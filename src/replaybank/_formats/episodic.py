@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, Unreadable, shape_of
+from replaybank._formats.arrays import Array, Joined, Unreadable, View, shape_of
 from replaybank._formats.columns import Columns, find_columns
 from replaybank._formats.dataset import Dataset, Outline, ReadOptions
 from replaybank._formats.findings import report
 from replaybank._formats.flat import label, read_columns
-from replaybank._formats.views import Joined, View
 from replaybank._nested import Fields, Nested, leaves, map_leaves, map_named, named_leaves
 
 _NOT_PER_STEP = np.empty(())

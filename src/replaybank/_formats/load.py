@@ -84,5 +84,5 @@ def load(
 
 def _require_defaults(checkpoint: Path, options: ReadOptions) -> None:
     for name, default in vars(ReadOptions()).items():
-        if getattr(options, name) != default:
+        if name != "diagnostics" and getattr(options, name) != default:
             raise InputError(f"{checkpoint} is a checkpoint, to which {name}= does not apply")

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from replaybank._errors import FileAccessError, FormatError, MissingFileError, ReplayError
 from replaybank._formats.after_action import with_states_as_observations
-from replaybank._formats.arrays import OPEN_IT_YOURSELF, arrays_of_dict
+from replaybank._formats.arrays import OPEN_IT_YOURSELF
+from replaybank._formats.containers.files import kind_of_file
 from replaybank._formats.containers.hdf5 import Group, open_hdf5, whole
+from replaybank._formats.containers.members import arrays_of_dict
 from replaybank._formats.containers.npz import open_npy, open_npz
-from replaybank._formats.containers.signatures import kind_of_file
 from replaybank._formats.containers.zarr import is_zarr_folder, open_zarr
 from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.flat import read_flat

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, Unparsed, Unreadable, reporting_damage
+from replaybank._formats.arrays import Encoded, Forwards, Unparsed, Unreadable, mapped
 from replaybank._formats.containers.arrow_values import (
     as_numpy,
     element_dtype,
@@ -21,10 +21,7 @@ from replaybank._formats.containers.arrow_values import (
     pyarrow,
     storage_type,
 )
-from replaybank._formats.containers.signatures import refuse_known_strangers
-from replaybank._formats.limits import beyond_limits
-from replaybank._formats.reordering import Forwards
-from replaybank._formats.views import mapped
+from replaybank._formats.containers.files import beyond_limits, refuse_unsupported, reporting_damage
 from replaybank._nested import Fields, Nested
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
@@ -91,7 +88,7 @@ class ArrowFile:
 
     def _refuse_strangers(self) -> None:
         try:
-            refuse_known_strangers(self._start)
+            refuse_unsupported(self._start)
         except FormatError as error:
             raise FormatError(f"{self.path.name!r}: {error}") from None
 

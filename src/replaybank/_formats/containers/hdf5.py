@@ -10,8 +10,8 @@ import numpy as np
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, Unreadable, reporting_damage
-from replaybank._formats.limits import MOST_MEMBERS, beyond_limits
+from replaybank._formats.arrays import Encoded, Unreadable
+from replaybank._formats.containers.files import MOST_MEMBERS, beyond_limits, reporting_damage
 from replaybank._nested import Fields, Nested
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING

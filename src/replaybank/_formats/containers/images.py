@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, Unreadable, release, reporting_damage
+from replaybank._formats.arrays import Array, Unreadable, View, release
 from replaybank._formats.bounds import fits
-from replaybank._formats.views import View
+from replaybank._formats.containers.files import reporting_damage
 from replaybank._optional import require
 
 _STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")

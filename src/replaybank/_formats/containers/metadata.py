@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from replaybank._errors import FormatError
-from replaybank._formats.limits import MOST_METADATA_BYTES
+from replaybank._formats.containers.files import MOST_METADATA_BYTES
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -16,14 +16,9 @@ from numpy.lib import format as npy
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import (
-    OPEN_IT_YOURSELF,
-    Unreadable,
-    nest_by_slashes,
-    reporting_damage,
-)
-from replaybank._formats.limits import beyond_limits
-from replaybank._formats.reordering import Forwards
+from replaybank._formats.arrays import OPEN_IT_YOURSELF, Forwards, Unreadable
+from replaybank._formats.containers.files import beyond_limits, reporting_damage
+from replaybank._formats.containers.members import nest_by_slashes
 from replaybank._nested import Fields
 
 _DAMAGE = (

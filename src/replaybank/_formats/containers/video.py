@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, release, reporting_damage
+from replaybank._formats.arrays import Array, release
+from replaybank._formats.containers.files import reporting_damage
 from replaybank._optional import require
 
 _SECONDS_WORTH_A_SEEK = 2.0

@@ -13,10 +13,15 @@ import numpy as np
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable, nest_by_slashes, reporting_damage
+from replaybank._formats.arrays import Unreadable
+from replaybank._formats.containers.files import (
+    MOST_METADATA_BYTES,
+    beyond_limits,
+    reporting_damage,
+)
+from replaybank._formats.containers.members import nest_by_slashes
 from replaybank._formats.containers.metadata import parse_json
 from replaybank._formats.findings import report
-from replaybank._formats.limits import MOST_METADATA_BYTES, beyond_limits
 from replaybank._nested import Fields
 from replaybank._optional import require
 

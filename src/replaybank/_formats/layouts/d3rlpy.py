@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import shape_of
+from replaybank._formats.arrays import View, flag_on_last, mapped, shape_of
 from replaybank._formats.containers.hdf5 import Group, whole
 from replaybank._formats.containers.metadata import is_count
 from replaybank._formats.dataset import Dataset, ReadOptions
@@ -16,7 +16,6 @@ from replaybank._formats.episodic import Episode, read_episodes
 from replaybank._formats.flat import read_flat
 from replaybank._formats.flat_ends import episode_bounds
 from replaybank._formats.picking import picked
-from replaybank._formats.views import View, flag_on_last, mapped
 from replaybank._nested import Fields
 
 _MEMBER = re.compile(r"([a-z_]+)_([0-9]{1,9})(?:_([0-9]{1,9}))?")

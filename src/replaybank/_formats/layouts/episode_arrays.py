@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, shape_of
+from replaybank._formats.arrays import Array, Block, View, flag_on_last, shape_of
 from replaybank._formats.columns import Columns, find_parts
 from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.episodic import Episode, read_episodes
@@ -14,7 +14,6 @@ from replaybank._formats.findings import report
 from replaybank._formats.flat_ends import read_flags
 from replaybank._formats.part_names import with_defaults
 from replaybank._formats.picking import picked
-from replaybank._formats.views import Block, View, flag_on_last
 from replaybank._nested import Fields, leaves, map_leaves
 
 _BASELINES_NAMES = {

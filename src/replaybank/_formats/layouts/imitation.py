@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable, shape_of
+from replaybank._formats.arrays import Block, Unreadable, flag_on_last, shape_of
 from replaybank._formats.columns import find_columns
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.arrow_values import as_numpy, element_dtype, list_depth
@@ -21,7 +21,6 @@ from replaybank._formats.episodic import Episode, read_episodes
 from replaybank._formats.flat import count_steps, read_columns, require_rows
 from replaybank._formats.flat_ends import last_steps, read_flags
 from replaybank._formats.picking import picked
-from replaybank._formats.views import Block, flag_on_last
 from replaybank._nested import Fields
 
 _PER_EPISODE = ("indices", "terminal")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError, MissingExtraError
-from replaybank._formats.arrays import Encoded, Unreadable, shape_of
+from replaybank._formats.arrays import Encoded, Unreadable, View, shape_of
 from replaybank._formats.containers.images import decoded
 from replaybank._formats.containers.metadata import read_json
 from replaybank._formats.containers.video import Frames, frame_shape
@@ -19,7 +19,6 @@ from replaybank._formats.episodic import Episode, read_episodes
 from replaybank._formats.layouts.lerobot_index import Entry, Index, Tables
 from replaybank._formats.part_names import with_defaults
 from replaybank._formats.picking import picked
-from replaybank._formats.views import View
 from replaybank._nested import Fields, map_leaves
 
 _AFTER_THE_STEP = {

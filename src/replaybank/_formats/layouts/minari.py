@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, Unreadable, shape_of
+from replaybank._formats.arrays import Encoded, Joined, Unreadable, View, shape_of
 from replaybank._formats.containers.arrow import ArrowFile
+from replaybank._formats.containers.files import kind_of_file
 from replaybank._formats.containers.hdf5 import attribute, open_hdf5, whole
 from replaybank._formats.containers.metadata import hint, is_count, numbered, read_json
-from replaybank._formats.containers.signatures import kind_of_file
 from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.episodic import Episode, read_episodes
 from replaybank._formats.findings import report
@@ -23,7 +23,6 @@ from replaybank._formats.layouts.minari_spaces import (
     with_time_axis,
 )
 from replaybank._formats.picking import picked
-from replaybank._formats.views import Joined, View
 from replaybank._nested import Fields, map_leaves
 
 MAIN_FILE = "main_data.hdf5"

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, shape_of
+from replaybank._formats.arrays import Encoded, View, shape_of
+from replaybank._formats.containers.files import MOST_AXES, beyond_limits
 from replaybank._formats.containers.images import decoded, starts_with_image
 from replaybank._formats.containers.metadata import is_count, parse_json
-from replaybank._formats.limits import MOST_AXES, beyond_limits
-from replaybank._formats.views import View
 from replaybank._nested import Nested, dotted
 from replaybank._store.schema import MOST_NESTING
 

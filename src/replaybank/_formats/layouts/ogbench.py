@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import shape_of
+from replaybank._formats.arrays import View, shape_of
 from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.episodic import Episode, read_episodes
 from replaybank._formats.findings import report
 from replaybank._formats.flat_ends import episode_bounds
 from replaybank._formats.picking import picked
-from replaybank._formats.views import View
 from replaybank._nested import Fields
 
 _NEEDED, _OPTIONAL = {"observations", "actions", "terminals"}, {"qpos", "qvel", "button_states"}

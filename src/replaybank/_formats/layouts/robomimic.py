@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import shape_of
+from replaybank._formats.arrays import Joined, shape_of
 from replaybank._formats.containers.hdf5 import Group, attribute, whole
 from replaybank._formats.containers.metadata import hint, numbered
 from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.episodic import Episode, read_episodes
 from replaybank._formats.findings import report
 from replaybank._formats.picking import picked
-from replaybank._formats.views import Joined
 from replaybank._nested import Fields, leaves, map_named, named_leaves
 
 

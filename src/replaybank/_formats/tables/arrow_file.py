@@ -7,13 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._formats.arrays import Array, Unparsed, Unreadable, release
+from replaybank._formats.arrays import (
+    Array,
+    Block,
+    Unparsed,
+    Unreadable,
+    copy_rows,
+    release,
+    scratch,
+)
 from replaybank._formats.containers.arrow import ArrowFile
-from replaybank._formats.reordering import copy_rows, scratch
 from replaybank._formats.tables.names import Key, tidy
 from replaybank._formats.tables.numbered import gather_numbered
 from replaybank._formats.tables.sheet import Sheet
-from replaybank._formats.views import Block
 from replaybank._nested import Nested
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|")

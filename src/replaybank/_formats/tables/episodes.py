@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank._errors import FormatError
+from replaybank._formats.arrays import Taken
 from replaybank._formats.findings import report
-from replaybank._formats.reordering import Taken
 from replaybank._formats.tables.clues import Clues
 from replaybank._formats.tables.counter import Ordering, order_rows
 from replaybank._formats.tables.names import FLAGS

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from replaybank._errors import FormatError
-from replaybank._formats.containers.signatures import refuse_known_strangers
+from replaybank._formats.containers.files import refuse_unsupported
 from replaybank._formats.tables.arrow_file import read_arrow
 from replaybank._formats.tables.csv_file import read_csv
 from replaybank._formats.tables.json_file import read_json
@@ -67,7 +67,7 @@ def _read(path: Path, name: str, sheet: Sheet, format: str | None) -> tuple[str,
 def _kind(start: bytes) -> str:
     if start.startswith(_ARROW_STARTS):
         return "parquet"
-    refuse_known_strangers(start)
+    refuse_unsupported(start)
     if start.startswith(_WORKBOOK_STARTS):
         raise FormatError("it looks like a spreadsheet's own file; save the sheet as CSV")
     text = as_text(start)

@@ -4,15 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from replaybank._formats.arrays import mapped, taken
 from replaybank._formats.columns import Columns
 from replaybank._formats.dataset import Outline
-from replaybank._formats.reordering import taken
 from replaybank._formats.tables.blanks import blank_rows, require_filled, settle_extras
 from replaybank._formats.tables.clues import Clues, find_clues
 from replaybank._formats.tables.episodes import Episodes, find_episodes
 from replaybank._formats.tables.names import FLAGS
 from replaybank._formats.tables.sheet import Sheet
-from replaybank._formats.views import mapped
 from replaybank._nested import Nested, map_named, named_leaves
 
 _COACH_OBSERVATIONS = ("state_feature",)

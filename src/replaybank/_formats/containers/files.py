@@ -1,13 +1,17 @@
-"""Tells what kind of file something is, by content and never by name."""
+"""What kind of file something is, by its content, and the guards against bad files."""
 
+import math
 import os
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from replaybank._errors import FormatError
-from replaybank._formats.arrays import OPEN_IT_YOURSELF
+import numpy as np
+
+from replaybank._errors import FormatError, ReplayError
+from replaybank._formats.arrays import OPEN_IT_YOURSELF, Unreadable
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _PICKLE_STARTS = (
@@ -15,6 +19,14 @@ _PICKLE_STARTS = (
     *(b"(dp", b"(lp", b"}q", b"]q", b"cnumpy", b"ccopy_reg"),
 )
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+
+# Limits on what a file may declare, so that a small one cannot ask for hours of work.
+MOST_MEMBERS = 5_000_000
+MOST_METADATA_BYTES = 256 << 20
+MOST_AXES = 16
+_MOST_ROW_BYTES = 1 << 30
+_MOST_EXPANSION = 10_000  # deflate reaches about 1,000 on constant data
+_ALWAYS_PLAUSIBLE_BYTES = 64 << 20
 
 
 def kind_of_file(path: Path) -> Literal["hdf5", "npz", "npy", "zarr", "other"]:
@@ -29,11 +41,11 @@ def kind_of_file(path: Path) -> Literal["hdf5", "npz", "npy", "zarr", "other"]:
         return "zarr" if _is_zipped_zarr(path) else "npz"
     if start.startswith(b"\x93NUMPY"):
         return "npy"
-    refuse_known_strangers(start)
+    refuse_unsupported(start)
     return "other"
 
 
-def refuse_known_strangers(start: bytes) -> None:
+def refuse_unsupported(start: bytes) -> None:
     if not start:
         raise FormatError("the file is empty; fetch it again")
     if start.startswith(_PICKLE_STARTS):
@@ -58,3 +70,33 @@ def _is_zipped_zarr(path: Path) -> bool:
     with suppress(Exception), zipfile.ZipFile(path) as archive:
         return not {".zgroup", "zarr.json"}.isdisjoint(archive.namelist())
     return False
+
+
+def beyond_limits(
+    shape: tuple[int, ...], dtype: np.dtype[Any], file_bytes: int
+) -> Unreadable | None:
+    """Why an array that lies in `file_bytes` bytes is not read, or None."""
+    row_bytes = math.prod(max(length, 1) for length in shape[1:]) * dtype.itemsize
+    declared = math.prod(shape[:1]) * row_bytes
+    if len(shape) > MOST_AXES:
+        return Unreadable(f"has {len(shape)} axes, and the limit is {MOST_AXES}")
+    if declared > max(_ALWAYS_PLAUSIBLE_BYTES, _MOST_EXPANSION * file_bytes):
+        return Unreadable(
+            f"declares {declared:,} bytes, over the limit of {_MOST_EXPANSION:,} times the "
+            f"{file_bytes:,} on disk, so it was probably never written"
+        )
+    if row_bytes > _MOST_ROW_BYTES:
+        return Unreadable(f"declares {row_bytes:,} bytes a row, and the limit is 1 GiB")
+    return None
+
+
+@contextmanager
+def reporting_damage(signs: tuple[type[Exception], ...], what: str) -> Iterator[None]:
+    """Turns what a library raises on a bad file into a FormatError."""
+    try:
+        yield
+    except ReplayError:
+        raise
+    except signs as error:
+        cause = str(error).partition("\n")[0]
+        raise FormatError(f"{what} is damaged or cut off ({cause}); fetch it again") from error
