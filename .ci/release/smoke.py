@@ -50,6 +50,8 @@ def check_drawing_and_resuming(folder: Path) -> None:
 def check_files_and_the_command(folder: Path) -> None:
     table, arrays = folder / "steps.csv", folder / "steps.npz"
     table.write_text("obs,action,reward,next_obs,terminated\n0,1,0.5,1,0\n1,0,2,2,1\n")
+    (folder / "steps.jsonl").write_text('{"obs": [0.5], "action": 1, "reward": 2, "terminated": 1}')
+    assert rb.load(folder / "steps.jsonl").read().obs.tolist() == [[0.5]]
     rb.export(rb.load(table), arrays)
     assert rb.returns(rb.load(arrays), 0.5).tolist() == [1.5, 2]
     command = Path(sys.executable).with_name("replaybank")

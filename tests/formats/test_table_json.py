@@ -7,7 +7,7 @@ import lz4.frame
 import pytest
 
 from replaybank import FormatError, ReplayWarning, load
-from replaybank._formats.tables import json_file
+from replaybank._formats.tables import text
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*looks like a time limit")
 
@@ -65,7 +65,7 @@ SAME = {
 @pytest.mark.parametrize("kind", SAME)
 @pytest.mark.parametrize("at_once", [1, 1 << 20])
 def test_each_layout_gives_the_same_steps(read, monkeypatch, kind, at_once):
-    monkeypatch.setattr(json_file, "CHARACTERS_AT_ONCE", at_once)
+    monkeypatch.setattr(text, "CHUNK_CHARACTERS", at_once)
     steps = read(SAME[kind])
     found = [own.tolist() for own in (steps.obs, steps.action, steps.reward, steps.terminated)]
     assert found == list(columns(ROWS, "eps_id").values())
@@ -98,6 +98,16 @@ def test_torchrl_keeps_a_steps_outcome_under_next(read):
     assert (steps.next_obs[0], steps.reward[0], steps.terminated[0]) == (1, 5, True)
 
 
+def test_the_nan_and_infinity_that_python_writes_are_numbers(read):
+    steps = read(changed(4, obs=[float("nan"), -float("inf")]))
+    assert str(steps.obs[3:5].tolist()) == "[[10.0, 0.5], [nan, -inf]]"
+
+
+def test_episode_ids_beyond_64_bits_are_told_apart(read):
+    rows = [{**row, "eps_id": 2**100 + row["eps_id"], "dones": False} for row in ROWS]
+    assert read(lines(rows)).truncated.tolist() == [False, False, True] * 2
+
+
 PACKED = base64.b64encode(lz4.frame.compress(b"\x80\x04 never opened")).decode()
 REFUSED = {
     "cut off": (lines(ROWS)[:-9], "line 6 is not valid JSON.*cut off"),
@@ -105,6 +115,7 @@ REFUSED = {
     "python": (str(ROWS[0]), "line 1 is not valid JSON"),
     "no object": (lines([*ROWS, [1, 2]]), "line 7 has '1' where an object"),
     "key twice": ('{"obs": 1, "action": 1, "obs": 2}', "'obs' comes twice"),
+    "inner key twice": ('{"obs": {"a": 1, "a": 2}, "action": 1, "at": "9:30"}', "'a' comes twice"),
     "null": (changed(1, rewards=None), "'rewards' is empty in line 2"),
     "null member": (changed(1, obs=[1, None]), "line 2, where a number is missing"),
     "ragged": (changed(3, obs=[1]), r"line 4, which has shape \(1,\)"),

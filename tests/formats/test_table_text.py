@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from replaybank import FormatError, ReplayWarning, load
-from replaybank._formats.tables import csv_file, csv_rows
+from replaybank._formats.tables import csv_file
+from replaybank._formats.tables import text as table_text
 
 HEADER = ["episode", "obs_0", "obs_1", "action", "reward", "terminated"]
 ROWS = [
@@ -93,7 +94,7 @@ SAME = {
 @pytest.mark.parametrize("kind", SAME)
 @pytest.mark.parametrize("at_once", [1, 1 << 20])
 def test_a_file_saved_another_way_gives_the_clean_result(read, monkeypatch, kind, at_once):
-    monkeypatch.setattr(csv_rows, "CHARACTERS_AT_ONCE", at_once)
+    monkeypatch.setattr(table_text, "CHUNK_CHARACTERS", at_once)
     assert_clean(read(SAME[kind]))
 
 
@@ -102,7 +103,7 @@ def test_a_file_saved_another_way_gives_the_clean_result(read, monkeypatch, kind
 )
 @pytest.mark.parametrize("at_once", [1, 1 << 20])
 def test_totals_and_notes_below_are_skipped_aloud(read, monkeypatch, tail, at_once):
-    monkeypatch.setattr(csv_rows, "CHARACTERS_AT_ONCE", at_once)
+    monkeypatch.setattr(table_text, "CHUNK_CHARACTERS", at_once)
     with pytest.warns(ReplayWarning, match="totals or notes"):
         assert_clean(read(CLEAN + tail))
 
@@ -160,8 +161,42 @@ def test_what_cannot_be_read_for_sure_gets_one_line_with_its_cause(read, kind):
     assert "a.csv" in str(caught.value) and re.fullmatch(".{20,500}", str(caught.value))
 
 
+@pytest.mark.parametrize("name", ["é", "größe", "x²", "温度"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_the_encoding_of_a_short_file_is_detected(read, name, encoding):
+    name = name.encode(encoding, "ignore").decode(encoding) or "ñ"
+    steps = read(f"obs,action,reward,{name},terminated\n0,0,0,7,1".encode(encoding))
+    assert steps[name].tolist() == [7]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("title", ["", "é\n", "😀\n"])
+def test_a_byte_order_mark_holds_despite_a_broken_character(read, encoding, title):
+    assert_clean(read(f"{title}{CLEAN}# \ud83d\n".encode(encoding, "surrogatepass")))
+
+
+@pytest.mark.parametrize("at_once", [1, 30, 1 << 20])
+def test_lines_are_counted_through_cells_that_span_them(read, monkeypatch, at_once):
+    monkeypatch.setattr(table_text, "CHUNK_CHARACTERS", at_once)
+    text = "obs,action,reward,episode\n" + '"[1,\n\n 2]",0,0,1\n# remark\n' * 5
+    assert read(text).obs.tolist() == [[1, 2]] * 5
+    with pytest.raises(FormatError, match="'x' in line 22"):
+        read(text + '"[1, 2]",x,0,1\n')
+
+
+@pytest.mark.parametrize("odd", ["1.5", "-0", "nan", ".5", "1e999", "+2"])
+def test_floats_are_read_to_the_last_bit(read, odd):
+    bits = np.random.default_rng(0).integers(0, 2**61, 500)
+    texts = [*map(repr, bits.view(np.float64).tolist()), "9007199254740993", odd]
+    rows = [[0, 0, 0, text == odd, text] for text in texts]
+    steps = read(written([["obs", "action", "reward", "truncated", "x"], *rows]))
+    assert steps.x.tobytes() == np.array(list(map(float, texts))).tobytes()
+
+
 def test_a_line_beyond_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(csv_file, "LONGEST_CSV_LINE", 100)
+    monkeypatch.setattr(csv_file, "_LONGEST_LINE", 100)
     with pytest.raises(FormatError, match="line 7 is longer than the limit of 100"):
         read(CLEAN + "1" * 200)
 
@@ -219,7 +254,7 @@ def test_a_cell_may_be_longer_than_the_csv_module_allows_by_default(read):
 
 
 def test_a_dtype_is_settled_by_the_whole_file(read, monkeypatch):
-    monkeypatch.setattr(csv_rows, "CHARACTERS_AT_ONCE", 20)
+    monkeypatch.setattr(table_text, "CHUNK_CHARACTERS", 20)
     rows = [[i, i + 1, 0, 0, 0, 2**62 + i] for i in range(50)] + [[50, 50.5, 0.5, 0, 1, 1]]
     steps = read(written([["obs", "next_obs", "action", "reward", "done", "seed"], *rows]))
     assert (steps.next_obs[-1], steps.action[-1], steps.seed[3]) == (50.5, 0.5, 2**62 + 3)

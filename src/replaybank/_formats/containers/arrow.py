@@ -11,16 +11,6 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Encoded, Forwards, Unparsed, Unreadable, mapped
-from replaybank._formats.containers.arrow_values import (
-    as_numpy,
-    element_dtype,
-    element_type,
-    is_bytes,
-    is_text,
-    list_depth,
-    pyarrow,
-    storage_type,
-)
 from replaybank._formats.containers.files import beyond_limits, refuse_unsupported, reporting_damage
 from replaybank._nested import Fields, Nested
 from replaybank._optional import require
@@ -32,10 +22,10 @@ _RAGGED = Unparsed("holds lists of unequal length, or empty cells")
 
 
 class ArrowFile:
-    """It keeps no file open. A column is named by a string, or by a path through structs."""
+    """A file's columns, each named by a string or a path through structs. It keeps no file open."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._pa = path, pyarrow()
+        self.path, self._pa = path, _pyarrow()
         self._metadata: Any = None  # Parquet's
         with path.open("rb") as file:
             self._start = file.read(64)
@@ -47,7 +37,7 @@ class ArrowFile:
                 self._group_starts = np.cumsum([0, *(group.num_rows for group in groups)])
                 self.rows = int(self._group_starts[-1])
             else:
-                self._refuse_strangers()
+                self._refuse_unsupported()
                 with self._pa.memory_map(str(path)) as source:
                     reader, batches = self._ipc(source)
                     self.schema, self.rows = reader.schema, sum(map(len, batches))
@@ -55,8 +45,8 @@ class ArrowFile:
                 raise FormatError(f"{path.name!r} has two columns of the same name")
 
     def reading(self) -> AbstractContextManager[None]:
-        signs = (self._pa.ArrowException, OSError, ValueError, KeyError, MemoryError)
-        return reporting_damage(signs, repr(self.path.name))
+        errors = (self._pa.ArrowException, OSError, ValueError, KeyError, MemoryError)
+        return reporting_damage(errors, repr(self.path.name))
 
     def columns(self) -> Fields:
         with self.reading():
@@ -67,7 +57,7 @@ class ArrowFile:
         return (batch for _, batch in self.batches_from(column, 0))
 
     def batches_from(self, column: str | tuple[str, ...], row: int) -> Iterator[tuple[int, Any]]:
-        """Each with the number of its first row; they start at `row` or before it."""
+        """The column's batches from `row` or earlier, each after the number of its first row."""
         path = (column,) if isinstance(column, str) else column
         first = self.nearest_start(row)
         with self.reading():
@@ -86,7 +76,7 @@ class ArrowFile:
             return 0
         return int(self._group_starts[np.searchsorted(self._group_starts, row, "right") - 1])
 
-    def _refuse_strangers(self) -> None:
+    def _refuse_unsupported(self) -> None:
         try:
             refuse_unsupported(self._start)
         except FormatError as error:
@@ -113,11 +103,11 @@ class ArrowFile:
 
     def _chunks(self, path: tuple[str, ...]) -> list[Any]:
         metadata, prefix = self._metadata, ".".join(path) + "."
-        own = [i for i, name in enumerate(self._leaf_names) if f"{name}.".startswith(prefix)]
+        below = [i for i, name in enumerate(self._leaf_names) if f"{name}.".startswith(prefix)]
         # A sibling's name can begin alike, as "action.gripper" beside "action".
-        exact = [i for i in own if self._leaf_names[i][len(prefix) :].partition(".")[0] in _INNER]
+        exact = [i for i in below if self._leaf_names[i][len(prefix) :].partition(".")[0] in _INNER]
         groups = map(metadata.row_group, range(metadata.num_row_groups))
-        return [group.column(i) for group in groups for i in exact or own]
+        return [group.column(i) for group in groups for i in exact or below]
 
     def _batches(self) -> Iterator[Any]:
         with self._pa.memory_map(str(self.path)) as source:
@@ -131,16 +121,17 @@ class ArrowFile:
         return file, map(file.get_batch, range(file.num_record_batches))
 
     def _member(self, path: tuple[str, ...], kind: Any) -> Nested:
-        tensor_shape, kind = getattr(kind, "shape", None), storage_type(kind)
+        tensor_shape, kind = getattr(kind, "shape", None), _storage_type(kind)
         if len(path) > MOST_NESTING:
             raise FormatError(f"{path[0]!r} is nested more than {MOST_NESTING} deep")
         if self._pa.types.is_struct(kind):
             return {field.name: self._member((*path, field.name), field.type) for field in kind}
-        if is_bytes(kind):
+        if self._pa.types.is_binary(kind) or self._pa.types.is_large_binary(kind):
             return Encoded("holds bytes, not numbers", _Column(self, path, (), np.dtype(object)))
-        dtype, element = element_dtype(kind), element_type(kind)
-        if is_text(element) or self._pa.types.is_decimal(element):
-            return Unparsed(f"holds {'text' if is_text(element) else kind}, not numbers")
+        dtype, element = element_dtype(kind), _element_type(kind)
+        is_text = str(element) in ("string", "large_string", "string_view")
+        if is_text or self._pa.types.is_decimal(element):
+            return Unparsed(f"holds {'text' if is_text else kind}, not numbers")
         if dtype is None:
             return Unreadable(f"holds {kind}, not numbers")
         shape = self._row_shape(path, kind, dtype)
@@ -156,7 +147,7 @@ class ArrowFile:
     def _row_shape(
         self, path: tuple[str, ...], kind: Any, dtype: np.dtype[Any]
     ) -> tuple[int, ...] | None:
-        """None if the rows differ. Parquet's counts mostly show that without reading them."""
+        """The shape of all rows, or None if they differ, as Parquet's counts mostly show unread."""
         sizes = list_depth(kind)
         if self._metadata is None or (None in sizes and self.rows):
             batches = filter(len, self.batches(path))
@@ -177,6 +168,8 @@ class ArrowFile:
 
 
 class _Column:
+    """An Array that keeps the batch it read last."""
+
     def __init__(
         self, file: ArrowFile, path: tuple[str, ...], shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> None:
@@ -214,3 +207,64 @@ class _Column:
             if self._first < 0:
                 raise FormatError(f"{self._file.path.name!r} is cut off; fetch it again")
         return self._batch
+
+
+def _pyarrow() -> Any:
+    return require("pyarrow", extra="arrow", purpose="reading Parquet or Arrow")
+
+
+def _storage_type(kind: Any) -> Any:
+    """The type beneath an extension type or a dictionary encoding."""
+    kind = getattr(kind, "storage_type", kind)
+    return kind.value_type if _pyarrow().types.is_dictionary(kind) else kind
+
+
+def _is_list(kind: Any) -> bool:
+    types = _pyarrow().types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def list_depth(kind: Any) -> tuple[int | None, ...]:
+    """The size of each level of lists, or None where the type leaves it open."""
+    sizes = []
+    while _is_list(kind := _storage_type(kind)):
+        sizes.append(getattr(kind, "list_size", None))
+        kind = kind.value_type
+    return tuple(sizes)
+
+
+def _element_type(kind: Any) -> Any:
+    while _is_list(kind := _storage_type(kind)):
+        kind = kind.value_type
+    return kind
+
+
+def element_dtype(kind: Any) -> np.dtype[Any] | None:
+    """The dtype of the numbers in a type's lists, or None if it holds no numbers."""
+    types, kind = _pyarrow().types, _element_type(kind)
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    if not (types.is_integer(kind) or types.is_floating(kind)):
+        return None
+    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    return np.dtype(f"{letter}{kind.bit_width // 8}")
+
+
+def as_numpy(values: Any) -> np.ndarray | None:
+    """An Arrow array with its lists as axes, or None if it is ragged or has nulls but in floats."""
+    shape = [len(values)]
+    while _is_list((values := _decoded(values)).type):
+        lengths = None if values.null_count else values.value_lengths().to_numpy()
+        if lengths is None or (lengths != lengths[:1]).any():
+            return None
+        shape.append(int(lengths[0]) if len(lengths) else getattr(values.type, "list_size", 0))
+        values = values.flatten()
+    if values.null_count and not _pyarrow().types.is_floating(values.type):
+        return None
+    array: np.ndarray = values.to_numpy(zero_copy_only=False).reshape(shape)
+    return array
+
+
+def _decoded(values: Any) -> Any:
+    values = getattr(values, "storage", values)
+    return values.dictionary_decode() if _pyarrow().types.is_dictionary(values.type) else values

@@ -20,7 +20,7 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def parse_json(what: str, text: Any) -> dict[str, Any]:
-    """An object, which formats store as text or, when nested in another, as it is."""
+    """The JSON object in `text`, which may also be one that is decoded already."""
     try:
         parsed = json.loads(text) if isinstance(text, str | bytes) else text
     except (ValueError, RecursionError) as error:
@@ -43,7 +43,7 @@ def is_count(value: Any) -> TypeGuard[int]:
 
 
 def inside(folder: Path, name: Any) -> Path:
-    """Links are allowed, since download caches are made of them, but not names that lead out."""
+    """The path `name` in `folder`. It may not lead out but by a link, as download caches do."""
     if not isinstance(name, str) or "\0" in name or not name.isprintable():
         raise FormatError(f"its metadata has {name!r} where a file's name should be")
     if os.path.isabs(name) or ".." in Path(name).parts:
@@ -52,7 +52,7 @@ def inside(folder: Path, name: Any) -> Path:
 
 
 def numbered(names: Any, prefix: str) -> list[str]:
-    """Those that are `prefix` and a number, by that number."""
+    """The names that are `prefix` and a number, sorted by that number."""
     found = (re.fullmatch(rf"{prefix}([0-9]{{1,18}})", name) for name in names)
     return [match[0] for match in sorted(filter(None, found), key=lambda match: int(match[1]))]
 

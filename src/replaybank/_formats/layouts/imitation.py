@@ -13,8 +13,7 @@ import numpy as np
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Block, Unreadable, flag_on_last, shape_of
 from replaybank._formats.columns import find_columns
-from replaybank._formats.containers.arrow import ArrowFile
-from replaybank._formats.containers.arrow_values import as_numpy, element_dtype, list_depth
+from replaybank._formats.containers.arrow import ArrowFile, as_numpy, element_dtype, list_depth
 from replaybank._formats.containers.metadata import inside, read_json
 from replaybank._formats.dataset import Dataset, Outline, ReadOptions
 from replaybank._formats.episodic import Episode, read_episodes

@@ -17,8 +17,8 @@ from replaybank._formats.arrays import (
     scratch,
 )
 from replaybank._formats.containers.arrow import ArrowFile
+from replaybank._formats.tables.fields import gather_numbered
 from replaybank._formats.tables.names import Key, tidy
-from replaybank._formats.tables.numbered import gather_numbered
 from replaybank._formats.tables.sheet import Sheet
 from replaybank._nested import Nested
 
@@ -31,16 +31,16 @@ def read_arrow(path: Path, sheet: Sheet) -> None:
         return
     members = file.columns()
     header = [name for name in members if not _PANDAS_INDEX.fullmatch(name)]
-    sheet.begin("row", range(file.rows))
-    places = {name: np.array(place) for place, name in enumerate(header)}
+    sheet.begin_rows("row", range(file.rows))
+    fields = {name: np.array(index) for index, name in enumerate(header)}
     if "next_known" not in header:  # in an export, extras such as q0 and q1 are fields apart
-        places = gather_numbered(list(map(tidy, header)), sheet.names)
-    for name, grid in places.items():
-        own = [header[place] for place in grid.ravel().tolist()]
+        fields = gather_numbered(list(map(tidy, header)), sheet)
+    for name, grid in fields.items():
+        titles = [header[index] for index in grid.ravel().tolist()]
         if grid.ndim == 0:
-            _put_nested(file, (name,), (own[0],), members[own[0]], sheet)
+            _put_nested(file, (name,), (titles[0],), members[titles[0]], sheet)
         elif sheet.wants((name,)):
-            _put(file, (name,), {(column,): members[column] for column in own}, grid.shape, sheet)
+            _put(file, (name,), {(title,): members[title] for title in titles}, grid.shape, sheet)
 
 
 def _put_nested(file: ArrowFile, key: Key, path: Key, member: Nested, sheet: Sheet) -> None:
@@ -67,7 +67,7 @@ def _put(
 
 
 def _may_lack_steps(file: ArrowFile, key: Key, members: dict[Key, Any], sheet: Sheet) -> bool:
-    """A missing float would read as NaN, but it may mark the row of a final observation."""
+    """Whether an action or reward has null floats, which may mark final observations' rows."""
     return sheet.names.part_of(key[0]) in ("action", "reward") and any(
         batch.null_count
         for path, array in members.items()
@@ -93,7 +93,7 @@ def _put_as_cells(
 
 
 def _stacked(arrays: Sequence[Any], grid: tuple[int, ...]) -> Array:
-    """Copied a column at a time, since side by side each would hold the file open."""
+    """Columns as one array, copied one at a time, since each holds the file open while read."""
     rows, *cell = arrays[0].shape
     dtype = np.result_type(*{array.dtype for array in arrays})
 

@@ -9,8 +9,7 @@ from replaybank._formats.arrays import Unreadable
 from replaybank._formats.columns import Columns
 from replaybank._formats.findings import report
 from replaybank._formats.flat import label
-from replaybank._formats.tables.column import Column
-from replaybank._formats.tables.sheet import Sheet
+from replaybank._formats.tables.sheet import Column, Sheet
 from replaybank._nested import Nested, leaves, map_named, named_leaves
 
 _TEXT = "holds text, not numbers"

@@ -1,88 +1,155 @@
-"""Turns a stretch of one field's cells, as text or as JSON values, into an array."""
+"""Turns a field's cells, as text or as JSON values, into an array of bool, int64 or float64.
 
-import json
+Most cells are valid JSON, and are decoded together in one call. The rest of this module knows the
+other spellings of people, spreadsheets, NumPy and PyTorch, and says what is wrong with a bad cell.
+"""
+
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain, compress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank._formats.tables.scalars import BLANKS, CellError, Marks, parse_scalars
-from replaybank._formats.tables.vectors import mixes_separators, unpack
+from replaybank._formats.tables.text import quoted
 from replaybank._store.schema import MOST_NESTING
 
+_BLANKS = frozenset(("", "na", "n/a", "#n/a", "<na>", "none", "null", "\\n"))
+_WORDS: dict[str, bool | float] = {
+    **dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "waar"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"), False),
+    **{"∞": np.inf, "-∞": -np.inf},
+}
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \xa0\u202f\u2019])\d{3}(?:\1\d{3})*([.,]\d+)?")
+# Patterns that scan a whole chunk begin with a literal, which is many times faster to search for.
+_DECIMAL = {
+    mark: re.compile(
+        rf"\{mark}(?:(?!\d{{3}}$)|(?<!\d.)|(?<=\d{{4}}.)|(?<=\n0.)|(?<=\n-0.))", re.MULTILINE
+    )
+    for mark in ".,"
+}
+_AMBIGUOUS = {mark: re.compile(rf"\n([+-]?[1-9]\d?\d?\{mark}\d\d\d)\n") for mark in ".,"}
+_TIGHT_COMMA, _LOOSE_GAP = re.compile(r",\d(?<=\d,\d)"), re.compile(r"\d,? +-?\d")
+
+_FLAT_LIST = re.compile(r"\[[^\[\]();=]*\]")
+_TOKEN = re.compile(r"[\w.]*+\(|[\[\])]|[^\s,;\[\]()]+")
+_KEYWORD = re.compile(r",\s*(?:dtype|device|grad_fn|requires_grad)=[^,()]*")
+_CONSTRUCTOR = re.compile(r"(\w+\.)?(array|tensor|bool_?|(float|u?int)\d+)\(", re.I)
+_CLOSERS = {"[": "]", "(": ")"}
 _PACKED_BY_RLLIB = "BCJNG"  # an LZ4 frame's signature in base64
-_PICKLED = (
-    "which is a packed pickle, and pickles are never loaded; write it with compress_columns=[]"
-)
+_NOT_AN_ARRAY = "which is not a number or a rectangular array; correct it, or leave the column out"
+_TOO_DEEP = f"which is nested {MOST_NESTING} or more deep; flatten it"
 
 
 @dataclass
-class Block:
+class CellError(Exception):
+    """A cell that cannot be stored."""
+
+    index: int
+    value: object
+    fault: str
+
+    def reason(self, place: str) -> str:
+        """The message, less the column's name at its start."""
+        return f"has {quoted(self.value)} in {place}, {self.fault}"
+
+
+@dataclass
+class Marks:
+    """How some numbers use points and commas, since 1,234 alone could mean two things."""
+
+    decimal: set[str] = field(default_factory=set)  # marks that surely begin a fraction somewhere
+    ambiguous: dict[str, tuple[int, str]] = field(default_factory=dict)  # first index and number
+
+    def scan(self, numbers: str) -> None:
+        """Records the marks in `numbers`, which has one a line."""
+        lines = f"\n{numbers}\n"
+        for mark in filter(lines.__contains__, ".,"):
+            if _DECIMAL[mark].search(lines):
+                self.decimal.add(mark)
+            if found := _AMBIGUOUS[mark].search(lines):
+                self.ambiguous[mark] = (lines.count("\n", 0, found.start()), found[1])
+
+
+class Parsed(NamedTuple):
     values: np.ndarray | None  # of the rows that are not blank; None if all are
     blank: np.ndarray  # a flag for each row
-    marks: Marks = field(default_factory=Marks)  # its indices count rows
+    marks: Marks
 
 
-def parse_block(cells: Sequence[Any], width: int) -> Block:
-    """Each row has `width` cells, and gives `width` values. A CellError's index is a row."""
-    marks = Marks()
-    blank = _blank_rows(cells, width)
+def parse_cells(cells: Sequence[Any], width: int) -> Parsed:
+    """Parses rows of `width` cells. The indices in its marks and in a CellError count rows."""
+    marks, blank = Marks(), np.zeros(len(cells) // width, bool)
+    values = _in_bulk(cells, marks)
+    if values is None:
+        blank[:] = list(map(is_blank, cells[::width]))
+        for row in np.flatnonzero(blank).tolist():
+            blank[row] = all(map(is_blank, cells[row * width : (row + 1) * width]))
+        if blank.all():
+            return Parsed(None, blank, marks)
+        if blank.any():
+            cells = list(compress(cells, np.repeat(~blank, width).tolist()))
+            values = _in_bulk(cells, marks)
     rows = np.flatnonzero(~blank)
-    if rows.size == 0:
-        return Block(None, blank)
-    if blank.any():
-        cells = [cell for row in rows.tolist() for cell in cells[row * width : (row + 1) * width]]
     try:
-        values = _parse(cells, marks)
+        values = _cell_by_cell(cells, marks) if values is None else values
     except CellError as error:
         error.index = int(rows[error.index // width])
         if is_blank(error.value):
             error.fault = "where a number is missing; fill it in, with nan if it is unknown"
         raise
-    marks.doubtful = {
-        mark: (int(rows[index // width]), text) for mark, (index, text) in marks.doubtful.items()
-    }
-    return Block(values, blank, marks)
+    for mark, (index, number) in marks.ambiguous.items():
+        marks.ambiguous[mark] = (int(rows[index // width]), number)
+    return Parsed(values, blank, marks)
 
 
 def is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and cell.strip().lower() in BLANKS)
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _BLANKS)
 
 
-def _blank_rows(cells: Sequence[Any], width: int) -> np.ndarray:
-    firsts = cells[::width]
-    blank = np.zeros(len(firsts), bool)
-    for row, cell in enumerate(firsts):
-        if cell is None or (type(cell) is str and not cell[-1:].isdigit() and is_blank(cell)):
-            blank[row] = all(map(is_blank, cells[row * width : (row + 1) * width]))
-    return blank
-
-
-def _parse(cells: Sequence[Any], marks: Marks) -> np.ndarray:
-    """One value for each cell. The usual spellings have quick ways, and the rest one slow way."""
-    types, values = set(map(type, cells)), None
-    if str not in types:
-        values = _from_values(cells)
-    elif types == {str} and cells[0].startswith(_PACKED_BY_RLLIB):
-        raise CellError(0, cells[0], _PICKLED)
-    elif types == {str} and _unpacked(0, cells[0]) == ((), [cells[0].strip()]):
-        return parse_scalars(cells, marks)
-    elif types == {str}:
-        values = _from_json(cells)
-    return _cell_by_cell(cells, marks) if values is None else values
-
-
-def _unpacked(index: int, cell: Any) -> tuple[tuple[int, ...], list[str]]:
+def is_scalar(text: str) -> bool:
     try:
-        return unpack(cell)
-    except ValueError as error:
-        raise CellError(index, cell, str(error)) from None
+        _scalar(_normalized(text, Marks()))
+    except ValueError:
+        return False
+    return True
 
 
-def _from_values(cells: Sequence[Any]) -> np.ndarray | None:
+def shape_mismatch(shape: tuple[int, ...], earlier: tuple[int, ...]) -> str:
+    return f"which has shape {shape} after rows of shape {earlier}; give all rows one shape"
+
+
+def _in_bulk(cells: Sequence[Any], marks: Marks) -> np.ndarray | None:
+    """The cells as an array, or None unless they are JSON's numbers or lists, all of one shape."""
+    import msgspec
+
     try:
-        values = np.array(cells)
+        lines = "\n".join(cells)
+    except TypeError:  # they are decoded already
+        return None if str in set(map(type, cells)) else _as_array(cells)
+    if "[" in lines:
+        text = ",".join(cells)
+        if not all(cell.endswith("]") for cell in cells) or _mixes_separators(text):
+            return None
+    else:
+        text = lines.replace(",", ".").replace("\n", ",")
+        if " " in text or "-0," in f"{text},":  # JSON's -0 is an integer, and loses its sign
+            return None
+    try:
+        decoded = [] if '"' in text else msgspec.json.decode(f"[{text.lower()}]")
+    except (ValueError, RecursionError):
+        return None
+    values = _as_array(decoded) if len(decoded) == len(cells) else None
+    if values is not None and values.ndim == 1:
+        marks.scan(lines)
+    return values
+
+
+def _as_array(decoded: Sequence[Any]) -> np.ndarray | None:
+    try:
+        values = np.array(decoded)
     except ValueError:
         return None
     if values.dtype.kind not in "bif" or values.ndim > MOST_NESTING:
@@ -91,32 +158,133 @@ def _from_values(cells: Sequence[Any]) -> np.ndarray | None:
     return None if values.dtype.kind == "f" and (abs(values) >= 2.0**63).any() else values
 
 
-def _from_json(cells: Sequence[str]) -> np.ndarray | None:
-    text = f"[{','.join(cells)}]"
-    if '"' in text or mixes_separators(text) or not all(cell.endswith("]") for cell in cells):
-        return None
-    try:
-        lists = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return _from_values(lists) if len(lists) == len(cells) else None
-
-
 def _cell_by_cell(cells: Sequence[Any], marks: Marks) -> np.ndarray:
-    shape = _unpacked(0, cells[0])[0]
+    is_text = set(map(type, cells)) == {str}
+    if is_text and cells[0].startswith(_PACKED_BY_RLLIB):
+        fault = "which is a packed pickle, and pickles are never loaded"
+        raise CellError(0, cells[0], f"{fault}; write it with compress_columns=[]")
+    shape, first = _flattened(0, cells[0])
+    if is_text and not shape and first == [cells[0].strip()]:
+        return _scalars(cells, marks)
     numbers: list[str] = []
     for index, cell in enumerate(cells):
-        own, texts = _unpacked(index, cell)
-        if own != shape:
-            raise CellError(index, cell, unlike(own, shape))
+        cell_shape, texts = _flattened(index, cell)
+        if cell_shape != shape:
+            raise CellError(index, cell, shape_mismatch(cell_shape, shape))
         numbers += texts
     try:
         # Inside brackets a point is always decimal, and says nothing of the other cells.
-        return parse_scalars(numbers, Marks() if shape else marks).reshape(len(cells), *shape)
+        return _scalars(numbers, Marks() if shape else marks).reshape(len(cells), *shape)
     except CellError as error:
-        error.index //= len(numbers) // len(cells)
+        error.index //= len(first)
         raise
 
 
-def unlike(shape: tuple[int, ...], earlier: tuple[int, ...]) -> str:
-    return f"which has shape {shape} after rows of shape {earlier}; give all rows one shape"
+def _scalars(texts: Sequence[str], marks: Marks) -> np.ndarray:
+    """An array of bool, int64 or float64, whichever is the first to hold all of these."""
+    lines = "\n".join(texts)
+    if "_" not in lines and " " not in lines:
+        kind = float if re.search("[.,eEnN]", lines) else int
+        with suppress(ValueError, OverflowError):  # numbers that JSON lacks, such as nan and .5
+            values = np.array([kind(text.replace(",", ".")) for text in texts], kind)
+            marks.scan(lines)
+            return values
+    normalized: dict[str, str] = {}
+    scalars: dict[str, bool | int | float] = {}
+    for text in dict.fromkeys(texts):  # a column of flags has only two
+        try:
+            normalized[text] = _normalized(text, marks)
+            scalars[text] = value = _scalar(normalized[text])
+        except ValueError:
+            fault = "which is not a number; correct it, or leave the column out"
+            if _THOUSANDS.fullmatch(text.strip()):
+                fault = "which could be one number or several; drop the separators, or add brackets"
+            raise CellError(texts.index(text), text, fault) from None
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            fault = "which does not fit in 64 bits; if it may be rounded, write it with .0"
+            raise CellError(texts.index(text), text, fault)
+    marks.scan("\n".join(map(normalized.__getitem__, texts)))
+    return np.array([scalars[text] for text in texts])
+
+
+def _normalized(text: str, marks: Marks) -> str:
+    """A number without padding, a spreadsheet's ="...", or unambiguous thousands separators."""
+    text = text.strip().removeprefix("=").strip("\"'").replace("\u2212", "-")
+    grouped = _THOUSANDS.fullmatch(text)
+    if grouped and (fraction := grouped[2]) and fraction[0] != grouped[1]:
+        marks.decimal.add(fraction[0])
+        return f"{text.replace(grouped[1], '')}e0"  # with an exponent it is not ambiguous
+    if grouped and grouped[1] not in ",. ":
+        return text.replace(grouped[1], "")
+    return text
+
+
+def _scalar(text: str) -> bool | int | float:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if "_" in text:  # Python would read 1_0 as 10
+        raise ValueError(text)
+    return int(text) if text.lstrip("+-").isdecimal() else float(text.replace(",", "."))
+
+
+def _flattened(index: int, cell: Any) -> tuple[tuple[int, ...], list[str]]:
+    """A cell's shape, and its numbers as text."""
+    try:
+        level = [_nested_lists(cell.strip()) if isinstance(cell, str) else cell]
+    except ValueError as error:
+        raise CellError(index, cell, str(error)) from None
+    shape: list[int] = []
+    while (types := set(map(type, level))) == {list} and len(set(map(len, level))) == 1:
+        shape.append(len(level[0]))
+        if len(shape) >= MOST_NESTING:
+            raise CellError(index, cell, _TOO_DEEP)
+        level = list(chain.from_iterable(level))
+    if types & {list, dict, bytes, tuple}:
+        raise CellError(index, cell, _NOT_AN_ARRAY)
+    return tuple(shape), list(map(str, level))
+
+
+def _mixes_separators(text: str) -> bool:
+    """Whether it is like [0,5 1,5], where the commas may be decimal."""
+    return bool(" " in text and _TIGHT_COMMA.search(text) and _LOOSE_GAP.search(text))
+
+
+def _nested_lists(text: str) -> Any:
+    """A printed array as lists of its numbers' texts. Any other text is returned as it is."""
+    if "[" not in text and "(" not in text:
+        if not re.search(r"[\s,;]", text) or is_scalar(text) or _THOUSANDS.fullmatch(text):
+            return text
+        if not all(map(is_scalar, _TOKEN.findall(text))):
+            return text
+        text = f"[{text}]"
+    if re.fullmatch(r"\(\s*[\d.]+\s*\)", text):
+        raise ValueError("which could be a negative number or a tuple; use a minus sign or [ ]")
+    if "..." in text or "…" in text:
+        raise ValueError("which was shortened when printed; write it in full, as .tolist() does")
+    if ";" in text and "," in text:
+        text = text.replace(",", ".")
+    elif _mixes_separators(text):
+        raise ValueError("where commas may be decimal; write decimal points inside a list")
+    if _FLAT_LIST.fullmatch(text):
+        return text[1:-1].replace(",", " ").split()
+    items: list[Any] = []
+    enclosing: list[tuple[str, list[Any]]] = []
+    for token in _TOKEN.findall(_KEYWORD.sub("", text)):
+        if token[-1] in _CLOSERS:
+            enclosing.append((token, items))
+            items = []
+            if len(enclosing) >= MOST_NESTING:
+                raise ValueError(_TOO_DEEP)
+        elif token not in "])":
+            items.append(token)
+        elif enclosing and _CLOSERS[enclosing[-1][0][-1]] == token:
+            opener, outer = enclosing.pop()
+            if opener not in _CLOSERS and not (_CONSTRUCTOR.fullmatch(opener) and len(items) == 1):
+                raise ValueError(_NOT_AN_ARRAY)
+            outer.append(items if opener in _CLOSERS else items[0])
+            items = outer
+        else:
+            raise ValueError(_NOT_AN_ARRAY)
+    if enclosing or len(items) != 1:
+        raise ValueError(_NOT_AN_ARRAY)
+    return items[0]

@@ -8,9 +8,8 @@ from replaybank._errors import FormatError
 from replaybank._formats.columns import Columns
 from replaybank._formats.flat import label
 from replaybank._formats.tables.blanks import blank_rows, require_cells, rows_without_steps
-from replaybank._formats.tables.column import Column
 from replaybank._formats.tables.names import COUNTERS, FLAGS, STREAMS, plain
-from replaybank._formats.tables.sheet import Sheet
+from replaybank._formats.tables.sheet import Column, Sheet
 
 
 @dataclass

@@ -1,82 +1,47 @@
-"""Reads one file of JSON Lines, or one JSON document, into a sheet."""
+"""Reads JSON Lines or a JSON document into a sheet. An object is a row, or holds columns."""
 
+import json
+import re
+from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, count, islice
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from replaybank._errors import FormatError
-from replaybank._formats.tables.json_batches import (
-    Row,
-    holds_columns,
-    is_rllib_batch,
-    rows_of_batch,
-)
-from replaybank._formats.tables.json_records import Record, records_of
-from replaybank._formats.tables.limits import CHARACTERS_AT_ONCE
-from replaybank._formats.tables.names import Key, tidy
-from replaybank._formats.tables.numbered import gather_numbered
+from replaybank._formats.tables.fields import gather_numbered
+from replaybank._formats.tables.names import FLAGS, Key, Names, tidy
 from replaybank._formats.tables.sheet import Sheet
-from replaybank._formats.tables.text import open_text
+from replaybank._formats.tables.text import Lines, chunked, open_text, quoted
 from replaybank._store.schema import MOST_NESTING
 
-_MOST_ROWS_AT_ONCE = 4096
+_LONGEST = 256 << 20  # characters in a line of JSON Lines, or in a whole document
+_SAMPLE_OBJECTS = 20
+_GAP = re.compile(r"[\s,]*")
+_OBSERVATIONS = ("obs", "state")
+
+_Object = dict[str, Any]
+_Record = tuple[int, int, _Object]  # an object, after its line's number and its size in characters
+
+
+def looks_like_json(start: str) -> bool:
+    return re.match(r'(\s*+(#|//).*+)*+\s*(\[\s*)?(\{\s*["\'}]|\]\s*$)', start) is not None
 
 
 def read_json(path: Path, sheet: Sheet) -> None:
     with open_text(path) as file:
-        for stretch in _stretches(_rows(records_of(file), sheet)):
-            sheet.begin("line", [record.line for record in stretch])
-            _put([record.members for record in stretch], sheet)
+        for chunk in chunked(_rows(_records(file), sheet), itemgetter(1)):
+            _put_rows(chunk, sheet)
 
 
-def _rows(records: Iterator[Record], sheet: Sheet) -> Iterator[Record]:
-    head = next(_stretches(records, 20), [])
-    head += islice(records, 1)
-    if len(head) == 1 and (wrapped := _wrapped_list(head[0].members, sheet)):
-        size = head[0].size // len(wrapped)
-        head = [Record(head[0].line, size, members) for members in wrapped]
-    if not any(holds_columns(own.members, sheet.names, len(head) == 1) for own in head[:20]):
-        yield from chain(head, records)
-        return
-    count = sheet.rows
-    for line, size, members in chain(head, records):
-        if not is_rllib_batch(members):  # whose episodes go on from line to line
-            sheet.seams.append(count)
-        rows = list(rows_of_batch(members, sheet.names, line))
-        count += len(rows)
-        yield from (Record(line, size // len(rows), row) for row in rows)
-
-
-def _wrapped_list(members: Row, sheet: Sheet) -> list[Row]:
-    """As in {"env": "CartPole-v1", "steps": [{...}, {...}]}."""
-    lists = [
-        value
-        for value in members.values()
-        if isinstance(value, list) and value and all(isinstance(row, dict) for row in value)
-    ]
-    is_step = any(sheet.names.part_of(tidy(name)) for name in members)
-    return lists[0] if len(lists) == 1 and not is_step else []
-
-
-def _stretches(records: Iterator[Record], most: int = _MOST_ROWS_AT_ONCE) -> Iterator[list[Record]]:
-    stretch: list[Record] = []
-    size = 0
-    for record in records:
-        stretch.append(record)
-        size += record.size
-        if size > CHARACTERS_AT_ONCE or len(stretch) == most:
-            yield stretch
-            stretch, size = [], 0
-    if stretch:
-        yield stretch
-
-
-def _put(rows: list[Row], sheet: Sheet) -> None:
+def _put_rows(chunk: list[_Record], sheet: Sheet) -> None:
+    numbers, _, rows = zip(*chunk, strict=True)
+    sheet.begin_rows("line", numbers)
     header = list(dict.fromkeys(chain.from_iterable(rows)))
-    for name, grid in gather_numbered(list(map(tidy, header)), sheet.names).items():
-        own = [header[place] for place in grid.ravel().tolist()]
-        cells = [row.get(member) for row in rows for member in own]
+    for name, grid in gather_numbered(list(map(tidy, header)), sheet).items():
+        keys = [header[index] for index in grid.ravel().tolist()]
+        cells = [row.get(key) for row in rows for key in keys]
         if grid.ndim == 0:
             _put_nested((name,), cells, sheet)
         elif sheet.wants((name,)):
@@ -94,3 +59,212 @@ def _put_nested(key: Key, cells: list[Any], sheet: Sheet) -> None:
     objects = [cell or {} for cell in cells]
     for name in dict.fromkeys(chain.from_iterable(objects)):
         _put_nested((*key, name), [members.get(name) for members in objects], sheet)
+
+
+def _records(file: TextIO) -> Iterator[_Record]:
+    """The objects in the file's lines. A line that is no whole object begins a document."""
+    lines = Lines(file, _LONGEST)
+    for chunk in lines.chunks():
+        first = lines.count - len(chunk) + 1
+        if objects := _decode_lines(chunk):
+            yield from zip(count(first), map(len, chunk), objects)
+            continue
+        rest = iter(chunk)
+        for number, line in enumerate(rest, first):
+            text = line.strip("\ufeff\x1a \t\r\n")
+            if not text or text.startswith(("#", "//")):
+                continue
+            if not (text.startswith("{") and text.endswith("}")):
+                line = "".join([line, *rest, file.read(_LONGEST)])
+                if file.read(1):
+                    raise FormatError(
+                        f"line {number:,} is not a whole JSON object, and a document of several "
+                        f"lines may have {_LONGEST:,} characters at most; write one object a line"
+                    )
+            yield from _decode_document(line.lstrip("\ufeff").rstrip("\x1a"), number)
+
+
+def _decode_lines(lines: list[str]) -> list[_Object] | None:
+    """An object for each line, or None unless all are strict JSON with no key twice.
+
+    msgspec is several times faster than `json`, but refuses the NaN that Python writes.
+    """
+    import msgspec
+
+    try:
+        objects = list(map(msgspec.json.Decoder(dict).decode, lines))
+        # A repeated key is dropped, and its colon with it.
+        colons = "".join(lines).count(":")
+        if colons == sum(map(len, objects)) or colons == msgspec.json.encode(objects).count(b":"):
+            return objects
+    except (ValueError, RecursionError):
+        pass
+    return None
+
+
+def _decode_document(text: str, first_line: int) -> Iterator[_Record]:
+    """The objects that follow each other in `text`, or in its list, decoded one at a time."""
+    at = _skip_gap(text, 0)
+    in_list = text.startswith("[", at)
+    at, line, counted = _skip_gap(text, at + in_list), first_line, 0
+    while at < len(text) and not (in_list and text[at] == "]"):
+        line, counted = line + text.count("\n", counted, at), at
+        members, end = _decode_object(text, at, first_line, line)
+        yield line, end - at, members
+        at = _skip_gap(text, end)
+    if in_list and text[at:].strip() != "]":
+        raise FormatError(
+            f"the list that begins in line {first_line:,} does not end with the file, which may be "
+            "cut off; fetch it again, or write one object a line"
+        )
+
+
+def _decode_object(text: str, at: int, first_line: int, line: int) -> tuple[_Object, int]:
+    try:
+        value, end = _DECODER.raw_decode(text, at)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')}, at column {error.colno:,}"
+        raise FormatError(
+            f"line {first_line + error.lineno - 1:,} is not valid JSON ({cause}); the file may be "
+            f"cut off. Correct or delete the object that begins in line {line:,}"
+        ) from None
+    except RecursionError:
+        raise FormatError(
+            f"line {line:,} is nested more than {MOST_NESTING} deep; flatten it"
+        ) from None
+    except ValueError as error:
+        raise FormatError(f"line {line:,} cannot be read ({str(error)[:60]}); correct it") from None
+    if not isinstance(value, dict):
+        raise FormatError(
+            f"line {line:,} has {quoted(text[at:end])} where an object is needed; write each step "
+            'like {"obs": ..., "action": ...}'
+        )
+    return value, end
+
+
+def _skip_gap(text: str, at: int) -> int:
+    return _GAP.match(text, at).end()  # type: ignore[union-attr]
+
+
+def _with_unique_keys(pairs: list[tuple[str, Any]]) -> _Object:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {quoted(repeated)} comes twice")
+    return members
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_with_unique_keys)
+
+
+def _rows(records: Iterator[_Record], sheet: Sheet) -> Iterator[_Record]:
+    """A record for each row. The first few objects show whether they are rows or hold columns."""
+    head = next(chunked(records, itemgetter(1), _SAMPLE_OBJECTS), [])
+    head += islice(records, 1)
+    if len(head) == 1 and (wrapped := _wrapped_list(head[0][2], sheet.names)):
+        line, size, _ = head[0]
+        head = [(line, size // len(wrapped), members) for members in wrapped]
+    sample = [members for *_, members in head[:_SAMPLE_OBJECTS]]
+    if not any(_holds_columns(members, sheet.names, len(head) == 1) for members in sample):
+        yield from chain(head, records)
+        return
+    start = sheet.rows
+    for line, size, members in chain(head, records):
+        if _is_rllib_batch(members):  # whose episodes go on from line to line
+            members = _only_policy(members, line)
+        else:
+            sheet.seams.append(start)
+        rows = _rows_of_columns(members, sheet.names, line)
+        start += len(rows)
+        yield from ((line, size // len(rows), row) for row in rows)
+
+
+def _wrapped_list(members: _Object, names: Names) -> list[_Object]:
+    """The rows in an object like {"env": "CartPole-v1", "steps": [{...}, {...}]}, if it is one."""
+    lists = [
+        value
+        for value in members.values()
+        if isinstance(value, list) and value and all(isinstance(row, dict) for row in value)
+    ]
+    is_step = any(names.part_of(tidy(name)) for name in members)
+    return lists[0] if len(lists) == 1 and not is_step else []
+
+
+def _is_rllib_batch(members: _Object) -> bool:
+    return members.get("type") in ("SampleBatch", "MultiAgentBatch")
+
+
+def _holds_columns(members: _Object, names: Names, is_only: bool) -> bool:
+    """Whether it has a list of several rewards or flags, where a step would have one."""
+    parts = {names.part_of(tidy(name)): _as_list(value) for name, value in members.items()}
+    scalars = [parts[part] for part in ("reward", *FLAGS, "episode") if part in parts]
+    if is_only and not scalars:
+        scalars = [parts.get("action")]
+    return _is_rllib_batch(members) or any(isinstance(v, list) and len(v) > 1 for v in scalars)
+
+
+def _rows_of_columns(members: _Object, names: Names, line: int) -> list[_Object]:
+    """The rows of an object that holds an episode, a whole table or RLlib's batch."""
+    columns = {name: _as_list(value) for name, value in members.items()}
+    parts = {name: names.part_of(tidy(name)) for name in columns}
+    lengths = {name: _length(value, 1) for name, value in columns.items()}
+    steps = next(
+        (n for name, n in lengths.items() if parts[name] == "action" and n is not None), None
+    )
+    if steps is None:
+        steps = max(filter(None, lengths.values()), default=1)
+    rows = steps + any(
+        parts[name] in _OBSERVATIONS and lengths[name] == steps + 1 for name in parts
+    )
+    for name, length in lengths.items():
+        part, value = parts[name], columns[name]
+        if length is None and part in FLAGS:  # it tells how the episode ends
+            columns[name] = [False] * (steps - 1) + [value]
+        elif part is None and length not in (None, steps, rows):
+            columns[name] = f"a list of {length:,} values for {steps:,} steps"
+        elif part is not None and not _fits(part, value, length, steps, rows):
+            raise FormatError(
+                f"{name!r} has {length or 0:,} rows in line {line:,}, but there are {steps:,} "
+                "actions; give it one for each"
+            )
+    return [_at(columns, row) for row in range(rows)]
+
+
+def _fits(part: str, value: Any, length: int | None, steps: int, rows: int) -> bool:
+    if length is None:  # text is refused later, for what it is
+        return isinstance(value, str) or steps == 1 or part not in ("reward", "next_obs", "obs")
+    return length in (steps, rows) if part in _OBSERVATIONS else length == steps
+
+
+def _only_policy(members: _Object, line: int) -> _Object:
+    policies = members.get("policy_batches", {"": members})
+    batches = list(policies.values()) if isinstance(policies, dict) else []
+    if len(batches) != 1 or not isinstance(batches[0], dict):
+        raise FormatError(
+            f"line {line:,} holds batches of {len(batches)} policies; write a file for each policy"
+        )
+    return {name: value for name, value in batches[0].items() if name != "type"}
+
+
+def _as_list(value: Any) -> Any:
+    """A column that pandas wrote, as an object with row numbers for keys, as a list."""
+    is_numbered = isinstance(value, dict) and value and all(map(str.isdecimal, value))
+    return list(value.values()) if is_numbered else value
+
+
+def _length(value: Any, depth: int) -> int | None:
+    """A column's number of rows, or None for a value that holds for all rows."""
+    if isinstance(value, dict):
+        if depth > MOST_NESTING:
+            raise FormatError(f"it is nested more than {MOST_NESTING} deep; flatten it")
+        lengths = [_length(member, depth + 1) for member in value.values()]
+        return max((length for length in lengths if length is not None), default=None)
+    return len(value) if isinstance(value, list) else None
+
+
+def _at(value: Any, row: int) -> Any:
+    if isinstance(value, dict):
+        return {name: _at(member, row) for name, member in value.items()}
+    if isinstance(value, list):
+        return value[row] if row < len(value) else None
+    return value[:256] if isinstance(value, str) else value  # a packed column can be huge

@@ -1,4 +1,4 @@
-"""Finds a table's files, tells their kinds by content, and reads them in order."""
+"""Finds a table's files, detects their formats by content, and reads them in order."""
 
 import re
 from pathlib import Path
@@ -7,13 +7,14 @@ from replaybank._errors import FormatError
 from replaybank._formats.containers.files import refuse_unsupported
 from replaybank._formats.tables.arrow_file import read_arrow
 from replaybank._formats.tables.csv_file import read_csv
-from replaybank._formats.tables.json_file import read_json
-from replaybank._formats.tables.json_records import looks_like_json
+from replaybank._formats.tables.json_file import looks_like_json, read_json
 from replaybank._formats.tables.names import Key
 from replaybank._formats.tables.sheet import Sheet
-from replaybank._formats.tables.text import as_text, first_bytes, foreign
+from replaybank._formats.tables.text import first_bytes, not_a_table, open_text
 
 _READERS = {"csv": read_csv, "jsonl": read_json, "parquet": read_arrow}
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_MOST_CONTROL_CHARACTERS = 8  # in the first 1,024 of a file that is text
 _ARROW_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _WORKBOOK_STARTS = (b"\xd0\xcf\x11\xe0", b"PK\x03\x04")
 # In a folder, the first of these sets that any file has picks the shards.
@@ -31,7 +32,7 @@ _DEEPEST_FOLDER = 3
 
 
 def read_shards(path: Path, sheet: Sheet, format: str | None) -> str:
-    """Returns their format."""
+    """Reads a file, or a folder of shards, into `sheet`, and returns the format."""
     if not path.is_dir():
         return _read(path, "", sheet, format)[0]
     kinds: dict[str, str] = {}
@@ -51,12 +52,12 @@ def read_shards(path: Path, sheet: Sheet, format: str | None) -> str:
             )
         if sheet.rows > before:
             fields[name] = present
-    _require_agreement(fields, sheet)
+    _check_same_fields(fields, sheet)
     return next(iter(kinds))
 
 
 def _read(path: Path, name: str, sheet: Sheet, format: str | None) -> tuple[str, set[Key]]:
-    kind = _kind(first_bytes(path))
+    kind = _kind(path)
     if format in _READERS and kind != format:
         raise FormatError(f"its content looks like {kind}, not {format}; leave out format=")
     sheet.begin_file(name)
@@ -64,17 +65,21 @@ def _read(path: Path, name: str, sheet: Sheet, format: str | None) -> tuple[str,
     return kind, sheet.end_file()
 
 
-def _kind(start: bytes) -> str:
+def _kind(path: Path) -> str:
+    """The format that a file's content has."""
+    start = first_bytes(path)
     if start.startswith(_ARROW_STARTS):
         return "parquet"
     refuse_unsupported(start)
     if start.startswith(_WORKBOOK_STARTS):
         raise FormatError("it looks like a spreadsheet's own file; save the sheet as CSV")
-    text = as_text(start)
-    if text is not None and len(start) < 1024 and not text.strip():
+    with open_text(path) as file:
+        text = file.read(len(start))
+    is_binary = len(_CONTROL_CHARACTER.findall(text[:1024])) > _MOST_CONTROL_CHARACTERS
+    if len(start) < 1024 and not text.strip():
         raise FormatError("the file is empty but for white space; fetch it again")
-    if text is None or re.match(r"\s*<[!?a-zA-Z]", text):
-        raise foreign(start)
+    if is_binary or re.match(r"\s*<[!?a-zA-Z]", text):
+        raise not_a_table(path)
     return "jsonl" if looks_like_json(text) else "csv"
 
 
@@ -93,7 +98,7 @@ def _shards_in(folder: Path, format: str | None) -> list[Path]:
 
 
 def _files_in(folder: Path, depth: int = 0) -> list[Path]:
-    """Of subfolders only partitions count, named like part=3: others may be other datasets."""
+    """The files in a folder and its partitions, like part=3. Other subfolders may be other data."""
     files: list[Path] = []
     for entry in sorted(folder.iterdir()):
         if _NOT_A_SHARD.match(entry.name):
@@ -109,20 +114,20 @@ def _files_in(folder: Path, depth: int = 0) -> list[Path]:
 
 def _may_be(file: Path, format: str | None) -> bool:
     try:
-        return _kind(first_bytes(file)) == format
+        return _kind(file) == format
     except FormatError:  # a damaged shard must not be passed over
         return True
 
 
 def _natural(path: Path) -> list[int | str]:
-    """So that part-2 comes before part-10."""
+    """A sort key that puts part-2 before part-10."""
     pieces = re.split(r"(\d+)", path.as_posix().lower())
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
-def _require_agreement(fields: dict[str, set[Key]], sheet: Sheet) -> None:
+def _check_same_fields(fields: dict[str, set[Key]], sheet: Sheet) -> None:
     for key, column in sheet.columns.items():
         lacking = next((name for name, present in fields.items() if key not in present), None)
         if lacking is not None and column.fault is None and column.cell_shape is not None:
             column.fault = f"is missing from {lacking!r}; give all files the same columns"
-            column.is_spoilt = True
+            column.is_malformed = True

@@ -1,33 +1,109 @@
-"""Gathers the rows of all a table's files into columns, and remembers where each row came from."""
+"""Gathers the rows of all a table's files into columns, and remembers where each row came from.
+
+Parsed values go to a temporary file, so that memory use stays bounded.
+"""
 
 import math
+import tempfile
 from bisect import bisect_right
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
+from typing import IO, Any
 
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array
-from replaybank._formats.tables.cells import Block, is_blank, parse_block, unlike
-from replaybank._formats.tables.column import Column
-from replaybank._formats.tables.limits import MOST_FIELDS
+from replaybank._formats.arrays import Array, release, row_bytes
+from replaybank._formats.dataset import ReadOptions
+from replaybank._formats.tables.cells import (
+    CellError,
+    Marks,
+    Parsed,
+    is_blank,
+    parse_cells,
+    shape_mismatch,
+)
 from replaybank._formats.tables.names import Key, Names
-from replaybank._formats.tables.scalars import CellError, Marks
-from replaybank._formats.tables.spill import Spill
 
+_BYTES_IN_MEMORY = 8 << 20
+_MOST_FIELDS = 4096  # once numbered columns are gathered into vectors
 _FIRST_CODE = -(2**63)  # integers stand for themselves, so codes begin far from them
 
 
-class Sheet:
-    """A reader calls `begin` for each stretch of rows, and then puts each of its fields."""
+@contextmanager
+def open_sheet(options: ReadOptions) -> Iterator["Sheet"]:
+    with tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY) as spill:
+        yield Sheet(options, spill)
 
-    def __init__(self, names: Names, spill: Spill) -> None:
-        self.names, self.spill = names, spill
+
+class Column:
+    """One field, as an Array of the narrowest dtype for all its parts. Blanks read as 0 or NaN."""
+
+    def __init__(self) -> None:
+        self.dtype: np.dtype[Any] = np.dtype(bool)
+        self.rows = 0
+        self.cell_shape: tuple[int, ...] | None = None  # None while all rows are blank
+        self.fault: str | None = None  # why it cannot be stored; follows its name
+        self.is_malformed = False  # whether the fault came after rows of numbers
+        self.is_text = False  # then its values are codes, which only tell texts apart
+        self._starts: list[int] = []
+        self._parts: list[Array] = []
+        self._blank: list[np.ndarray] = []
+        self._filler = 0.0
+        self._current: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, *(self.cell_shape or ()))
+
+    @property
+    def blank(self) -> np.ndarray:
+        """A flag for each row."""
+        flags = np.ones(self.rows, bool)
+        for start, part, blank in zip(self._starts, self._parts, self._blank, strict=True):
+            flags[start : start + part.shape[0]] = False
+            flags[start + blank] = True
+        return flags
+
+    def put(self, start: int, part: Array, blank: np.ndarray | None = None) -> None:
+        """Appends a part, whose rows `blank` are blank, as are any skipped before `start`."""
+        self.dtype = np.result_type(self.dtype, part.dtype)
+        self.cell_shape, self.rows = part.shape[1:], start + part.shape[0]
+        self._starts.append(start)
+        self._parts.append(part)
+        self._blank.append(np.empty(0, np.int64) if blank is None else blank)
+
+    def read_blanks_as_nan(self) -> None:
+        self.dtype, self._filler = np.result_type(self.dtype, np.float32), np.nan
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.rows)
+        values = np.full((max(stop - start, 0), *self.shape[1:]), self._filler, self.dtype)
+        first = max(bisect_right(self._starts, start) - 1, 0)
+        for index in range(first, bisect_right(self._starts, stop - 1)):
+            offset, part, blank = self._starts[index], self._parts[index], self._blank[index]
+            low, high = max(start, offset), min(stop, offset + part.shape[0])
+            if low < high:
+                if part is not self._current:  # only the shard being read keeps its file open
+                    release(self._current)
+                    self._current = part
+                values[low - start : high - start] = part[low - offset : high - offset]
+                blank = blank + offset
+                values[blank[(low <= blank) & (blank < high)] - start] = self._filler
+        return values
+
+
+class Sheet:
+    """A table's columns. A reader calls `begin_rows` for each chunk, and then puts its fields."""
+
+    def __init__(self, options: ReadOptions, spill: IO[bytes]) -> None:
+        self.names, self.diagnostics = Names(options), options.diagnostics
         self.columns: dict[Key, Column] = {}
         self.rows = 0
         self.seams: list[int] = []  # first rows of parts that were written apart, such as files
         self.marks = Marks()  # of the current file; its indices count the sheet's rows
+        self._spill = spill
         self._file = ""
         self._present: set[Key] = set()
         self._starts: list[int] = []
@@ -35,24 +111,25 @@ class Sheet:
         self._codes: dict[str, int] = {}
 
     def begin_file(self, name: str) -> None:
-        """`name` is empty for a table's only file."""
+        """Starts a file, whose `name` is empty if it is the table's only one."""
         self._file, self._present, self.marks = name, set(), Marks()
         self.seams.append(self.rows)
 
     def end_file(self) -> set[Key]:
-        """Returns the fields that it has."""
+        """Ends the current file, and returns the fields that it has."""
         for column in self.columns.values():
             column.rows = self.rows
         return self._present
 
-    def begin(self, unit: str, numbers: Sequence[int]) -> None:
-        """The file calls the new rows by these numbers, of lines for example."""
+    def begin_rows(self, unit: str, numbers: Sequence[int]) -> None:
+        """Starts a chunk of rows, which messages call by these numbers, as in "line 7"."""
         self._starts.append(self.rows)
-        kept = numbers if isinstance(numbers, range) else self.spill.put(np.array(numbers))
+        kept = numbers if isinstance(numbers, range) else _Spilled(self._spill, np.array(numbers))
         self._origins.append((self._file, unit, kept))
         self.rows += len(numbers)
 
     def place(self, row: int, with_file: bool = True) -> str:
+        """Where a row is in its file, for a message."""
         index = bisect_right(self._starts, row) - 1
         file, unit, numbers = self._origins[index]
         offset = row - self._starts[index]
@@ -63,9 +140,9 @@ class Sheet:
         """Whether this field of the current rows is worth parsing."""
         self._present.add(key)
         if key not in self.columns:
-            if len(self.columns) >= MOST_FIELDS:
+            if len(self.columns) >= _MOST_FIELDS:
                 raise FormatError(
-                    f"it has more than {MOST_FIELDS:,} fields; name the columns of a vector "
+                    f"it has more than {_MOST_FIELDS:,} fields; name the columns of a vector "
                     "like obs_0, obs_1..."
                 )
             self.columns[key] = Column()
@@ -76,25 +153,25 @@ class Sheet:
     def put_cells(
         self, key: Key, cells: Sequence[Any], grid: tuple[int, ...] = (), offset: int = 0
     ) -> None:
-        """Each row has as many cells as fill an array of shape `grid`."""
+        """Parses a field's cells, from row `offset` of the chunk. Each row's fill a `grid`."""
         start, column = self._starts[-1] + offset, self.columns[key]
         try:
             if self.names.is_label(key) and not grid:
-                block = self._labels(column, cells)
+                values, blank, marks = self._labels(column, cells)
             else:
-                block = parse_block(cells, math.prod(grid))
+                values, blank, marks = parse_cells(cells, math.prod(grid))
         except CellError as error:
-            column.fault = error.reason(f"in {self.place(start + error.index)}")
-            column.is_spoilt = start + error.index > 0
+            column.fault = error.reason(self.place(start + error.index))
+            column.is_malformed = start + error.index > 0
             return
-        self.marks.decimal |= block.marks.decimal
-        for mark, (row, text) in block.marks.doubtful.items():
-            self.marks.doubtful.setdefault(mark, (start + row, text))
-        if block.values is not None:
-            shape = (*grid, *block.values.shape[1:])
-            values = np.zeros((len(block.blank), *shape), block.values.dtype)
-            values[~block.blank] = block.values.reshape(np.count_nonzero(~block.blank), *shape)
-            self.put_array(key, self.spill.put(values), np.flatnonzero(block.blank), offset)
+        self.marks.decimal |= marks.decimal
+        for mark, (row, text) in marks.ambiguous.items():
+            self.marks.ambiguous.setdefault(mark, (start + row, text))
+        if values is not None:
+            shape = (*grid, *values.shape[1:])
+            rows = np.zeros((len(blank), *shape), values.dtype)
+            rows[~blank] = values.reshape(np.count_nonzero(~blank), *shape)
+            self.put_array(key, _Spilled(self._spill, rows), np.flatnonzero(blank), offset)
 
     def put_array(
         self, key: Key, array: Array, blank: np.ndarray | None = None, offset: int = 0
@@ -103,21 +180,36 @@ class Sheet:
         if column.cell_shape is None or column.cell_shape == array.shape[1:]:
             column.put(start, array, blank)
         else:
-            fault = unlike(array.shape[1:], column.cell_shape)
+            fault = shape_mismatch(array.shape[1:], column.cell_shape)
             column.fault = f"has a value in {self.place(start)} {fault}"
-            column.is_spoilt = True
+            column.is_malformed = True
 
-    def _labels(self, column: Column, cells: Sequence[Any]) -> Block:
-        """Names of episodes and the like, which may be any text and must never be rounded."""
-        texts = ["" if cell is None else str(cell) for cell in cells]
+    def _labels(self, column: Column, cells: Sequence[Any]) -> Parsed:
+        """Codes for the names of episodes and the like, which may be text and are never rounded."""
+        texts = list(map(str, cells))
         codes = {text: self._code(text) for text in dict.fromkeys(texts) if not is_blank(text)}
         column.is_text |= any(code < _FIRST_CODE + len(self._codes) for code in codes.values())
-        blank = np.array([text not in codes for text in texts])
-        values = np.array([codes[text] for text in texts if text in codes], np.int64)
-        return Block(values if codes else None, blank)
+        filled = np.fromiter(map(codes.__contains__, texts), bool)
+        values = np.fromiter(map(codes.get, compress(texts, filled.tolist())), np.int64)
+        return Parsed(values if codes else None, ~filled, Marks())
 
     def _code(self, text: str) -> int:
         whole = text.strip().removesuffix(".0")
         if whole.removeprefix("-").isdecimal() and len(whole) <= 18:
             return int(whole)
         return self._codes.setdefault(whole, _FIRST_CODE + len(self._codes))
+
+
+class _Spilled:
+    """An Array whose values are kept at the end of a file."""
+
+    def __init__(self, file: IO[bytes], values: np.ndarray) -> None:
+        self.shape, self.dtype = values.shape, values.dtype
+        self._file, self._offset = file, file.seek(0, 2)
+        file.write(values.tobytes())
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        self._file.seek(self._offset + start * row_bytes(self))
+        data = self._file.read((stop - start) * row_bytes(self))
+        return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])

@@ -1,24 +1,21 @@
-"""Reads a text file a line at a time, in whichever encoding it was saved."""
+"""Opens a text file in the encoding it was saved in, and reads its lines in chunks."""
 
 import codecs
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import OPEN_IT_YOURSELF
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_MOST_STRAY_CHARACTERS = 8
+CHUNK_CHARACTERS = 1 << 20
+_CHUNK_ITEMS = 4096  # few enough that their cells stay in the cache
 _SAMPLE_BYTES = 1 << 16
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_Item = TypeVar("_Item")
 
 
 def first_bytes(path: Path) -> bytes:
@@ -26,54 +23,62 @@ def first_bytes(path: Path) -> bytes:
         return file.read(_SAMPLE_BYTES)
 
 
-def as_text(start: bytes) -> str | None:
-    """The start of a file as text, or None if it is binary."""
-    text = start.decode(_encoding(start), "replace")
-    return None if len(_CONTROL_CHARACTER.findall(text[:1024])) > _MOST_STRAY_CHARACTERS else text
-
-
 def open_text(path: Path) -> TextIO:
-    encoding = _encoding(first_bytes(path))
-    # A stray byte in a column of remarks does no harm, and in a number it is reported there.
-    errors = "replace" if encoding.startswith(("utf-16", "utf-32")) else "backslashreplace"
-    return path.open(encoding=encoding, errors=errors, newline="")
+    """Opens a file as Unicode if it is, and otherwise as Windows-1252. Stray bytes are escaped."""
+    import chardet
+
+    start = first_bytes(path)
+    if start.startswith(_BYTE_ORDER_MARKS):  # which chardet distrusts if a stray byte follows
+        start = start[:4]
+    found = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding=None)
+    return path.open(encoding=found["encoding"] or "cp1252", errors="backslashreplace", newline="")
 
 
-def lines_of(file: TextIO, longest: int) -> Iterator[str]:
-    number = 0
-    while line := file.readline(longest + 1):
-        number += 1
-        if len(line) > longest:
-            raise FormatError(
-                f"line {number:,} is longer than the limit of {longest:,} characters; "
-                "write one step a line, or use Parquet"
-            )
-        yield line
+class Lines:
+    """The lines of a text file, counted, of which none may be longer than `longest`."""
+
+    def __init__(self, file: TextIO, longest: int) -> None:
+        self._lines, self._longest = iter(partial(file.readline, longest + 1), ""), longest
+        self.count = 0
+
+    def __iter__(self) -> Iterator[str]:
+        return chain.from_iterable(self.chunks(1))
+
+    def chunks(self, most: int = _CHUNK_ITEMS) -> Iterator[list[str]]:
+        for chunk in chunked(self._lines, len, most):
+            self.count += len(chunk)
+            if len(chunk[-1]) > self._longest:  # a line that long ends its chunk
+                raise FormatError(
+                    f"line {self.count:,} is longer than the limit of {self._longest:,} "
+                    "characters; write one step a line, or use Parquet"
+                )
+            yield chunk
 
 
-def foreign(start: bytes) -> FormatError:
+def chunked(
+    items: Iterator[_Item], characters: Callable[[_Item], int], most: int = _CHUNK_ITEMS
+) -> Iterator[list[_Item]]:
+    """Lists of at most `most` items and about a megabyte of text. It never reads ahead."""
+    while True:
+        chunk, size = [], 0
+        for item in islice(items, most):
+            chunk.append(item)
+            size += characters(item)
+            if size > CHUNK_CHARACTERS:
+                break
+        if not chunk:
+            return
+        yield chunk
+
+
+def not_a_table(path: Path) -> FormatError:
     return FormatError(
         "it is neither a table (CSV, JSON Lines, Parquet) nor another known format (it starts "
-        f"{start[:24]!r}); fetch it again, or {OPEN_IT_YOURSELF}"
+        f"{first_bytes(path)[:24]!r}); fetch it again, or {OPEN_IT_YOURSELF}"
     )
 
 
-def shown(value: object) -> str:
-    """A file's value as it may stand in a one-line message."""
+def quoted(value: object) -> str:
+    """A value from a file, shortened and quoted for a one-line message."""
     text = "null" if value is None else str(value)
     return repr(text if len(text) <= 40 else f"{text[:37]}...")
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    for first, encoding in enumerate(("utf-16-be", "utf-16-le")):
-        high, low = start[first:16:2], start[1 - first : 16 : 2]
-        if len(high) == 8 and not any(high) and all(low):
-            return encoding
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
