@@ -5,9 +5,8 @@ from gymnasium import spaces
 
 from replaybank._audit import motion
 from replaybank._audit.audit import audit
-from replaybank._audit.source import Source
+from replaybank._audit.source import AuditedData
 from replaybank._audit.survey import survey_of
-from replaybank._formats import flat_rows
 
 PENDULUM = "Pendulum-v1"
 
@@ -199,7 +198,7 @@ def test_values_against_the_spaces(check, saved, rollout, columns, change, kind,
 
 
 def findings_of(arrays, **options):
-    return audit(survey_of(Source(arrays, options)))
+    return audit(survey_of(AuditedData(arrays, options)))
 
 
 def test_images_divided_by_255():
@@ -233,7 +232,7 @@ def test_the_findings_do_not_depend_on_how_the_data_is_split(rollout, monkeypatc
     whole = findings_of(arrays, like=gym.make(PENDULUM))
     assert {"unflagged-jump", "not-finite", "duplicate-episodes"} <= {own.kind for own in whole}
     for size in (1, 1000):
-        monkeypatch.setattr(flat_rows, "_BYTES_AT_ONCE", size)
+        monkeypatch.setattr("replaybank._formats.arrays._CHUNK_BYTES", size)
         monkeypatch.setattr(motion, "_BLOCK_STEPS", 130)
         assert findings_of(arrays, like=gym.make(PENDULUM)) == whole
 
@@ -244,7 +243,7 @@ def test_states_after_actions_are_cured_under_the_files_own_names(rollout, colum
     arrays["s"] = arrays.pop("next_obs")
 
     def errors(**options):
-        findings = audit(survey_of(Source(arrays, options)))
+        findings = audit(survey_of(AuditedData(arrays, options)))
         return [own for own in findings if own.severity == "error"]
 
     (finding,) = errors(columns=columns)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import replaybank as rb
-from replaybank._cli import check as check_command
+from replaybank._cli import commands
 
 HOSTILE = "\x1b[2J\x07\n\u202ename"
 
@@ -135,7 +135,7 @@ def test_an_interrupt_is_one_line(command, monkeypatch):
     def interrupted(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(check_command, "survey_of", interrupted)
+    monkeypatch.setattr(commands, "survey_of", interrupted)
     assert command("check", "data") == (130, "", "replaybank: error: interrupted\n")
 
 

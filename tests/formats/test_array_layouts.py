@@ -103,7 +103,7 @@ def write_zarr(path, version=2, ends=(3, 4, 10), **options):
 @pytest.mark.parametrize("zipped", [False, True])
 @pytest.mark.parametrize("version", [2, 3])
 def test_zarr_ends_are_cumulative(tmp_path, monkeypatch, version, zipped):
-    monkeypatch.setattr("replaybank._formats.flat_rows._BYTES_AT_ONCE", 120)
+    monkeypatch.setattr("replaybank._formats.arrays._CHUNK_BYTES", 120)
     path = write_zarr(tmp_path / "a", version)
     path = shutil.make_archive(path, "zip", path) if zipped else path
     episodes = load(path, episodes=[2, 0, 1]).episodes

@@ -10,7 +10,7 @@ from helpers import buffer_of
 
 import replaybank as rb
 from replaybank._formats.writers import hdf5
-from replaybank._formats.writers.steps import Steps
+from replaybank._formats.writers.steps import ExportedSteps
 
 NAMES = ["a-v0", "a.hdf5", "a.npz", "a.parquet"]
 every_format = pytest.mark.parametrize("name", NAMES)
@@ -64,13 +64,13 @@ def test_links_are_written_through_and_pipes_refused(tmp_path):
 @pytest.mark.parametrize("place", [".", "new/folders"])
 def test_an_interrupt_leaves_everything_as_it_was(tmp_path, name, place, monkeypatch):
     rb.export(buffer_of(2), tmp_path / name)
-    before, read = contents(tmp_path), Steps.read
+    before, read = contents(tmp_path), ExportedSteps.read
 
     def interrupted(self, columns):
         yield from read(self, columns)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Steps, "read", interrupted)
+    monkeypatch.setattr(ExportedSteps, "read", interrupted)
     with pytest.raises(KeyboardInterrupt):
         rb.export(buffer_of(3), tmp_path / place / name, overwrite=True)
     assert contents(tmp_path) == before
@@ -93,13 +93,13 @@ def test_an_interrupt_between_two_renames_puts_the_old_dataset_back(tmp_path, mo
 
 @every_format
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path, name, monkeypatch):
-    read = Steps.read
+    read = ExportedSteps.read
 
     def racing(self, columns):
         (tmp_path / name).write_text("theirs")
         return read(self, columns)
 
-    monkeypatch.setattr(Steps, "read", racing)
+    monkeypatch.setattr(ExportedSteps, "read", racing)
     with pytest.raises(FileExistsError):
         rb.export(buffer_of(3), tmp_path / name)
     assert contents(tmp_path) == {tmp_path / name: b"theirs"}

@@ -5,7 +5,6 @@ import pytest
 from gymnasium import spaces
 
 from replaybank import FormatError, InputError, ReplayWarning, Sampler, load
-from replaybank._formats import flat_rows
 from replaybank._nested import named_leaves
 
 
@@ -26,7 +25,7 @@ def ends(buffer):
 def saved(request, tmp_path, monkeypatch):
     """Puts arrays in one of the containers, under a name that gives nothing away."""
     if "pieces" in request.param:
-        monkeypatch.setattr(flat_rows, "_BYTES_AT_ONCE", 70)
+        monkeypatch.setattr("replaybank._formats.arrays._CHUNK_BYTES", 70)
 
     def save(arrays):
         if "dict" in request.param:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from replaybank import FormatError, ReplayWarning, Sampler, Sequence, load
 from replaybank._formats.dataset import ReadOptions
-from replaybank._formats.sources import open_dataset
+from replaybank._formats.registry import open_dataset
 
 LENGTHS, FPS, CAMERA = (6, 4, 35, 3), 10, "observation.images.top"
 PATHS = {
@@ -123,7 +123,7 @@ def test_rows_and_frames_belong_to_their_episode(tmp_path, version, camera, pick
 
 
 def test_a_video_is_read_a_few_frames_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("replaybank._formats.flat_rows._BYTES_AT_ONCE", 5000)
+    monkeypatch.setattr("replaybank._formats.arrays._CHUNK_BYTES", 5000)
     assert_episodes(load(write(tmp_path, "v3.0", "video")), range(4), camera=True)
 
 
@@ -187,7 +187,7 @@ def test_odd_metadata_is_refused(tmp_path, change, named):
 
 
 def test_no_file_stays_open_behind_the_episode_being_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("replaybank._formats.flat_rows._BYTES_AT_ONCE", 5000)
+    monkeypatch.setattr("replaybank._formats.arrays._CHUNK_BYTES", 5000)
     with open_dataset(write(tmp_path, "v2.1", "video"), ReadOptions(fields=())) as dataset:
-        counts = [len(os.listdir("/dev/fd")) for _ in dataset.runs]
+        counts = [len(os.listdir("/dev/fd")) for _ in dataset.chunks]
     assert counts[-1] <= counts[0]

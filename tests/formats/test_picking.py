@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replaybank import Batch, FormatError, InputError, load
-from replaybank._formats import flat_rows, progress
 from replaybank._formats.arrays import Forwards
 
 ARRAYS = {"obs": [0, 1, 2], "actions": [0, 1, 2], "rewards": [0, 0, 0], "timeouts": [0, 1, 1]}
@@ -32,7 +31,7 @@ def test_picked_episodes_equal_those_of_a_whole_load(lengths, layout, bytes_at_o
     pick = data.draw(st.lists(st.integers(-len(lengths), len(lengths) - 1), min_size=1))
     whole = load(arrays).episodes
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flat_rows, "_BYTES_AT_ONCE", bytes_at_once)
+        patch.setattr("replaybank._formats.arrays._CHUNK_BYTES", bytes_at_once)
         picked = load(arrays, episodes=pick).episodes
     assert [Batch(own, id=0) for own in picked] == [Batch(whole[at], id=0) for at in pick]
     assert [own.size for own in whole] == lengths
@@ -52,7 +51,7 @@ def test_other_kinds_of_pick_are_refused(pick):
 
 def test_only_a_long_read_shows_progress(capsys, monkeypatch):
     load(ARRAYS)
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("replaybank._formats.load._QUIET_SECONDS", 0)
     load(ARRAYS, progress=False)
     assert capsys.readouterr() == ("", "")
     load(ARRAYS)

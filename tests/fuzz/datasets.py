@@ -6,10 +6,10 @@ from fuzz.files import write_damaged
 from fuzz.mutations import NAMES
 from replaybank import Sampler, load
 from replaybank._audit.audit import audit
-from replaybank._audit.source import Source
+from replaybank._audit.source import AuditedData
 from replaybank._audit.survey import survey_of
-from replaybank._cli.summary import field_rows, overview_rows, summary_of
-from replaybank._formats.sources import FORMATS
+from replaybank._cli.output import field_rows, overview_rows, summary_of
+from replaybank._formats.registry import format_names
 
 _PARTS = ("obs", "obs.a", "action", "reward", "next_obs", "terminated", "done", "episode", "extra")
 
@@ -51,7 +51,7 @@ def _odd_option(rng):
             {"fields": rng.choice(([], ["obs.a"], [name]))},
             {"columns": {rng.choice(_PARTS): rng.choice((name, name, None))}},
             {"columns": {"obs": None, "next_obs": rng.choice(("obs", "observations"))}},
-            {"format": rng.choice(FORMATS)},
+            {"format": rng.choice(format_names())},
         )
     )
 
@@ -63,7 +63,7 @@ def _load(path, options):
 
 
 def _audit(path, options):
-    survey = survey_of(Source(path, options))
+    survey = survey_of(AuditedData(path, options))
     audit(survey)
     summary = summary_of(survey)
     overview_rows(summary), field_rows(summary)

@@ -1,25 +1,26 @@
-"""Runs every check on a survey."""
+"""Runs every check on a survey, and makes findings of what `load` would warn of."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from replaybank._audit import alignment, end_checks, reset_checks, space_checks, value_checks
-from replaybank._audit.finding import SEVERITIES, Finding
-from replaybank._audit.reported import reported
+from replaybank._audit import end_checks, motion_checks, value_checks
+from replaybank._audit.finding import NO_CURE, SEVERITIES, Finding, Severity
 from replaybank._audit.survey import Survey
+from replaybank._formats.diagnostics import Diagnostic
 
 _CHECKS = (
-    space_checks.misfit,
-    space_checks.wrong_scales,
-    space_checks.outside_spaces,
+    value_checks.misfit,
+    value_checks.wrong_scales,
+    value_checks.outside_spaces,
     value_checks.not_finite,
     end_checks.timeouts_as_terminals,
-    reset_checks.hidden_jumps,
-    reset_checks.exact_jumps,
-    reset_checks.runs_of_flags,
-    reset_checks.flags_without_resets,
-    alignment.misaligned_actions,
+    motion_checks.hidden_jumps,
+    motion_checks.exact_jumps,
+    motion_checks.runs_of_flags,
+    motion_checks.flags_without_resets,
+    motion_checks.misaligned_actions,
     end_checks.overlong_episodes,
     end_checks.missing_terminations,
     end_checks.missing_final_observations,
@@ -28,6 +29,18 @@ _CHECKS = (
     value_checks.constants,
     value_checks.discrete_actions_as_floats,
 )
+# These have checks of their own, which start from the diagnostic and can say more.
+_JUDGED_ELSEWHERE = ("timeout-as-terminal", "run-of-flags", "outside-space")
+# The others are warnings: each stands for a guess about the steps, or for a part left out.
+_SEVERITIES: dict[str, Severity] = {
+    "unreachable-rewards": "error",
+    "empty-cells": "note",  # not-finite warns of the NaN that they become
+    "ended-at-time-limit": "note",
+    "flags-inside-episodes": "note",
+    "partial-episodes": "note",
+    "renamed": "note",
+    "skipped": "note",
+}
 
 
 def audit(survey: Survey) -> list[Finding]:
@@ -36,9 +49,59 @@ def audit(survey: Survey) -> list[Finding]:
         return [Finding("error", "empty", "there are no steps")]
     with np.errstate(all="ignore"):
         findings = [finding for check in _CHECKS for finding in check(survey)]
-    findings += list(reported(survey, findings))
+    findings += list(_reported(survey, findings))
     located = [
-        own if own.row is None else replace(own, episode=survey.episodes.holding(own.row))
-        for own in findings
+        finding
+        if finding.row is None
+        else replace(finding, episode=survey.episodes.holding(finding.row))
+        for finding in findings
     ]
     return sorted(located, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def _reported(survey: Survey, others: list[Finding]) -> Iterator[Finding]:
+    """The diagnostics as findings, but for those that the checks' findings already explain."""
+    kinds = {finding.kind for finding in others}
+    for diagnostic in survey.diagnostics:
+        if diagnostic.kind == "final-observation-after-reset":
+            if "flag-without-reset" not in kinds:
+                yield _after_reset(survey, diagnostic)
+        elif diagnostic.kind not in _JUDGED_ELSEWHERE or _overlooked(diagnostic, kinds):
+            yield _finding(diagnostic, _severity(survey, diagnostic, kinds))
+
+
+def _overlooked(diagnostic: Diagnostic, kinds: set[str]) -> bool:
+    return diagnostic.kind == "timeout-as-terminal" and diagnostic.kind not in kinds
+
+
+def _severity(survey: Survey, diagnostic: Diagnostic, kinds: set[str]) -> Severity:
+    if (
+        diagnostic.kind == "no-timeouts"
+        and len(survey.episodes) > 1
+        and survey.motion.can_see_leaps
+    ):
+        return "warning" if "unflagged-jump" in kinds else "note"
+    return _SEVERITIES.get(diagnostic.kind, "warning")
+
+
+def _after_reset(survey: Survey, diagnostic: Diagnostic) -> Finding:
+    """Among few states, an episode may well end where the next begins."""
+    episodes = survey.episodes
+    diagnostic = diagnostic._replace(
+        row=episodes.first_end(episodes.final_known & ~episodes.terminated)
+    )
+    finding = _finding(diagnostic, "error" if survey.motion.can_see_leaps else "warning")
+    cure = survey.source.first_cure([{"columns": {"next_obs": None}}])
+    return replace(finding, cure=cure)
+
+
+def _finding(diagnostic: Diagnostic, severity: Severity) -> Finding:
+    advice = diagnostic.advice or NO_CURE
+    return Finding(
+        severity,
+        diagnostic.kind,
+        diagnostic.message,
+        advice,
+        field=diagnostic.field,
+        row=diagnostic.row,
+    )

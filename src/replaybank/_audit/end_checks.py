@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replaybank._audit.episodes import Episodes
 from replaybank._audit.finding import Finding, Severity, as_code, counted
 from replaybank._audit.source import Options
-from replaybank._audit.survey import Survey
+from replaybank._audit.survey import EpisodeTotals, Survey
 from replaybank._formats.dataset import Ending
 
 _SHORTEST_USUAL_LIMIT, _FEWEST_TO_BE_SURE = 10, 5
@@ -46,9 +45,9 @@ def _how_like_timeouts(
     if not suspects.any() or (limit is not None and longest < limit - 1):
         return None
     piled_up = _piled_up(episodes)
-    if survey.suspected_limit:
+    if survey.suspects_time_limit:
         return "error" if piled_up or limit == longest else "note"
-    if any(doubt.kind == "timeout-as-terminal" for doubt in survey.doubts):
+    if any(diagnostic.kind == "timeout-as-terminal" for diagnostic in survey.diagnostics):
         return "error" if piled_up or limit == longest else "warning"
     if timeouts.any() or suspects.sum() < 2:  # the data tells the two ends apart
         return None
@@ -61,8 +60,8 @@ def _how_like_timeouts(
     return "error" if ends_earlier and suspects.sum() >= _FEWEST_TO_BE_SURE else "warning"
 
 
-def _piled_up(episodes: Episodes) -> bool:
-    """Natural lengths thin out towards the longest; a limit gathers them there."""
+def _piled_up(episodes: EpisodeTotals) -> bool:
+    """Whether lengths gather at the longest, as at a limit; natural ones thin out towards it."""
     longest = int(episodes.lengths.max())
     at_longest = int(np.sum(episodes.lengths == longest))
     just_below = int(np.sum(episodes.lengths >= longest - 3)) - at_longest
@@ -75,8 +74,10 @@ def _ways_to_truncate(survey: Survey, limit: int) -> Iterator[Options]:
     renamed = {"terminated": None} if "terminated" in survey.source.columns else {}
     # Ignoring the column of truncations loses nothing if it holds none.
     can_ignore = Ending.TRUNCATED not in survey.episodes.ending[:-1]
-    for ignored in ({}, {"truncated": None})[: 1 + can_ignore] if name else ():
-        yield {"columns": {**renamed, "done": name, **ignored}, "time_limit": limit}
+    if name:
+        yield {"columns": {**renamed, "done": name}, "time_limit": limit}
+    if name and can_ignore:
+        yield {"columns": {**renamed, "done": name, "truncated": None}, "time_limit": limit}
 
 
 def missing_terminations(survey: Survey) -> Iterator[Finding]:
@@ -134,7 +135,7 @@ def missing_final_observations(survey: Survey) -> Iterator[Finding]:
 
 
 def unflagged_tail(survey: Survey) -> Iterator[Finding]:
-    """Readers truncate the last row, so a cut shows only as unlike the other truncations."""
+    """Notes a last episode shorter than the other truncated ones, the only sign of a cut file."""
     episodes, source = survey.episodes, survey.source
     length = int(episodes.lengths[-1])
     others = episodes.lengths[:-1][~episodes.terminated[:-1]]

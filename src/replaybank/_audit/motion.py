@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaybank._formats.stretches import Stretch
+from replaybank._formats.episode_ends import ResolvedChunk
 from replaybank._nested import Nested, leaves
 
 _MOST_DIMENSIONS, _LARGEST_LEAF = 64, 512
@@ -14,7 +14,7 @@ _FEWEST_STEPS, _FITTED_STEPS = 30, 5_000
 _LEAP, _OVER_NEIGHBOURS = 2.5, 2.0
 
 
-class Block(NamedTuple):
+class Vectors(NamedTuple):
     """Consecutive steps as plain vectors."""
 
     obs: np.ndarray
@@ -33,37 +33,38 @@ class Leaps(NamedTuple):
 
 
 class _Usual(NamedTuple):
+    """A model of an ordinary step."""
+
     fit: np.ndarray  # from an observation and an action to the change, linearly
     surprise: np.ndarray  # how far off that often is; 0 for dimensions that are not continuous
     spread: np.ndarray
 
 
 class Motion:
-    """After finish(): a sample of steps, the first episodes' edges, and the leaps."""
+    """Gathers a sample of steps, the first episodes' edges, and the leaps, ready after finish."""
 
     def __init__(self) -> None:
-        self.sample: Block | None = None
+        self.sample: Vectors | None = None
         self.firsts = self.lasts = np.empty((0, 0))
-        self._pending: list[Block] = []
+        self._pending: list[Vectors] = []
         self._pending_steps = self._judged = 0
         self._starts_episode = True
         self._usual: _Usual | None = None
         self._leaps: list[Leaps] = []
 
-    def watch(self, stretch: Stretch) -> None:
-        run = stretch.run
-        vectors = map(_as_vectors, (run.obs, run.next_obs, run.action))
-        self._pending.append(Block._make((*vectors, stretch.last)))
-        self._pending_steps += len(stretch.last)
+    def watch(self, chunk: ResolvedChunk) -> None:
+        vectors = map(_as_vectors, (chunk.obs, chunk.next_obs, chunk.action))
+        self._pending.append(Vectors._make((*vectors, chunk.last)))
+        self._pending_steps += len(chunk)
         if self._pending_steps >= _BLOCK_STEPS:
             self.finish()
 
     def finish(self) -> None:
         if not self._pending:
             return
-        block = Block._make(map(np.concatenate, zip(*self._pending, strict=True)))
+        block = Vectors._make(map(np.concatenate, zip(*self._pending, strict=True)))
         if self.sample is None:
-            self.sample = Block._make(part[:_MOST_KEPT].copy() for part in block)
+            self.sample = Vectors._make(part[:_MOST_KEPT].copy() for part in block)
             self.firsts = self.lasts = block.obs[:0]
         self._keep_edges(block)
         self._find_leaps(block)
@@ -80,13 +81,13 @@ class Motion:
             return None
         return Leaps._make(map(np.concatenate, zip(*self._leaps, strict=True)))
 
-    def _keep_edges(self, block: Block) -> None:
+    def _keep_edges(self, block: Vectors) -> None:
         starts = np.append(self._starts_episode, block.last[:-1])
         self._starts_episode = bool(block.last[-1])
         self.firsts = np.concatenate([self.firsts, block.obs[starts]])[:_MOST_KEPT]
         self.lasts = np.concatenate([self.lasts, block.obs[block.last]])[:_MOST_KEPT]
 
-    def _find_leaps(self, block: Block) -> None:
+    def _find_leaps(self, block: Vectors) -> None:
         obs, next_obs, action = (np.nan_to_num(part, posinf=0, neginf=0) for part in block[:3])
         inputs = np.hstack([obs, action, np.ones((len(obs), 1), np.float32)])
         change = np.nan_to_num(next_obs - obs, posinf=0, neginf=0)
@@ -101,7 +102,7 @@ class Motion:
         sizes[inner] = _in_several_dimensions(surprise[inner][:, moving])
         around = np.maximum(np.append(0, sizes[:-1]), np.append(sizes[1:], 0))
         rows = np.flatnonzero((sizes > _LEAP) & (sizes > _OVER_NEIGHBOURS * around))
-        if rows.size and sum(len(own.rows) for own in self._leaps) < _MOST_KEPT:
+        if rows.size and sum(len(leaps.rows) for leaps in self._leaps) < _MOST_KEPT:
             reaches = _in_several_dimensions((np.abs(change[rows]) / self._usual.spread)[:, moving])
             self._leaps.append(Leaps(self._judged + rows, sizes[rows], reaches, next_obs[rows]))
 
@@ -120,7 +121,7 @@ def _usual_steps(inputs: np.ndarray, change: np.ndarray, rows: np.ndarray) -> _U
 
 
 def _in_several_dimensions(sizes: np.ndarray) -> np.ndarray:
-    """One dimension alone leaps when an angle wraps or a body bounces; a reset moves many."""
+    """The size that several dimensions reach, as at a reset; an angle's wrap moves only one."""
     width = sizes.shape[1]
     return np.sort(sizes, axis=1)[:, -min(width, max(2, width // 4))]
 

@@ -3,38 +3,41 @@
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from replaybank._arguments import one_of
-from replaybank._audit.checkpoints import dataset_of
-from replaybank._audit.ranges import role_of
+import numpy as np
+
+from replaybank._casting import Ids
 from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import ReplayError
-from replaybank._formats.dataset import Dataset, Ending, ReadOptions
+from replaybank._formats.columns import role_of
+from replaybank._formats.dataset import Dataset, Ending, StepChunk
 from replaybank._formats.diagnostics import Diagnostics
-from replaybank._formats.findings import collecting
-from replaybank._formats.load import load
-from replaybank._formats.part_names import checked_columns
-from replaybank._formats.picking import checked_pick
-from replaybank._formats.sources import FORMATS, open_dataset
+from replaybank._formats.load import load, read_options
+from replaybank._formats.registry import open_dataset
 from replaybank._nested import Nested
-from replaybank._store.reading import field_names
+from replaybank._store.buffer import Buffer
+from replaybank._store.schema import STEP_FIELDS
 from replaybank._store.spaces import spaces_of, time_limit_of
 
 Options = dict[str, Any]
+_BYTES_AT_ONCE = 4 << 20
 
 
-class Source:
+class AuditedData:
+    """A path or a dict of arrays, with keyword arguments of `load`."""
+
     def __init__(self, path: Path | Mapping[str, Any], options: Options) -> None:
-        """`options` are keyword arguments of `load`."""
-        one_of("format", options.get("format"), (None, *FORMATS))
-        self.path, self.options = path, options
-        self.like = options.get("like")
-        self.columns = checked_columns(options.get("columns"))
-        self.time_limit: int | None = options.get("time_limit") or time_limit_of(self.like)
+        self.path, self.options, self.like = path, options, options.get("like")
+        asked = read_options(
+            *map(options.get, ("format", "columns", "time_limit", "fields", "episodes"))
+        )
+        self.columns, self.time_limit = asked.columns, asked.time_limit or time_limit_of(self.like)
         self.is_checkpoint = isinstance(path, Path) and is_checkpoint(path)
-        self.is_whole = options.get("episodes") is None
+        self.is_whole = asked.episodes is None
+        self._read_options = replace(asked, time_limit=self.time_limit)
 
     @property
     def spaces(self) -> tuple[Nested, Nested]:
@@ -45,15 +48,12 @@ class Source:
         if self.is_checkpoint:
             # Its streams are interleaved; a buffer in mapped files sorts them in bounded memory.
             with tempfile.TemporaryDirectory(prefix="replaybank-") as scratch:
-                yield dataset_of(load(self.path, directory=scratch, **self.options))
-            return
-        get = self.options.get
-        fields, episodes = field_names(get("fields")), checked_pick(get("episodes"))
-        options = ReadOptions(
-            self.columns, fields, self.time_limit, episodes, get("format"), diagnostics=diagnostics
-        )
-        with open_dataset(self.path, options) as dataset:
-            yield dataset
+                buffer = load(self.path, directory=scratch, **self.options)
+                yield Dataset("checkpoint", len(buffer), _chunks_of(buffer, diagnostics))
+        else:
+            options = replace(self._read_options, diagnostics=diagnostics)
+            with open_dataset(self.path, options) as dataset:
+                yield dataset
 
     def first_cure(
         self,
@@ -65,21 +65,58 @@ class Source:
 
         What an option does depends on the format and its columns, so advice is tried first.
         """
-        for change in () if self.is_checkpoint else changes:
+        if self.is_checkpoint:
+            return None
+        for change in changes:
             if "columns" in change:
                 new = change["columns"]
-                kept = {ours: own for ours, own in self.columns.items() if role_of(ours) not in new}
+                kept = {
+                    ours: theirs
+                    for ours, theirs in self.columns.items()
+                    if role_of(ours) not in new
+                }
                 change = {**change, "columns": {**kept, **new}}
             with suppress(ReplayError):
-                if Source(self.path, {**self.options, **change})._ending_at(row) in wanted:
+                if AuditedData(self.path, {**self.options, **change})._ending_at(row) in wanted:
                     return change
         return None
 
     def _ending_at(self, row: int) -> int | None:
-        diagnostics = Diagnostics(quiet=True)
-        with collecting(diagnostics), self.open(diagnostics) as dataset:
-            for run in dataset.runs:
-                if row < len(run.ending):
-                    return int(run.ending[row])
-                row -= len(run.ending)
+        with self.open(Diagnostics(quiet=True)) as dataset:
+            for chunk in dataset.chunks:
+                if row < len(chunk):
+                    return int(chunk.ending[row])
+                row -= len(chunk)
         return None
+
+
+def _chunks_of(buffer: Buffer, diagnostics: Diagnostics) -> Iterator[StepChunk]:
+    """A saved buffer's steps, episode after episode."""
+    if not len(buffer):
+        return
+    store = buffer._store
+    ids = _by_episode(buffer, diagnostics)
+    names = [*STEP_FIELDS, "next_known", *(store.schema.extras if store.schema else ())]
+    rows = max(1, _BYTES_AT_ONCE // max(store.step_bytes, 1))
+    for start in range(0, len(ids), rows):
+        steps = buffer.read(ids[start : start + rows], names)
+        ending = np.where(steps.terminated, Ending.TERMINATED, steps.truncated).astype(np.int8)
+        extras = {name: steps[name] for name in names[len(STEP_FIELDS) + 1 :]}
+        yield StepChunk(
+            steps.obs, steps.action, steps.reward, steps.next_obs, steps.next_known, ending, extras
+        )
+
+
+def _by_episode(buffer: Buffer, diagnostics: Diagnostics) -> Ids:
+    """The ids by episode, whole ones first, so that they are numbered as in `buffer.episodes`."""
+    steps = buffer.read(fields=["episode", "t"])
+    _, firsts, episode = np.unique(steps.episode, return_index=True, return_inverse=True)
+    partial = steps.t[firsts] > 0
+    if partial.any():
+        diagnostics.report(
+            "partial-episodes",
+            f"the last {partial.sum():,} of the episodes counted here lost their first steps to "
+            "eviction, so their lengths and returns are partial and buffer.episodes omits them",
+        )
+    ids: Ids = steps.id[np.lexsort((firsts[episode], partial[episode]))]
+    return ids

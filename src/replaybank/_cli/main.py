@@ -1,23 +1,23 @@
-"""The replaybank command: picks a subcommand, and turns whatever stops it into one line."""
+"""The replaybank command: parses its arguments, and turns whatever stops it into one line."""
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from replaybank import __version__
-from replaybank._cli import check, convert, inspect
-from replaybank._cli.terminal import print_problem
+from replaybank._cli import commands
+from replaybank._cli.output import print_problem
 from replaybank._errors import InputError, ReplayError, ReplayWarning
+from replaybank._formats.writers.export import FORMATS
+from replaybank._optional import require
 
-_COMMANDS = {
-    "inspect": (inspect, "show a dataset's format, fields, episodes and returns"),
-    "check": (check, "find what would make training on a dataset go wrong"),
-    "convert": (convert, "write datasets in another format, merged if there are several"),
-}
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
+_NUMBERS = re.compile(r"-?\d+(,-?\d+)*,?")
+_SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::(-?\d+)?)?")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", ReplayWarning)
             warnings.showwarning = _show_warning
             args = _parser().parse_args(argv)
-            status: int = _COMMANDS[args.command][0].run(args)
+            status: int = args.run(args, _load_options(args))
         sys.stdout.flush()
     except KeyboardInterrupt:
         print_problem("error", "interrupted")
@@ -54,10 +54,38 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="replaybank", description="Inspect, check and convert datasets of steps.")
     parser.add_argument("--version", action="version", version=f"replaybank {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (module, summary) in _COMMANDS.items():
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def add(run: Any, summary: str) -> argparse.ArgumentParser:
         description = f"{summary.capitalize()}."
-        module.add_arguments(commands.add_parser(name, help=summary, description=description))
+        command = subparsers.add_parser(run.__name__, help=summary, description=description)
+        command.set_defaults(run=run)
+        return command
+
+    inspect = add(commands.inspect, "show a dataset's format, fields, episodes and returns")
+    check = add(commands.check, "find what would make training on a dataset go wrong")
+    convert = add(commands.convert, "write datasets in another format, merged if there are several")
+    for command in (inspect, check):
+        command.add_argument("path", metavar="PATH", help="a dataset, a checkpoint or a Minari id")
+        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    inspect.add_argument("--report", metavar="HTML", help="also write a page with plots and frames")
+    check.epilog = "The exit status is 1 if it finds errors, and 2 if it cannot read the data."
+    convert.add_argument("sources", metavar="SRC", nargs="+", help="anything that load opens")
+    convert.add_argument("destination", metavar="DST", help="the file or Minari dataset to write")
+    convert.add_argument(
+        "--to",
+        metavar="FORMAT",
+        choices=FORMATS,
+        help=f"{', '.join(FORMATS)}; by default chosen by the end of DST's name",
+    )
+    convert.add_argument("--force", action="store_true", help="replace DST if it exists")
+    convert.add_argument(
+        "--drop-unknown",
+        action="store_true",
+        help="leave out truncated episodes' last steps where the final observation is unknown",
+    )
+    for command in (inspect, check, convert):
+        _add_load_arguments(command)
     return parser
 
 
@@ -66,5 +94,87 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _discard_output() -> None:
-    """Otherwise Python's own flush at exit fails again, and says so."""
+    """Points standard output nowhere, or Python's flush at exit would fail again and say so."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how to read the data, as for load")
+    group.add_argument("--format", metavar="NAME", help="detected from the content unless given")
+    group.add_argument(
+        "--columns",
+        metavar="OURS=THEIRS",
+        nargs="+",
+        action="extend",
+        type=_column,
+        help="the file's names for obs, action, reward and so on; OURS=None ignores a column",
+    )
+    group.add_argument("--time-limit", metavar="STEPS", type=_steps, help="an episode's most steps")
+    group.add_argument(
+        "--env", metavar="ID", help="a Gymnasium environment, for its spaces and its time limit"
+    )
+    group.add_argument(
+        "--episodes",
+        metavar="WHICH",
+        type=_episodes,
+        help="numbers (0,3,5), a slice (0:100) or the name of one of the file's splits",
+    )
+    group.add_argument(
+        "--fields",
+        metavar="NAME",
+        nargs="*",
+        action="extend",
+        help="the extra fields, or parts of obs, to read; all by default",
+    )
+
+
+def _load_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for `load`: only those that were given."""
+    options = {
+        "format": args.format,
+        "columns": None if args.columns is None else dict(args.columns),
+        "time_limit": args.time_limit,
+        "like": None if args.env is None else _environment(args.env),
+        "episodes": args.episodes,
+        "fields": args.fields,
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _environment(name: str) -> Any:
+    """The environment of this id, closed at once since only its spaces and limit are needed."""
+    gymnasium = require("gymnasium", extra="gymnasium", purpose="--env")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # old data is often from an old version on purpose
+            env = gymnasium.make(name)
+        env.close()
+    except Exception as error:  # an environment's own code may raise anything
+        raise InputError(
+            f"cannot make --env {name}: {' '.join(str(error).split()).rstrip('.')}. Give a "
+            "registered id, or MODULE:ID if a module registers it"
+        ) from error
+    return env
+
+
+def _column(text: str) -> tuple[str, str | None]:
+    ours, equals, theirs = text.partition("=")
+    if not (ours and equals):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not OURS=THEIRS, as in obs=states; paths go before the options"
+        )
+    return ours, None if theirs in ("", "None") else theirs
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _episodes(text: str) -> list[int] | slice | str:
+    if _NUMBERS.fullmatch(text):
+        return [int(number) for number in text.rstrip(",").split(",")]
+    if match := _SLICE.fullmatch(text):
+        return slice(*(None if part is None else int(part) for part in match.groups()))
+    return text

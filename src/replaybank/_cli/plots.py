@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._audit.episodes import Episodes
+from replaybank._audit.survey import EpisodeTotals
 from replaybank._optional import require
 
 _BLUE, _ORANGE, _GREY = "#3b6fb6", "#dd8030", "#59636e"
@@ -25,12 +25,12 @@ _STYLE = {
 
 @contextmanager
 def plain_style() -> Iterator[None]:
-    """The same page whatever the user's matplotlibrc says."""
+    """Sets a style that makes the same page whatever the user's matplotlibrc says."""
     with _matplotlib("style").context(["default", _STYLE]):
         yield
 
 
-def by_ending(values: np.ndarray, episodes: Episodes, label: str) -> str:
+def by_ending(values: np.ndarray, episodes: EpisodeTotals, label: str) -> str:
     """A histogram with one value an episode."""
     axes = _axes(4.6, 2.9)
     groups = list(_groups(episodes, _drawable(values)))
@@ -44,8 +44,8 @@ def by_ending(values: np.ndarray, episodes: Episodes, label: str) -> str:
     return _drawn(axes)
 
 
-def in_order(values: np.ndarray, episodes: Episodes, label: str) -> str:
-    """Coloured like the histogram beside it. A legend's dots would pass for episodes."""
+def in_order(values: np.ndarray, episodes: EpisodeTotals, label: str) -> str:
+    """A dot for each episode, coloured like the histogram. A legend's dots would pass for more."""
     axes = _axes(4.6, 2.9)
     numbers = np.arange(len(values))
     shown = _drawable(values) & (numbers % -(-len(values) // _MOST_POINTS) == 0)
@@ -68,7 +68,7 @@ def distribution(values: np.ndarray, large: bool) -> str:
 
 
 def picture(frame: np.ndarray, low: float, high: float) -> str:
-    """`low` and `high` are the range of the whole field, so that frames can be compared."""
+    """A frame, scaled by its whole field's range so that frames can be compared."""
     if low >= 0 and high <= 255 and (high <= 1 or high > 64):
         low, high = 0, 1 if high <= 1 else 255
     with np.errstate(all="ignore"):
@@ -80,7 +80,7 @@ def picture(frame: np.ndarray, low: float, high: float) -> str:
     return _as_uri(file)
 
 
-def _groups(episodes: Episodes, shown: np.ndarray) -> Iterator[tuple[np.ndarray, str, str]]:
+def _groups(episodes: EpisodeTotals, shown: np.ndarray) -> Iterator[tuple[np.ndarray, str, str]]:
     for mask, name, colour in (
         (~episodes.terminated & shown, "truncated", _BLUE),
         (episodes.terminated & shown, "terminated", _ORANGE),
@@ -94,7 +94,7 @@ def _drawable(values: np.ndarray) -> np.ndarray:
 
 
 def _bins(axes: Any, values: np.ndarray, ticks: int = 6) -> np.ndarray:
-    """Whole numbers get bins of equally many. It sets the ticks to suit."""
+    """A histogram's bins, with ticks set to suit. Whole numbers get bins of equally many."""
     low, high = float(values.min()), float(values.max())
     if high - low <= 1e-9 * abs(high):
         width = max(1, abs(high) / 100)

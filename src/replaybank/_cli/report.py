@@ -2,16 +2,26 @@
 
 import html
 import math
+import os
+import secrets
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from replaybank._audit.finding import Finding
-from replaybank._audit.ranges import role_of
 from replaybank._audit.survey import Survey
 from replaybank._cli import plots
-from replaybank._cli.summary import FIELD_HEADINGS, Summary, field_rows, overview_rows, verdict
-from replaybank._cli.terminal import printable
+from replaybank._cli.output import (
+    FIELD_HEADINGS,
+    Summary,
+    field_rows,
+    overview_rows,
+    printable,
+    verdict,
+)
+from replaybank._errors import FileAccessError, InputError
+from replaybank._formats.columns import role_of
 
+_PAGE_STARTS = (b"<!doctype html", b"<html")
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff;
@@ -107,7 +117,7 @@ def _actions(survey: Survey) -> str:
     if not columns:
         return ""
     fields, steps = survey.ranges.fields, survey.episodes.lengths.sum()
-    width = sum(math.prod(own.shape) for name, own in fields.items() if role_of(name) == "action")
+    width = sum(math.prod(seen.shape) for name, seen in fields.items() if role_of(name) == "action")
     drawn = len(next(iter(columns.values())))
     which = f"the first {len(columns)} of {width:,} dimensions" if width > len(columns) else ""
     sample = f"{drawn:,} steps drawn at random" if drawn < steps else "all steps"
@@ -120,14 +130,14 @@ def _actions(survey: Survey) -> str:
 def _frames(survey: Survey) -> str:
     parts = []
     for name, frames in survey.samples.frames.items():
-        own = survey.ranges.fields[name]
+        seen = survey.ranges.fields[name]
         pictures = {
             f"episode {survey.episodes.holding(row):,}, row {row:,}": plots.picture(
-                frame, own.low, own.high
+                frame, seen.low, seen.high
             )
             for row, frame in frames.items()
         }
-        heading = f'<h3>{_text(name)} <span class="quiet">{own.shape}</span></h3>'
+        heading = f'<h3>{_text(name)} <span class="quiet">{seen.shape}</span></h3>'
         parts.append(heading + _grid("frames", pictures))
     return "\n".join(parts)
 
@@ -143,3 +153,45 @@ def _grid(kind: str, pictures: dict[str, str]) -> str:
 
 def _text(text: str) -> str:
     return html.escape(printable(text))
+
+
+def checked_destination(report: Path, dataset: Path) -> Path:
+    """The real path to write. Only a page is replaced, so a slip cannot cost a file of data."""
+    destination = Path(os.path.realpath(report))
+    try:
+        if destination.exists() and dataset.exists() and destination.samefile(dataset):
+            raise InputError(f"--report {report} is the dataset itself; choose another path")
+        if destination.exists() and not _is_page(destination):
+            raise InputError(f"--report {report} exists and is not a page; choose another path")
+        if not destination.parent.is_dir():
+            raise InputError(f"cannot write {report}: its folder does not exist; create it first")
+    except OSError as error:
+        raise _unwritable(report, error) from error
+    return destination
+
+
+def write_atomically(destination: Path, page: str) -> None:
+    draft = destination.with_name(f".replaybank-{secrets.token_hex(6)}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            try:
+                file.write(page)
+                file.flush()
+                os.fsync(file.fileno())
+                draft.replace(destination)
+            finally:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise _unwritable(destination, error) from error
+
+
+def _is_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    return not start or start.lstrip().lower().startswith(_PAGE_STARTS)
+
+
+def _unwritable(path: Path, error: OSError) -> FileAccessError:
+    return FileAccessError(f"cannot write {path}: {error.strerror}; choose another --report path")

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from replaybank._native import same_rows
 from replaybank._nested import Nested, leaves, map_leaves
 
 OPEN_IT_YOURSELF = "open it yourself and pass load a dict of arrays"
+_CHUNK_BYTES = 8 << 20
 _BYTES_AT_ONCE = 4 << 20
 _MOST_READINGS = 3
 
@@ -22,9 +23,10 @@ RowFunction = Callable[[np.ndarray], np.ndarray]
 
 
 class Array(Protocol):
-    """Numbers. Ranges mostly come in order, and may overlap the last one by a row.
+    """Numbers that are read a range of rows at a time.
 
-    One that holds a file or a cache has a method `release`, after which it can still be read.
+    Ranges mostly come in order, and may overlap the last one by a row. An array
+    that holds a file or a cache has a method `release`, after which it can still be read.
     """
 
     @property
@@ -43,7 +45,7 @@ class Unreadable:
     reason: str  # follows the member's name
 
     def refusal(self, name: str) -> FormatError:
-        """For a member that cannot be done without."""
+        """The error for when the member cannot be done without."""
         return FormatError(
             f"{name!r} {self.reason}; name another array with columns=, or {OPEN_IT_YOURSELF}"
         )
@@ -61,7 +63,7 @@ class Encoded(Unreadable):
 
 
 def rows_equal(left: Nested, right: Nested) -> np.ndarray:
-    """Row by row and byte for byte, as the store compares. The leaves must be contiguous."""
+    """Whether each row is equal byte for byte, as the store compares. Leaves must be contiguous."""
     equal = np.ones(len(leaves(left)[0]), bool)
     for a, b in zip(leaves(left), leaves(right), strict=True):
         equal &= same_rows(a, b)
@@ -76,13 +78,27 @@ def row_bytes(array: Array) -> int:
     return math.prod(array.shape[1:]) * array.dtype.itemsize
 
 
+def chunk_slices(arrays: Nested, start: int, stop: int) -> Iterator[slice]:
+    """A range of rows, in pieces that take a few megabytes in these arrays together."""
+    at_once = max(1, _CHUNK_BYTES // max(sum(map(row_bytes, leaves(arrays))), 1))
+    for first in range(start, stop, at_once):
+        yield slice(first, min(first + at_once, stop))
+
+
+def shapes_agree(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Whether they are equal but for axes of length 1, on which files and spaces often differ."""
+    return [n for n in shape if n != 1] == [n for n in wanted if n != 1]
+
+
 def release(array: Any) -> None:
     """Lets go of whatever file or cache is behind it."""
-    getattr(getattr(array, "source", array), "release", bool)()
+    source = getattr(array, "source", array)
+    if hasattr(source, "release"):
+        source.release()
 
 
 def shape_of(member: Any) -> tuple[int, ...]:
-    """Empty for groups and for whatever cannot be read."""
+    """A member's shape, which is empty for groups and for whatever cannot be read."""
     return getattr(member, "shape", ())
 
 
@@ -165,6 +181,7 @@ class Joined:
 
 
 def mapped(array: Array, function: RowFunction) -> Array:
+    """The array through a function of its rows that keeps their number."""
     if isinstance(array, Joined):  # which keeps its parts' lengths in sight
         return Joined([mapped(part, function) for part in array.parts])
     return View(array, 0, array.shape[0], function)
@@ -247,7 +264,7 @@ def copy_rows(source: Array, target: np.ndarray) -> None:
 
 
 def scratch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """Zeros that may be written in any order."""
+    """An array of zeros to write in any order, which lies in a temporary file if it is large."""
     size = math.prod(shape) * dtype.itemsize
     if size <= _BYTES_AT_ONCE:
         return np.zeros(shape, dtype)

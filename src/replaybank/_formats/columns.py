@@ -1,18 +1,20 @@
-"""Finds which of a file's arrays plays which part, by their usual names and by `columns=`."""
+"""Finds which of a file's arrays plays which role: the observations, the actions, a flag...
+
+`columns=` is heard first, then the format's own names, and the usual names fill what is left.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable, mapped, shape_of
-from replaybank._formats.containers.members import with_tuples
+from replaybank._arguments import LARGEST_COUNT
+from replaybank._errors import FormatError, InputError, InputTypeError
+from replaybank._formats.arrays import Unreadable, mapped, shape_of, taken
 from replaybank._formats.dataset import ReadOptions
-from replaybank._formats.findings import report
-from replaybank._formats.part_names import STATE_NAMES, UNAMBIGUOUS_TERMINATED, USUAL_NAMES
+from replaybank._formats.diagnostics import Diagnostics
 from replaybank._nested import (
     Fields,
     Nested,
@@ -26,112 +28,228 @@ from replaybank._nested import (
 )
 from replaybank._store.schema import is_reserved
 
+Names: TypeAlias = Mapping[str, str]  # from our name for a field, dotted when nested, to a file's
+
+UNAMBIGUOUS_TERMINATED = ("terminated", "terminations", "terminateds")
+USUAL_NAMES = {
+    "obs": ("obs", "observations", "observation", "obs_old"),
+    "action": ("actions", "action", "acts", "act", "acs"),
+    "reward": ("rewards", "reward", "rews", "rew"),
+    "next_obs": (
+        *("next_obs", "next_observations", "next_observation"),
+        *("obs_new", "new_obs", "obs_next", "obs2"),
+    ),
+    "terminated": (*UNAMBIGUOUS_TERMINATED, "terminals", "terminal"),
+    "truncated": ("truncated", "truncations", "truncateds", "timeouts", "timeout"),
+    "done": ("dones", "done", "dones_float"),
+    "episode_start": ("episode_starts", "episode_start"),
+    "episode_end": ("episode_terminals", "episode_end"),
+    "episode": ("episode", "episode_id", "episode_ids", "episode_index", "eps_id"),
+    "next_known": ("next_known",),
+}
+# Beside observations, "states" are the simulator's; they are the observations only by default.
+STATE_NAMES = {"obs": ("states", "state"), "next_obs": ("next_states", "next_state")}
+FLAGS = ("terminated", "truncated", "done")
+BOUNDARIES = ("episode_start", "episode_end", "episode")
+END_ROLES = (*FLAGS, *BOUNDARIES, "next_known")
 _SLICE = re.compile(r"(.+)\[(-?\d{0,9})(:?)(-?\d{0,9})\]")
 
 
 @dataclass
 class Columns:
+    """A file's lazy arrays, sorted by what they are for."""
+
     roles: Fields = field(default_factory=dict)  # keyed like USUAL_NAMES
     file_names: dict[str, str] = field(default_factory=dict)  # by our names
-    named_extras: Fields = field(default_factory=dict)  # those that columns= asked for
+    named_extras: Fields = field(default_factory=dict)  # extra fields that were asked for by name
     others: Fields = field(default_factory=dict)
-    place: Callable[[int], str] = "row {:,}".format  # where the file has a step
+    place: Callable[[int], str] = "row {:,}".format  # where the file has a row
 
-    @property
-    def terminated_is_explicit(self) -> bool:
-        """Whether the terminated column's own name says that it leaves out time limits."""
-        return self.file_names.get("terminated", "").lower() in UNAMBIGUOUS_TERMINATED
+    def label(self, name: str) -> str:
+        """The file's name for one of our fields, quoted for a message."""
+        role, dot, rest = name.partition(".")
+        return repr(self.file_names.get(name, self.file_names.get(role, role) + dot + rest))
 
-    def extras(self, steps: int, wanted: Iterable[str] | None) -> Fields:
-        """The arrays with a row for each step that play no other part."""
+    def count_steps(self) -> int:
+        """The number of actions, which every other column but the observations must match."""
+        per_step = {**self.roles, **self.named_extras}
+        for name, array in named_leaves(per_step):
+            if not array.shape:
+                raise FormatError(f"{self.label(name)} is a single value, with no rows")
+            if role_of(name) not in ("reward", *END_ROLES):
+                continue
+            if "." in name or array.shape[1:] not in ((), (1,)):
+                raise FormatError(
+                    f"{self.label(name)} must have one number a step, not shape {array.shape}"
+                )
+            if array.dtype.kind == "c":
+                raise FormatError(f"{self.label(name)} must be real, but is complex")
+        steps: int = leaves(per_step["action"])[0].shape[0]
+        del per_step["obs"]
+        self.require_rows(per_step, steps, f"there are {steps:,} actions")
+        if not 0 < steps <= LARGEST_COUNT:
+            raise FormatError(f"it has {steps:,} steps; a buffer takes 1 to {LARGEST_COUNT:,}")
+        return steps
+
+    def require_rows(self, arrays: Fields, rows: int, because: str) -> None:
+        for name, array in named_leaves(arrays):
+            if array.shape[0] != rows:
+                raise FormatError(
+                    f"{self.label(name)} has {array.shape[0]:,} rows, but {because}; make them "
+                    "agree, or name other arrays with columns="
+                )
+
+    def take(self, rows: np.ndarray, obs_rows: np.ndarray) -> "Columns":
+        """The same columns with only these rows, of which the observations have their own."""
+        count, obs = leaves(self.roles["action"])[0].shape[0], self.roles["obs"]
+        roles = taken(self.roles, rows, count)
+        return replace(
+            self,
+            roles={**roles, "obs": taken(obs, obs_rows, leaves(obs)[0].shape[0])},
+            named_extras=taken(self.named_extras, rows, count),
+            others=taken(self.others, rows, count),
+            place=lambda row: self.place(int(rows[row])),
+        )
+
+    def extras(self, steps: int, options: ReadOptions) -> tuple[Fields, dict[str, str]]:
+        """The extra fields that `fields=` keeps, and the file's names for those not named."""
         others = self.others
-        if wanted is not None:
-            parts, others = {*USUAL_NAMES, *self.named_extras}, {}
-            for name in (name for name in wanted if name.partition(".")[0] not in parts):
-                path = _path_of(self.others, name, "fields")
-                others = with_value_at(others, path, get_at(self.others, path))
-        extras = dict(self.named_extras)
+        if options.fields is not None:
+            others = {}
+            for name in options.fields:
+                if role_of(name) not in (*USUAL_NAMES, *self.named_extras):
+                    path = _path_of(self.others, name, "fields")
+                    others = with_value_at(others, path, get_at(self.others, path))
+
+        def is_per_step(name: str, leaf: Any) -> bool:
+            if isinstance(leaf, Unreadable):
+                options.diagnostics.report("skipped", f"skipped {name!r}, which {leaf.reason}")
+            return shape_of(leaf)[:1] == (steps,)
+
+        extras, file_names = dict(self.named_extras), {}
         for name, member in others.items():
-            kept = _per_step(name, member, steps)
-            if kept is not None:
-                ours = _free_name(name, extras.keys() | others.keys() - {name})
-                extras[ours], self.file_names[ours] = kept, name
-        return extras
+            if (kept := _filtered(name, member, is_per_step)) is not None:
+                ours = _free_name(name, extras.keys() | others.keys() - {name}, options.diagnostics)
+                extras[ours], file_names[ours] = kept, name
+        return extras, file_names
 
 
-def find_columns(arrays: Fields, options: ReadOptions) -> Columns:
-    columns = find_parts(arrays, options.columns)
+def role_of(name: str) -> str:
+    """The field that a dotted name lies in."""
+    return name.partition(".")[0]
+
+
+def has_usual_name(name: str, *roles: str) -> bool:
+    """Whether `name` would be taken for one of these roles, or with none named, for any."""
+    return any(name.lower() in USUAL_NAMES[role] for role in roles or USUAL_NAMES)
+
+
+def checked_columns(columns: Any) -> dict[str, str | None]:
+    """A caller's `columns=`, with roles under our names and lists joined by commas."""
+    if columns is None:
+        return {}
+    refusal = InputTypeError('columns must map our field names to the file\'s, as {"obs": "s"}')
+    if not isinstance(columns, Mapping):
+        raise refusal
+    # A key such as "terminals" means that role, and not a new extra field.
+    roles = {usual: role for role, names in USUAL_NAMES.items() for usual in names}
+    checked = {}
+    for ours, theirs in columns.items():
+        if isinstance(theirs, list | tuple) and all(isinstance(name, str) for name in theirs):
+            theirs = ",".join(theirs)
+        if not isinstance(ours, str) or not isinstance(theirs, str | None):
+            raise refusal
+        head, dot, rest = ours.partition(".")
+        checked[roles.get(head, head) + dot + rest] = theirs
+    for ours in checked:
+        if len(checked) < len(columns) or any(other.startswith(f"{ours}.") for other in checked):
+            raise InputError(f"columns gives a field twice, among {list(columns)}")
+    return checked
+
+
+def find_columns(arrays: Fields, options: ReadOptions, names: Names | None = None) -> Columns:
+    """Columns with observations and actions, and nothing unreadable but among `others`."""
+    columns = match_names(arrays, options.columns, names)
     for role in ("obs", "action"):
         if role not in columns.roles:
             raise FormatError(
                 f"no array is named like {role!r} among {_listing(arrays)}; "
                 f'say which it is, with columns={{"{role}": ...}}'
             )
-    for role, arrays_of_role in columns.roles.items():
-        if not leaves(arrays_of_role):
-            raise FormatError(f"{columns.file_names.get(role, role)!r} holds no arrays")
-    _narrow_observations(columns, options.fields or ())
+    for role, member in columns.roles.items():
+        if not leaves(member):
+            raise FormatError(f"{columns.label(role)} holds no arrays")
+    _narrow_observations(columns, options.fields or (), options.diagnostics)
     for name, leaf in named_leaves({**columns.roles, **columns.named_extras}):
         if isinstance(leaf, Unreadable):
             raise leaf.refusal(columns.file_names.get(name, name))
     return columns
 
 
-def find_parts(arrays: Fields, given: Mapping[str, str | None]) -> Columns:
-    """Whichever parts are there, unchecked."""
-    arrays = {name: with_tuples(member) for name, member in arrays.items()}
+def match_names(
+    arrays: Fields, given: Mapping[str, str | None], names: Names | None = None
+) -> Columns:
+    """Whichever roles can be filled, unchecked. `given` is `columns=`, and `names` the format's."""
+    arrays = {name: _with_tuples(member) for name, member in arrays.items()}
     columns = Columns(others=dict(arrays))
     for ours, theirs in given.items():
         if theirs is not None:
-            _take_given(columns, arrays, ours, theirs)
-    undecided = USUAL_NAMES.keys() - {ours.partition(".")[0] for ours in given}
-    for role in filter(undecided.__contains__, USUAL_NAMES):
-        _take_usual(columns, role, USUAL_NAMES[role])
-    if "obs" in undecided and "obs" not in columns.roles:
-        _take_usual(columns, "obs", STATE_NAMES["obs"])
-    undecided -= columns.roles.keys()
-    if "next_obs" in undecided and columns.file_names.get("obs", "").lower() in STATE_NAMES["obs"]:
-        _take_usual(columns, "next_obs", STATE_NAMES["next_obs"])
-    if "terminated" in undecided:
-        # "masks" can mean many things, but beside "dones_float" it is jaxrl's.
-        jaxrl = columns.file_names.get("done") == "dones_float"
-        _take_usual(columns, "terminated", ("not_done", "not_dones", *["masks"] * jaxrl))
-        if shape_of(columns.roles.get("terminated")):
-            columns.roles["terminated"] = mapped(columns.roles["terminated"], _negated)
-    for role in (ours for ours, theirs in given.items() if theirs is None):
-        for name in _matches(columns.others, USUAL_NAMES.get(role, (role,))):
-            del columns.others[name]
+            _take(columns, arrays, ours, theirs)
+    _take_format_names(columns, arrays, given, names or {})
+    _take_usual_names(columns, USUAL_NAMES.keys() - {*map(role_of, given), *columns.roles})
+    for ours, theirs in given.items():
+        if theirs is None:
+            for name in _matches(columns.others, USUAL_NAMES.get(ours, (ours,))):
+                del columns.others[name]
     return columns
 
 
-def _negated(flags: np.ndarray) -> np.ndarray:
+def _take_format_names(
+    columns: Columns, arrays: Fields, given: Mapping[str, str | None], names: Names
+) -> None:
+    """Applies `names` to the fields and arrays that the caller has not spoken of."""
+    decided = set(map(role_of, given))
+    spoken_for = {ours if theirs is None else theirs.strip("/") for ours, theirs in given.items()}
+    left = {**arrays, **columns.others}  # groups lack the members that the caller took
+    callers_extras, columns.named_extras = columns.named_extras, {}
+    for ours, theirs in names.items():
+        if role_of(ours) not in decided and theirs in arrays and theirs not in spoken_for:
+            _take(columns, left, ours, theirs)
+    columns.named_extras |= callers_extras
+
+
+def _take_usual_names(columns: Columns, undecided: set[str]) -> None:
+    def take(role: str, usual: tuple[str, ...]) -> bool:
+        is_open = role in undecided and role not in columns.roles
+        found = _matches(columns.others, usual) if is_open else []
+        if len(found) > 1:
+            raise FormatError(
+                f"{found[0]!r} and {found[1]!r} could each be {role!r}; "
+                f'choose with columns={{"{role}": "{found[0]}"}}'
+            )
+        if found:
+            columns.roles[role], columns.file_names[role] = columns.others.pop(found[0]), found[0]
+        return bool(found)
+
+    for role, usual in USUAL_NAMES.items():
+        take(role, usual)
+    take("obs", STATE_NAMES["obs"])
+    if columns.file_names.get("obs", "").lower() in STATE_NAMES["obs"]:
+        take("next_obs", STATE_NAMES["next_obs"])
+    # "masks" can mean many things, but beside "dones_float" it is jaxrl's.
+    masks = ("masks",) if columns.file_names.get("done") == "dones_float" else ()
+    if take("terminated", ("not_done", "not_dones", *masks)):
+        negated = columns.roles["terminated"]
+        if shape_of(negated):
+            columns.roles["terminated"] = mapped(negated, _negate)
+
+
+def _negate(flags: np.ndarray) -> np.ndarray:
     return ~flags if flags.dtype == bool else 1 - flags
 
 
-def _narrow_observations(columns: Columns, fields: Iterable[str]) -> None:
-    """Keeps the parts that `fields` names, if it names any, and that can be stored."""
-    wanted = [name.removeprefix("obs.") for name in fields if name.startswith("obs.")]
-    obs = columns.roles["obs"]
-    for name in (name for name in wanted if find_path(obs, name) is None):
-        parts = ", ".join(name for name, _ in named_leaves(obs, "obs"))
-        raise FormatError(f"fields= names 'obs.{name}', but the observations are {parts}")
-    chosen = {
-        name: leaf
-        for name, leaf in named_leaves(obs)
-        if not wanted or any(f"{name}.".startswith(f"{part}.") for part in wanted)
-    }
-    unreadable = {name: leaf for name, leaf in chosen.items() if isinstance(leaf, Unreadable)}
-    if len(unreadable) < len(chosen):  # otherwise the caller raises
-        for name, leaf in unreadable.items():
-            report("skipped-observation", f"skipped the observation {name!r}, which {leaf.reason}")
-            del chosen[name]
-    left_out = {name for name, _ in named_leaves(obs)} - chosen.keys()
-    for role in columns.roles.keys() & {"obs", "next_obs"} if left_out else ():
-        kept = _kept("", columns.roles[role], lambda name, _: name not in left_out)
-        columns.roles[role] = {} if kept is None else kept
-
-
-def _take_given(columns: Columns, arrays: Fields, ours: str, theirs: str) -> None:
+def _take(columns: Columns, arrays: Fields, ours: str, theirs: str) -> None:
+    """Makes the file's array `theirs` our field `ours`."""
     sliced = None if find_path(arrays, theirs) else _SLICE.fullmatch(theirs)
     path = _path_of(arrays, sliced[1] if sliced else theirs, "columns")
     member, place = get_at(arrays, path), tuple(ours.split("."))
@@ -146,7 +264,7 @@ def _take_given(columns: Columns, arrays: Fields, ours: str, theirs: str) -> Non
 
 
 def _sliced(name: str, array: Any, first: str, colon: str, last: str) -> Any:
-    """Part of the last axis, written as in Python."""
+    """The part of the last axis that an index or slice, written as in Python, picks."""
     width = shape_of(array)[-1] if len(shape_of(array)) > 1 else 0
     numbers = [int(text) if text.strip("-") else None for text in (first, last)]
     part: Any = slice(*numbers) if colon else numbers[0]
@@ -156,15 +274,38 @@ def _sliced(name: str, array: Any, first: str, colon: str, last: str) -> Any:
     return mapped(array, lambda rows: rows[..., part])
 
 
-def _take_usual(columns: Columns, role: str, usual: tuple[str, ...]) -> None:
-    found = _matches(columns.others, usual)
-    if len(found) > 1:
-        raise FormatError(
-            f"{found[0]!r} and {found[1]!r} could each be {role!r}; "
-            f'choose with columns={{"{role}": "{found[0]}"}}'
-        )
-    for name in found:
-        columns.roles[role], columns.file_names[role] = columns.others.pop(name), name
+def _narrow_observations(columns: Columns, fields: Iterable[str], diagnostics: Diagnostics) -> None:
+    """Keeps the parts that `fields` names, if it names any, and that can be stored."""
+    wanted = [name.removeprefix("obs.") for name in fields if name.startswith("obs.")]
+    obs = columns.roles["obs"]
+    for name in wanted:
+        if find_path(obs, name) is None:
+            parts = ", ".join(part for part, _ in named_leaves(obs, "obs"))
+            raise FormatError(f"fields= names 'obs.{name}', but the observations are {parts}")
+    chosen = {
+        name: leaf
+        for name, leaf in named_leaves(obs)
+        if not wanted or any(f"{name}.".startswith(f"{part}.") for part in wanted)
+    }
+    unreadable = {name: leaf for name, leaf in chosen.items() if isinstance(leaf, Unreadable)}
+    if len(unreadable) < len(chosen):  # otherwise the caller raises
+        for name, leaf in unreadable.items():
+            message = f"skipped the observation {name!r}, which {leaf.reason}"
+            diagnostics.report("skipped-observation", message)
+            del chosen[name]
+    if left_out := {name for name, _ in named_leaves(obs)} - chosen.keys():
+        for role in columns.roles.keys() & {"obs", "next_obs"}:
+            kept = _filtered("", columns.roles[role], lambda name, _: name not in left_out)
+            columns.roles[role] = {} if kept is None else kept
+
+
+def _with_tuples(node: Nested) -> Nested:
+    """Turns groups of `_index_0`, `_index_1`... into tuples, which files cannot hold."""
+    if not isinstance(node, dict):
+        return node
+    members = {key: _with_tuples(child) for key, child in node.items()}
+    names = [f"_index_{index}" for index in range(len(members))]
+    return tuple(map(members.get, names)) if names and members.keys() == set(names) else members
 
 
 def _matches(arrays: Fields, usual: tuple[str, ...]) -> list[str]:
@@ -185,33 +326,25 @@ def _without(node: Nested, path: tuple[Any, ...]) -> Nested:
     return rest if len(path) == 1 else {**node, path[0]: _without(node[path[0]], path[1:])}
 
 
-def _per_step(name: str, member: Nested, steps: int) -> Nested | None:
-    def is_per_step(leaf_name: str, leaf: Any) -> bool:
-        if isinstance(leaf, Unreadable):
-            report("skipped", f"skipped {leaf_name!r}, which {leaf.reason}")
-        return shape_of(leaf)[:1] == (steps,)
-
-    return _kept(name, member, is_per_step)
-
-
-def _kept(name: str, member: Nested, keep: Callable[[str, Any], bool]) -> Nested | None:
-    """A tuple that loses a member becomes a dict, so that the others keep their numbers."""
+def _filtered(name: str, member: Nested, keep: Callable[[str, Any], bool]) -> Nested | None:
+    """The leaves to keep, or None. A tuple that loses some becomes a dict, to keep its numbers."""
     pairs = children(member)
     if pairs is None:
         return member if keep(name, member) else None
-    every = {key: _kept(dotted(name, key), child, keep) for key, child in pairs}
+    every = {key: _filtered(dotted(name, key), child, keep) for key, child in pairs}
     kept = {key: child for key, child in every.items() if child is not None}
     if isinstance(member, tuple) and len(kept) == len(member):
         return tuple(kept.values()) or None
     return kept or None
 
 
-def _free_name(name: str, taken: set[str]) -> str:
+def _free_name(name: str, in_use: set[str], diagnostics: Diagnostics) -> str:
     free = name
-    while not free or is_reserved(free) or free in taken:
+    while not free or is_reserved(free) or free in in_use:
         free = f"file_{free}"
     if free != name:
-        report("renamed", f"the name {name!r} is taken, so that array is loaded as {free!r}")
+        message = f"the name {name!r} is taken, so that array is loaded as {free!r}"
+        diagnostics.report("renamed", message)
     return free
 
 

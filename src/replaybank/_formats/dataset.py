@@ -1,18 +1,34 @@
-"""What every format gives the loader."""
+"""What a read is asked for, and the chunks of steps that it gives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from replaybank._errors import FormatError
 from replaybank._formats.diagnostics import Diagnostics
-from replaybank._formats.picking import Pick
 from replaybank._nested import Fields, Nested
+
+Pick: TypeAlias = tuple[int, ...] | range | slice | str | None
+Splits: TypeAlias = Mapping[str, Callable[[], Sequence[int]]]  # each gives its episodes' positions
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The arguments of `load` that bear on reading, and where to report what is found."""
+
+    columns: dict[str, str | None] = field(default_factory=dict)
+    fields: tuple[str, ...] | None = None
+    time_limit: int | None = None
+    episodes: Pick = None
+    format: str | None = None
+    after_action: bool = False  # whether each row's observation is the state after its action
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
 
 
 class Ending:
-    """What a file says of a step. Beside an enum, NumPy would widen every array to compare it."""
+    """What a file says of a step. Not an enum, since NumPy would widen arrays to compare one."""
 
     NONE = 0
     TRUNCATED = 1
@@ -21,42 +37,50 @@ class Ending:
 
 
 @dataclass
-class Run:
+class StepChunk:
     """Consecutive steps, which may span episodes and may stop inside one."""
 
     obs: Nested
     action: Nested
     reward: np.ndarray | None
-    next_obs: Nested  # anything, where it is not known
+    next_obs: Nested  # arbitrary where it is not known
     next_known: np.ndarray
-    ending: np.ndarray  # of Ending; the last step of the last run has one
+    ending: np.ndarray  # of Ending; a dataset's last step has one
     extras: Fields
+
+    def __len__(self) -> int:
+        return len(self.ending)
 
 
 @dataclass
 class Dataset:
+    """An opened source of steps, which are read as `chunks` is iterated."""
+
     format: str
     steps: int
-    runs: Iterator[Run]
+    chunks: Iterator[StepChunk]
     # What the file says of itself: "version", "env", "time_limit", "splits"...
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
     file_names: dict[str, str] = field(default_factory=dict)  # by our names for the fields
-    place: Callable[[int], str] = "row {:,}".format  # where the file has a step of the runs
+    place: Callable[[int], str] = "row {:,}".format  # where the file has the nth step read
 
 
-class Outline(NamedTuple):
-    """A format's own episodes, which override its flags."""
-
-    lengths: np.ndarray
-    finals: np.ndarray  # whether the episode's observations have one more row, the final one
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    columns: dict[str, str | None] = field(default_factory=dict)
-    fields: tuple[str, ...] | None = None
-    time_limit: int | None = None
-    episodes: Pick = None
-    format: str | None = None
-    after_action: bool = False  # whether the observations are the states after the actions
-    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+def picked(pick: Pick, count: int, splits: Splits) -> Sequence[int]:
+    """The positions that `episodes=` picks among `count` episodes, in the order asked for."""
+    if count == 0:
+        raise FormatError("it holds no episodes")
+    if isinstance(pick, str):
+        if pick not in splits:
+            known = f"it has {', '.join(map(repr, splits))}" if splits else "it names none"
+            raise FormatError(f"episodes={pick!r} is not one of its splits; {known}")
+        positions = splits[pick]()
+    elif pick is None or isinstance(pick, slice):
+        positions = range(count)[pick or slice(None)]
+    else:
+        for position in pick:
+            if not -count <= position < count:
+                raise FormatError(f"episodes= has {position}, but it holds {count:,} episodes")
+        positions = [position % count for position in pick]
+    if not positions:
+        raise FormatError(f"episodes={pick!r} picks none of its {count:,} episodes")
+    return positions

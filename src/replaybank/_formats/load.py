@@ -1,26 +1,43 @@
-"""Opens demonstrations and offline data."""
+"""`load`: opens demonstrations and offline data, and writes their steps to a buffer."""
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from replaybank._arguments import one_of, truth_value, whole_number
+from replaybank._casting import as_ids
+from replaybank._checkpoint import folder as folders
+from replaybank._checkpoint.buffer_reader import BufferReader, making_sense_of
 from replaybank._checkpoint.folder import is_checkpoint
-from replaybank._errors import InputError, InputTypeError
-from replaybank._formats.dataset import ReadOptions
-from replaybank._formats.loader import fill
-from replaybank._formats.part_names import checked_columns
-from replaybank._formats.picking import checked_pick
-from replaybank._formats.progress import with_progress
-from replaybank._formats.saved_buffer import load_saved
-from replaybank._formats.sources import FORMATS, open_dataset
+from replaybank._checkpoint.manifest import MANIFEST
+from replaybank._errors import FormatError, InputError, InputTypeError, warn
+from replaybank._formats.arrays import shapes_agree
+from replaybank._formats.columns import checked_columns
+from replaybank._formats.dataset import Dataset, Pick, ReadOptions, StepChunk
+from replaybank._formats.episode_ends import ResolvedChunk, resolve_ends
+from replaybank._formats.load_checks import StepChecks
+from replaybank._formats.registry import format_names, open_dataset
+from replaybank._nested import Nested, dotted
 from replaybank._paths import as_path
+from replaybank._store import writing
 from replaybank._store.buffer import Buffer
 from replaybank._store.reading import field_names
+from replaybank._store.schema import Schema, Spec, conform, infer_specs
 from replaybank._store.spaces import spaces_of, time_limit_of
+from replaybank._store.store import Store
+
+_QUIET_SECONDS = 2.0
+_SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
 def load(
@@ -57,32 +74,204 @@ def load(
     >>> load(steps).episodes[0].terminated
     array([False,  True])
     """
-    one_of("format", format, (None, *FORMATS))
-    for option in buffer_options.keys() - inspect.signature(Buffer).parameters.keys():
-        raise InputTypeError(f"load has no option {option!r}")
+    if unknown := buffer_options.keys() - inspect.signature(Buffer).parameters.keys():
+        raise InputTypeError(f"load has no option {min(unknown)!r}")
     if not isinstance(path, Mapping | str | os.PathLike):
         raise InputTypeError(f"load takes a path or a dict of arrays, not {type(path).__name__}")
     source = path if isinstance(path, Mapping) else as_path("path", path)
     capacity = None if capacity is None else whole_number("capacity", capacity)
-    limit = None if time_limit is None else whole_number("time_limit", time_limit)
-    options = ReadOptions(
-        checked_columns(columns), field_names(fields), limit, checked_pick(episodes), format
-    )
+    options = read_options(format, columns, time_limit, fields, episodes)
     if isinstance(source, Path) and is_checkpoint(source):
         _require_defaults(source, options)
-        buffer = load_saved(source, like, capacity, buffer_options)
+        buffer = _load_checkpoint(source, like, capacity, buffer_options)
     else:
         action_space = None if like is None or isinstance(like, Buffer) else spaces_of(like)[1]
-        options = replace(options, time_limit=limit or time_limit_of(like))
+        options = replace(options, time_limit=options.time_limit or time_limit_of(like))
         with open_dataset(source, options) as dataset:
             buffer = Buffer(capacity or dataset.steps, like=like, **buffer_options)
             with with_progress(dataset, truth_value("progress", progress)) as watched:
-                fill(buffer._store, watched, options.time_limit, action_space)
+                _fill(buffer._store, watched, options, action_space)
     buffer._store.ring.sealed = capacity is None
     return buffer
+
+
+def read_options(
+    format: Any, columns: Any, time_limit: Any, fields: Any, episodes: Any
+) -> ReadOptions:
+    """These arguments of `load`, checked."""
+    one_of("format", format, (None, *format_names()))
+    limit = None if time_limit is None else whole_number("time_limit", time_limit)
+    return ReadOptions(
+        checked_columns(columns), field_names(fields), limit, _checked_pick(episodes), format
+    )
+
+
+def _checked_pick(episodes: Any) -> Pick:
+    if isinstance(episodes, slice):
+        try:
+            episodes.indices(1)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"episodes is not a valid slice: {error}") from None
+    if episodes is None or isinstance(episodes, str | range | slice):
+        return episodes
+    if np.isscalar(episodes):
+        raise InputError(
+            f"episodes must be a list or a slice: [{episodes!s}] or slice({episodes!s})"
+        )
+    listed = sorted(episodes) if isinstance(episodes, set | frozenset) else episodes
+    return tuple(as_ids(listed, "episodes").reshape(-1).tolist())
 
 
 def _require_defaults(checkpoint: Path, options: ReadOptions) -> None:
     for name, default in vars(ReadOptions()).items():
         if name != "diagnostics" and getattr(options, name) != default:
             raise InputError(f"{checkpoint} is a checkpoint, to which {name}= does not apply")
+
+
+def _fill(store: Store, dataset: Dataset, options: ReadOptions, action_space: Nested) -> None:
+    checks = StepChecks(options.time_limit, action_space)
+    chunks = resolve_ends(conformed(dataset.chunks, store.schema), options.time_limit)
+    # A chunk is written while the next is read. The last is not, so a small file starts no thread.
+    with store.mistakes_muted(), ThreadPoolExecutor(1) as writer:
+        pending = None
+        for chunk in chunks:
+            if pending is not None:
+                pending.result()
+            _require_finite_rewards(chunk, dataset)
+            if chunk.first_row + len(chunk) < dataset.steps:
+                pending = writer.submit(_write, store, chunk)
+            else:
+                _write(store, chunk)
+            checks.watch(chunk)
+    for diagnostic in checks.found():
+        options.diagnostics.add(diagnostic)
+    _warn_of_evictions(store.capacity, dataset.steps)
+
+
+def _warn_of_evictions(capacity: int, steps: int) -> None:
+    if capacity < steps:
+        warn(f"capacity {capacity:,} is below the {steps:,} steps; the last were kept")
+
+
+def conformed(chunks: Iterable[StepChunk], schema: Schema | None) -> Iterator[StepChunk]:
+    """The chunks cast to `schema`, or to the first one's, so that they compare as stored."""
+    first_row = 0
+    for chunk in chunks:
+        rows = (len(chunk),)
+        with _counting_from(first_row):
+            if schema is None:
+                schema = Schema(
+                    infer_specs("obs", chunk.obs, 1), infer_specs("action", chunk.action, 1)
+                )
+            obs, action = schema.obs, schema.action
+            chunk.obs = conform("obs", _reshaped("obs", chunk.obs, obs), obs, rows)
+            chunk.next_obs = conform(
+                "next_obs", _reshaped("next_obs", chunk.next_obs, obs), obs, rows
+            )
+            chunk.action = conform(
+                "action", _reshaped("action", chunk.action, action), action, rows
+            )
+        first_row += len(chunk)
+        yield chunk
+
+
+def _require_finite_rewards(chunk: ResolvedChunk, dataset: Dataset) -> None:
+    reward = chunk.reward
+    if reward is not None and not (finite := np.isfinite(reward)).all():
+        row = int(np.argmin(finite))
+        raise FormatError(
+            f"a reward must be finite, but is {reward[row]} in "
+            f"{dataset.place(chunk.first_row + row)}; correct it, or leave it out with episodes="
+        )
+
+
+def _write(store: Store, chunk: ResolvedChunk) -> None:
+    reward = np.zeros(len(chunk), np.float32) if chunk.reward is None else chunk.reward
+    flags = (chunk.terminated, chunk.last & ~chunk.terminated)
+    steps = writing.Steps(chunk.obs, chunk.action, reward, chunk.next_obs, *flags, chunk.extras)
+    with _counting_from(chunk.first_row):
+        writing.extend(store, steps, 0, chunk.next_known)
+
+
+@contextmanager
+def _counting_from(row: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        where = f" (counting from row {row})" if row else ""
+        raise FormatError(f"{error}{where}") from error
+
+
+def _reshaped(name: str, values: Nested, specs: Nested) -> Nested:
+    """The values with axes of length 1 added or dropped to suit the specs."""
+    if isinstance(specs, Spec) and isinstance(values, np.ndarray):
+        if not shapes_agree(values.shape[1:], specs.shape):
+            raise InputError(
+                f"{name} has shape {values.shape[1:]} in the data, but {specs.shape} in like"
+            )
+        return values.reshape(len(values), *specs.shape)
+    if isinstance(specs, dict) and isinstance(values, Mapping):
+        return {
+            key: _reshaped(dotted(name, key), value, specs.get(key))
+            for key, value in values.items()
+        }
+    if isinstance(specs, tuple) and isinstance(values, Mapping):  # files have no tuples
+        values = tuple(values.get(str(index)) for index in range(len(values)))
+    if isinstance(specs, tuple) and isinstance(values, tuple) and len(values) == len(specs):
+        return tuple(_reshaped(dotted(name, i), values[i], spec) for i, spec in enumerate(specs))
+    return values
+
+
+def _load_checkpoint(
+    path: Path, like: Any, capacity: int | None, options: dict[str, Any]
+) -> Buffer:
+    """A checkpoint's buffer with its ids, stored as it was unless `options` say otherwise."""
+    with folders.reading(path) as folder:
+        with making_sense_of(MANIFEST):
+            entry, *others = folder.manifest()["buffers"]
+        if others:
+            raise FormatError("it holds a Mix of several buffers; build that Mix and restore it")
+        reader = BufferReader(folder, entry)
+        steps = reader.next_id - reader.first_id
+        options = {"frame_stack": reader.frame_stack, "compress": reader.compress, **options}
+        buffer = Buffer(capacity or max(steps, 1), like=like, **options)
+        store = buffer._store
+        reader.require_same_fields(store, "like")
+        with store.ring:
+            reader.fill(store, max(reader.first_id, reader.next_id - store.capacity))
+            reader.remember(store)
+    buffer.cut()
+    _warn_of_evictions(store.capacity, steps)
+    return buffer
+
+
+@contextmanager
+def with_progress(dataset: Dataset, wanted: bool = True) -> Iterator[Dataset]:
+    """The dataset with a progress bar, which appears once reading turns out to be long."""
+    with ExitStack() as stack:
+        shown = wanted and sys.stderr is not None
+        yield replace(dataset, chunks=_counted(dataset, stack)) if shown else dataset
+
+
+def _counted(dataset: Dataset, stack: ExitStack) -> Iterator[StepChunk]:
+    due, steps, bar = time.monotonic() + _QUIET_SECONDS, 0, None
+    for chunk in dataset.chunks:
+        yield chunk
+        steps += len(chunk)
+        if bar is not None:
+            bar.update(len(chunk))
+        elif time.monotonic() >= due:
+            bar = stack.enter_context(_bar(steps, dataset.steps))
+
+
+def _bar(done: int, total: int) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        monitor_interval = 0  # no thread, since callers go on to fork
+
+    Bar.set_lock(threading.RLock())  # tqdm's own would fix multiprocessing's start method
+    on_screen = getattr(sys.stderr, "isatty", bool)() or "ipykernel" in sys.modules
+    pause = 0.1 if on_screen else _SECONDS_BETWEEN_LOG_LINES
+    style = {"unit": " steps", "unit_scale": True, "leave": False, "mininterval": pause}
+    return Bar(desc="reading", initial=done, total=total, **style)

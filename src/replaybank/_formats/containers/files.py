@@ -3,7 +3,7 @@
 import math
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +12,8 @@ import numpy as np
 
 from replaybank._errors import FormatError, ReplayError
 from replaybank._formats.arrays import OPEN_IT_YOURSELF, Unreadable
+from replaybank._nested import Fields
+from replaybank._store.schema import MOST_NESTING
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _PICKLE_STARTS = (
@@ -29,8 +31,8 @@ _MOST_EXPANSION = 10_000  # deflate reaches about 1,000 on constant data
 _ALWAYS_PLAUSIBLE_BYTES = 64 << 20
 
 
-def kind_of_file(path: Path) -> Literal["hdf5", "npz", "npy", "zarr", "other"]:
-    """Raises for the kinds that are known and never read."""
+def kind_of_file(path: Path) -> Literal["hdf5", "npz", "npy", "zarr"] | None:
+    """The kind of container that a file is, or None. It raises for kinds that are never read."""
     if path.exists() and not path.is_file():
         raise FormatError("it is not a regular file")
     with path.open("rb") as file:
@@ -42,10 +44,11 @@ def kind_of_file(path: Path) -> Literal["hdf5", "npz", "npy", "zarr", "other"]:
     if start.startswith(b"\x93NUMPY"):
         return "npy"
     refuse_unsupported(start)
-    return "other"
+    return None
 
 
 def refuse_unsupported(start: bytes) -> None:
+    """Raises if a file's first bytes show it to be of a known kind that is never read."""
     if not start:
         raise FormatError("the file is empty; fetch it again")
     if start.startswith(_PICKLE_STARTS):
@@ -60,7 +63,7 @@ def refuse_unsupported(start: bytes) -> None:
 
 
 def _has_hdf5_signature(descriptor: int) -> bool:
-    """It stands at the start, or after a user block of 512 bytes times a power of two."""
+    """Looks at the start, and after a user block of 512 bytes times a power of two."""
     offsets = (0, *(512 << doubling for doubling in range(12)))
     return any(os.pread(descriptor, 8, offset) == _HDF5_SIGNATURE for offset in offsets)
 
@@ -100,3 +103,19 @@ def reporting_damage(signs: tuple[type[Exception], ...], what: str) -> Iterator[
     except signs as error:
         cause = str(error).partition("\n")[0]
         raise FormatError(f"{what} is damaged or cut off ({cause}); fetch it again") from error
+
+
+def nest_by_slashes(members: Mapping[str, Any]) -> Fields:
+    """Members with names like "a/b", as nested dicts."""
+    root: Fields = {}
+    for name, member in members.items():
+        *groups, last = name.split("/")
+        if len(groups) > MOST_NESTING:
+            raise FormatError(f"{name!r} is nested more than {MOST_NESTING} deep")
+        node = root
+        for group in groups:
+            node = node.setdefault(group, {}) if isinstance(node, dict) else node
+        if not isinstance(node, dict) or last in node:
+            raise FormatError(f"the name {name!r} clashes with another member's")
+        node[last] = member
+    return root

@@ -12,7 +12,7 @@ from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Encoded, Unreadable
 from replaybank._formats.containers.files import MOST_MEMBERS, beyond_limits, reporting_damage
-from replaybank._nested import Fields, Nested
+from replaybank._nested import Nested
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
 
@@ -33,7 +33,7 @@ def open_hdf5(path: Path) -> Iterator["Group"]:
 
 
 class Group(Mapping[str, Any]):
-    """Its members are Groups, Arrays and Unreadables, looked at only when asked for."""
+    """An HDF5 group. Its Groups, Arrays and Unreadables are looked at only when asked for."""
 
     def __init__(self, file: "_File", group: Any, above: tuple[Any, ...]) -> None:
         self._file, self._group, self._above = file, group, above
@@ -60,10 +60,6 @@ class Group(Mapping[str, Any]):
                 return Group(file, node, (*self._above, self._group.id))
             return file.array(node)
 
-    def whole(self) -> Fields:
-        """Everything beneath it, as nested dicts."""
-        return {name: whole(member) for name, member in self.items()}
-
     def attribute(self, name: str) -> Any:
         with _reading(f"the attribute {name!r}"):
             return _plain(self._group.attrs.get(name))
@@ -80,11 +76,14 @@ class Group(Mapping[str, Any]):
 
 
 def whole(member: Any) -> Nested:
-    return member.whole() if isinstance(member, Group) else member
+    """A member with all the groups beneath it opened, as nested dicts."""
+    if isinstance(member, Group):
+        return {name: whole(child) for name, child in member.items()}
+    return member
 
 
 def attribute(member: Any, name: str) -> Any:
-    """None where there is none, as in containers without attributes."""
+    """A group's attribute, or None if it or its container has none."""
     return member.attribute(name) if isinstance(member, Group) else None
 
 
@@ -101,7 +100,7 @@ class _File:
         self._seen = 0
 
     def count(self, members: int) -> None:
-        """Links can lead to a group many times over; a real member takes dozens of bytes."""
+        """Raises once more members were seen than the file can hold, as when links repeat them."""
         self._seen += members
         if self._seen > min(MOST_MEMBERS, max(1000, self.size // 8)):
             raise FormatError(
@@ -144,7 +143,7 @@ class _File:
 
 
 class _Dataset:
-    """It holds no handle until it is read, because a file can have a million of them."""
+    """An HDF5 dataset that holds no handle until it is read, as a file can have a million."""
 
     def __init__(self, root: Any, dataset: Any) -> None:
         self._root, self._name, self._open = root, dataset.name, None

@@ -17,8 +17,7 @@ from numpy.lib import format as npy
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import OPEN_IT_YOURSELF, Forwards, Unreadable
-from replaybank._formats.containers.files import beyond_limits, reporting_damage
-from replaybank._formats.containers.members import nest_by_slashes
+from replaybank._formats.containers.files import beyond_limits, nest_by_slashes, reporting_damage
 from replaybank._nested import Fields
 
 _DAMAGE = (
@@ -71,7 +70,7 @@ def open_npz(path: Path) -> Iterator[Fields]:
 
 @contextmanager
 def open_npy(path: Path) -> Iterator[Fields]:
-    """A lone array has no name of its own, and is called "array"."""
+    """The file's one array, under the name "array"."""
     with path.open("rb") as stream:
         with _reading("the .npy file"):
             member = _member("array", stream, path.stat().st_size, path.stat().st_size)
@@ -81,7 +80,7 @@ def open_npy(path: Path) -> Iterator[Fields]:
 
 
 def _check_directory(archive: zipfile.ZipFile) -> None:
-    """A zip's directory has no checksum, and damage there could hide a member without a sign."""
+    """Raises for damage to the zip's directory, which has no checksum and could hide a member."""
     for entry in archive.infolist():
         archive.open(entry).close()  # compares the name with the member's own copy
         if b"PK\x01\x02" in entry.comment + entry.extra:

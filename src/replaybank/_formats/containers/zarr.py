@@ -4,6 +4,7 @@ import functools
 import math
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
@@ -17,11 +18,11 @@ from replaybank._formats.arrays import Unreadable
 from replaybank._formats.containers.files import (
     MOST_METADATA_BYTES,
     beyond_limits,
+    nest_by_slashes,
     reporting_damage,
 )
-from replaybank._formats.containers.members import nest_by_slashes
 from replaybank._formats.containers.metadata import parse_json
-from replaybank._formats.findings import report
+from replaybank._formats.diagnostics import Diagnostics
 from replaybank._nested import Fields
 from replaybank._optional import require
 
@@ -44,7 +45,7 @@ def is_zarr_folder(folder: Path) -> bool:
 
 
 @contextmanager
-def open_zarr(path: Path) -> Iterator[Fields]:
+def open_zarr(path: Path, diagnostics: Diagnostics) -> Iterator[Fields]:
     storage = require("zarr.storage", extra="zarr", purpose="reading zarr")
     root: Path | zipfile.Path
     with ExitStack() as stack:
@@ -58,7 +59,7 @@ def open_zarr(path: Path) -> Iterator[Fields]:
                 store, root = storage.ZipStore(path, mode="r"), zipfile.Path(archive)
                 stack.callback(lambda: hasattr(store, "_zf") and store.close())
                 sizes = {e.filename: e.file_size for e in archive.infolist() if not e.is_dir()}
-            members = _members(store, root, sizes)
+            members = _members(store, root, sizes, diagnostics)
         if not members:
             raise FormatError(
                 "it looks like a zarr store but describes no arrays; copy it again with its "
@@ -67,24 +68,28 @@ def open_zarr(path: Path) -> Iterator[Fields]:
         yield nest_by_slashes(members)
 
 
-def _members(store: Any, root: Any, sizes: dict[str, int]) -> dict[str, Any]:
-    chunks: dict[str, int] = {}  # by each folder above them
+def _members(
+    store: Any, root: Any, sizes: dict[str, int], diagnostics: Diagnostics
+) -> dict[str, Any]:
+    chunks: Counter[str] = Counter()  # by each folder above them
     for file in map(PurePosixPath, sizes):
-        for folder in map(str, file.parents) if file.name not in _NOT_CHUNKS else ():
-            chunks[folder] = chunks.get(folder, 0) + 1
+        if file.name not in _NOT_CHUNKS:
+            chunks.update(map(str, file.parents))
     members, total = {}, sum(sizes.values())
     for file in sorted(PurePosixPath(name) for name in sizes if name.endswith(_DESCRIPTIONS)):
         if sizes[str(file)] > MOST_METADATA_BYTES:
             raise FormatError(f"{str(file)!r} is over the limit of {MOST_METADATA_BYTES >> 20} MiB")
         description = parse_json(repr(str(file)), (root / str(file)).read_bytes())
         if "shape" in description and (name := str(file.parent)) != ".":
-            members[name] = _member(store, name, description, chunks.get(name, 0), total)
+            members[name] = _member(store, name, description, chunks[name], total, diagnostics)
     return members
 
 
-def _member(store: Any, name: str, description: Any, chunks: int, store_bytes: int) -> Any:
-    for codec in set(_codecs(description)) - _SAFE_CODECS:
-        return Unreadable(f"is encoded with {codec!r}, which is never run")
+def _member(
+    store: Any, name: str, description: Any, chunks: int, store_bytes: int, diagnostics: Diagnostics
+) -> Any:
+    if unsafe := set(_codecs(description)) - _SAFE_CODECS:
+        return Unreadable(f"is encoded with {min(unsafe)!r}, which is never run")
     zarr = require("zarr", extra="zarr", purpose="reading zarr")
     with _reading(f"the array {name!r}"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about codecs outside the specification
@@ -101,11 +106,11 @@ def _member(store: Any, name: str, description: Any, chunks: int, store_bytes: i
     expected = math.prod(-(-size // step) for size, step in zip(array.shape, block, strict=True))
     if expected > max(1000, 100 * chunks):
         return Unreadable(f"has only {chunks:,} of its {expected:,} chunks; fetch it again")
-    return _Array(name, array, expected - chunks)
+    return _Array(name, array, expected - chunks, diagnostics)
 
 
 def _codecs(node: Any, listed: bool = False) -> Iterator[str]:
-    """Wherever they are named, as inside a shard's configuration."""
+    """The codecs that a description names anywhere, as inside a shard's configuration."""
     if isinstance(node, list):
         for item in node:
             yield from _codecs(item, listed)
@@ -113,7 +118,8 @@ def _codecs(node: Any, listed: bool = False) -> Iterator[str]:
         if listed:
             yield from (str(node[k]).removeprefix("numcodecs.") for k in {"id", "name"} & {*node})
             inner = node.get("configuration")
-            yield from [str(inner["id"])] if isinstance(inner, dict) and "id" in inner else ()
+            if isinstance(inner, dict) and "id" in inner:
+                yield str(inner["id"])
         for key in node.keys() - {"attributes"}:
             yield from _codecs(
                 node[key], key in ("compressor", "filters", "codecs", "index_codecs")
@@ -125,15 +131,18 @@ def _codecs(node: Any, listed: bool = False) -> Iterator[str]:
 class _Array:
     """Reads whole chunks and keeps the last of them, so that each is unpacked once."""
 
-    def __init__(self, name: str, array: Any, missing_chunks: int) -> None:
+    def __init__(
+        self, name: str, array: Any, missing_chunks: int, diagnostics: Diagnostics
+    ) -> None:
         self._name, self._array, self._missing = name, array, missing_chunks
+        self._diagnostics = diagnostics
         self.shape: tuple[int, ...] = array.shape
         self.dtype: np.dtype[Any] = array.dtype
         self._first, self._kept = 0, np.empty((0, *self.shape[1:]), self.dtype)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         if self._missing > 0:
-            report(
+            self._diagnostics.report(
                 "missing-chunks",
                 f"{self._missing:,} chunks of {self._name!r} are absent, and were read as "
                 f"{self._array.fill_value}",

@@ -2,71 +2,79 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import View, flag_on_last, mapped, shape_of
+from replaybank._formats.columns import (
+    find_columns,
+)
+from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.hdf5 import Group, whole
 from replaybank._formats.containers.metadata import is_count
-from replaybank._formats.dataset import Dataset, ReadOptions
-from replaybank._formats.episodic import Episode, read_episodes
-from replaybank._formats.flat import read_flat
-from replaybank._formats.flat_ends import episode_bounds
-from replaybank._formats.picking import picked
+from replaybank._formats.dataset import ReadOptions
+from replaybank._formats.episode_ends import episode_bounds
+from replaybank._formats.episodes import EpisodeList, StepRows
 from replaybank._nested import Fields
 
+_NAMES = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminated",
+}
 _MEMBER = re.compile(r"([a-z_]+)_([0-9]{1,9})(?:_([0-9]{1,9}))?")
 
 
-def is_d3rlpy(root: Mapping[str, Any]) -> bool:
+def matches(container: Container, options: ReadOptions) -> bool:
+    root = container.members
     return "episode_terminals" in root or "discrete_action" in root or _is_version_2(root)
+
+
+def read(container: Container, options: ReadOptions) -> EpisodeList | StepRows:
+    root: Any = container.members
+    is_hdf5 = container.kind == "hdf5"
+    version = _scalar(root, "version") if is_hdf5 and "version" in root else None
+    details = {} if version is None else {"version": str(version)}
+    if _is_version_2(root):
+        return _read_version_2(root, details)
+    if is_hdf5 and version is None and ("create_mask" in root or "mask_size" in root):
+        return _read_version_0(container.arrays)
+    arrays = {name: whole(root[name]) for name in root if name != "version"}
+    return StepRows(find_columns(arrays, options), details=details)
 
 
 def _is_version_2(root: Mapping[str, Any]) -> bool:
     return isinstance(root, Group) and "columns" in root and "num_episodes" in root
 
 
-def read_d3rlpy(root: Any, options: ReadOptions) -> Dataset:
-    is_file = isinstance(root, Group)
-    version = _scalar(root, "version") if is_file and "version" in root else None
-    if _is_version_2(root):
-        dataset = _read_version_2(root, options)
-    elif is_file and version is None and ("create_mask" in root or "mask_size" in root):
-        dataset, version = _read_version_0(whole(root), options), "0"
-    else:
-        arrays = {name: whole(root[name]) for name in root if name != "version"}
-        dataset = read_flat(arrays, options)
-    return replace(dataset, details={} if version is None else {"version": str(version)})
-
-
 def _scalar(root: Group, name: str) -> Any:
     return next(iter(root.values_of(name)), None)
 
 
-def _read_version_0(arrays: Fields, options: ReadOptions) -> Dataset:
-    """A row has the reward and flag of the step that led to it, so the last is no step itself."""
-    names = ("observations", "actions", "rewards", "terminals", "episode_terminals")
-    rows = {shape_of(arrays.get(name))[:1] for name in names}
+def _read_version_0(arrays: Fields) -> EpisodeList:
+    """The episodes of a file whose rows have the reward and flag of the step that led to them."""
+    needed = ("observations", "actions", "rewards", "terminals", "episode_terminals")
+    rows = {shape_of(arrays.get(name))[:1] for name in needed}
     if len(rows) > 1 or () in rows:
-        raise FormatError(f"a d3rlpy 0.x file needs {', '.join(names)}, all equally long")
+        raise FormatError(f"a d3rlpy 0.x file needs {', '.join(needed)}, all equally long")
     bounds = episode_bounds("episode_terminals", arrays["episode_terminals"])
-    episodes = []
-    for at in picked(options.episodes, len(bounds) - 1):
+
+    def episode(at: int) -> Fields:
         start, stop = bounds[at : at + 2]
-        own = {
+        return {
             "observations": View(arrays["observations"], start, stop),
             "actions": View(arrays["actions"], start, stop - 1),
             "rewards": View(arrays["rewards"], start + 1, stop),
             "terminated": View(arrays["terminals"], start + 1, stop),
         }
-        episodes.append(Episode(str(at), own))
-    return read_episodes(episodes, options)
+
+    return EpisodeList(range(len(bounds) - 1), episode, _NAMES, details={"version": "0"})
 
 
-def _read_version_2(root: Group, options: ReadOptions) -> Dataset:
+def _read_version_2(root: Group, details: Mapping[str, str]) -> EpisodeList:
     members: dict[int, list[re.Match[str]]] = {}
     for match in filter(None, map(_MEMBER.fullmatch, root)):
         members.setdefault(int(match[2]), []).append(match)
@@ -75,13 +83,14 @@ def _read_version_2(root: Group, options: ReadOptions) -> Dataset:
         raise FormatError(
             f"'num_episodes' is {count}, but it holds {len(members):,}; fetch it again"
         )
-    chosen = picked(options.episodes, count)
-    return read_episodes([Episode(str(at), _arrays(root, members[at])) for at in chosen], options)
+    return EpisodeList(range(count), lambda at: _arrays(root, members[at]), _NAMES, details=details)
 
 
 def _arrays(root: Group, members: list[re.Match[str]]) -> Fields:
     arrays: Fields = {}
-    for match in (match for match in members if match[1] != "terminated"):
+    for match in members:
+        if match[1] == "terminated":
+            continue
         if match[3] is None:
             arrays[match[1]] = whole(root[match[0]])
         elif isinstance(arrays.setdefault(match[1], {}), dict):

@@ -1,4 +1,4 @@
-"""Decides what empty and unreadable cells mean, by the part that their column plays."""
+"""Decides what empty and unreadable cells mean, by the role that their column plays."""
 
 from typing import Any
 
@@ -7,10 +7,9 @@ import numpy as np
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Unreadable
 from replaybank._formats.columns import Columns
-from replaybank._formats.findings import report
-from replaybank._formats.flat import label
+from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.tables.sheet import Column, Sheet
-from replaybank._nested import Nested, leaves, map_named, named_leaves
+from replaybank._nested import Fields, Nested, leaves, map_named, named_leaves
 
 _TEXT = "holds text, not numbers"
 
@@ -21,22 +20,17 @@ def blank_rows(arrays: Nested) -> np.ndarray:
     return every
 
 
-def rows_without_steps(columns: Columns) -> np.ndarray:
-    """Those with neither an action nor a reward, which hold only an observation."""
-    return blank_rows((columns.roles["action"], columns.roles.get("reward", ())))
-
-
 def require_filled(columns: Columns, sheet: Sheet, steps: np.ndarray, last: np.ndarray) -> None:
-    """`steps` flags the rows that are steps, and `last` those that end an episode."""
+    """Raises if a role lacks a cell. `steps` and `last` mask the steps and the episodes' last."""
     needed = {"obs": steps | ("next_obs" not in columns.roles), "episode": np.ones_like(steps)}
     needed["truncated"] = np.zeros_like(steps)  # Gym's TimeLimit.truncated is absent until true
     if "next_obs" in columns.roles:
         needed["next_obs"] = steps & ~(last & blank_rows(columns.roles["next_obs"]))
     for name, array in named_leaves({**columns.roles, **columns.named_extras}):
         role = name.partition(".")[0]
-        require_cells(label(columns, name), array, needed.get(role, steps), sheet)
+        require_cells(columns.label(name), array, needed.get(role, steps), sheet)
         if _column(array).is_text and role != "episode":
-            raise FormatError(f"{label(columns, name)} {_TEXT}")
+            raise FormatError(f"{columns.label(name)} {_TEXT}")
 
 
 def require_cells(name: str, array: Any, needed: np.ndarray, sheet: Sheet) -> None:
@@ -49,7 +43,11 @@ def require_cells(name: str, array: Any, needed: np.ndarray, sheet: Sheet) -> No
         )
 
 
-def settle_extras(columns: Columns, sheet: Sheet, steps: np.ndarray) -> None:
+def settle_extras(
+    extras: Fields, sheet: Sheet, steps: np.ndarray, diagnostics: Diagnostics
+) -> Fields:
+    """The extras with NaN for empty cells, and unreadable if they are all text or all empty."""
+
     def settled(name: str, array: Any) -> Any:
         if isinstance(array, Unreadable):
             return array
@@ -59,17 +57,17 @@ def settle_extras(columns: Columns, sheet: Sheet, steps: np.ndarray) -> None:
         if missing.size:
             array.read_blanks_as_nan()
         if missing.size and sheet.names.is_kept(name):
-            report(
+            diagnostics.report(
                 "empty-cells",
                 f"{name!r} is empty in {missing.size:,} rows, first in "
                 f"{sheet.place(int(missing[0]))}; those were loaded as NaN",
             )
         return array
 
-    columns.others = map_named(settled, columns.others)
+    return {name: map_named(settled, member, name) for name, member in extras.items()}
 
 
 def _column(array: Any) -> Column:
-    """columns= may have put a view in front of it."""
+    """The column behind an array, which columns= may have sliced."""
     column: Column = getattr(array, "source", array)
     return column

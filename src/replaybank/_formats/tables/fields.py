@@ -8,8 +8,8 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Unreadable
+from replaybank._formats.columns import FLAGS
 from replaybank._formats.tables.names import (
-    FLAGS,
     Key,
     Names,
     role_named,

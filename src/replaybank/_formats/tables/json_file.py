@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from replaybank._errors import FormatError
+from replaybank._formats.columns import FLAGS
 from replaybank._formats.tables.fields import gather_numbered
-from replaybank._formats.tables.names import FLAGS, Key, Names, tidy
+from replaybank._formats.tables.names import Key, Names, tidy
 from replaybank._formats.tables.sheet import Sheet
 from replaybank._formats.tables.text import Lines, chunked, open_text, quoted
 from replaybank._store.schema import MOST_NESTING

@@ -2,13 +2,12 @@
 
 import re
 
+from replaybank._formats.columns import FLAGS, has_usual_name
 from replaybank._formats.dataset import ReadOptions
-from replaybank._formats.overlooked import may_be_overlooked
-from replaybank._formats.part_names import has_usual_name
+from replaybank._formats.load_checks import may_be_overlooked
 
 Key = tuple[str, ...]  # a column's name, and then the path through any objects inside it
 
-FLAGS = ("terminated", "truncated", "done")
 COUNTERS = (
     *("step", "t", "timestep", "time_step", "step_index", "step_idx", "step_id", "step_number"),
     *("step_num", "episode_step", "frame_index", "transition_number"),
@@ -45,7 +44,7 @@ def tidy(name: str) -> str:
 
 
 def plain(name: str) -> str:
-    """As in next_obs, for "Next Obs", "next-obs" or "nextObs"."""
+    """A name in snake case: "Next Obs", "next-obs" and "nextObs" give "next_obs"."""
     return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
@@ -54,18 +53,14 @@ def usual_spelling(name: str) -> str:
 
 
 def role_named(name: str) -> str | None:
-    """The part that a name stands for as it is written."""
+    """The role that a name stands for as it is written."""
     if name.lower() in _FALLBACKS:
         return _FALLBACKS[name.lower()]
-    return (
-        next(r for r in _ROLES if has_usual_name(name, r))
-        if has_usual_name(name, *_ROLES)
-        else None
-    )
+    return next((role for role in _ROLES if has_usual_name(name, role)), None)
 
 
 def split_number(name: str) -> tuple[str, tuple[int, ...]]:
-    """ "obs_1_2" as ("obs", (1, 2))."""
+    """A name's stem and the numbers after it: "obs_1_2" gives ("obs", (1, 2))."""
     numbers: tuple[int, ...] = ()
     while len(name) <= _LONGEST_NAME and len(numbers) < 4 and not has_usual_name(name, "next_obs"):
         found = _NUMBER_AT_END.search(name)
@@ -76,7 +71,7 @@ def split_number(name: str) -> tuple[str, tuple[int, ...]]:
 
 
 def split_groups(name: str) -> Key:
-    """ "obs.arm" or "obs/arm" as ("obs", "arm")."""
+    """A name's path: "obs.arm" and "obs/arm" give ("obs", "arm")."""
     parts = tuple(re.split(r"[./]", name))
     return parts if all(re.fullmatch(r"\w[\w -]*", part) for part in parts) else (name,)
 
@@ -96,10 +91,10 @@ class Names:
         self.asked = {*self._given, *(options.fields or ())}
 
     def part_of(self, name: str) -> str | None:
-        """The part that a column is, or belongs to."""
+        """The role that a column is, or belongs to."""
         stem = split_number(name)[0]
-        for own in (name, stem, split_groups(stem)[0]):
-            if part := self._given.get(own) or role_named(usual_spelling(own)):
+        for spelling in (name, stem, split_groups(stem)[0]):
+            if part := self._given.get(spelling) or role_named(usual_spelling(spelling)):
                 return part
         return None
 
@@ -126,5 +121,5 @@ class Names:
         return fields is None or any(f"{name}.".startswith(f"{field}.") for field in fields)
 
     def is_ignored(self, name: str) -> bool:
-        """Whether columns= gives it a use of its own, or none."""
+        """Whether columns= gives it a use of its spelling, or none."""
         return name in self._given or self._options.columns.get(name.lower(), "") is None

@@ -1,38 +1,95 @@
-"""Tables in CSV, JSON Lines or Parquet: one file, or a folder of shards."""
+"""Tables in CSV, JSON Lines or Parquet, in one file or a folder of shards, as rows of steps."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.columns import find_columns, find_parts
-from replaybank._formats.dataset import Dataset, ReadOptions
-from replaybank._formats.flat import count_steps, read_columns
+from replaybank._formats.arrays import mapped
+from replaybank._formats.columns import FLAGS, Columns, find_columns, match_names
+from replaybank._formats.containers.container import Container
+from replaybank._formats.dataset import ReadOptions
+from replaybank._formats.episode_ends import Outline
+from replaybank._formats.episodes import StepRows
+from replaybank._formats.tables.blanks import blank_rows, require_filled, settle_extras
+from replaybank._formats.tables.episode_keys import EpisodeKeys, RowSorter
 from replaybank._formats.tables.fields import Malformed, arrays_of
 from replaybank._formats.tables.shards import read_shards
-from replaybank._formats.tables.sheet import open_sheet
-from replaybank._formats.tables.steps import arrange_steps
-from replaybank._nested import Fields, named_leaves
+from replaybank._formats.tables.sheet import Sheet, open_sheet
+from replaybank._nested import Fields, Nested, map_named, named_leaves
+
+_COACH_OBSERVATIONS = ("state_feature",)
 
 
-@contextmanager
-def open_table(path: Path, options: ReadOptions) -> Iterator[Dataset]:
-    with open_sheet(options) as sheet:
-        format = read_shards(path, sheet, options.format)
-        if sheet.rows == 0:
-            raise FormatError("it is a table with no rows, and may be cut off; fetch it again")
-        arrays = arrays_of(sheet)
-        _refuse_spoilt_observations(arrays, options)
-        columns = find_columns(arrays, options)
-        count_steps(columns)  # which checks that rewards and flags are single numbers
-        outline = arrange_steps(columns, sheet, options.time_limit)
-        yield replace(read_columns(columns, options, outline), format=format)
+def matches(container: Container, options: ReadOptions) -> bool:
+    return container.folder is not None or container.kind is None
 
 
-def _refuse_spoilt_observations(arrays: Fields, options: ReadOptions) -> None:
-    """A part of the observation is skipped if it is text, but not over one bad cell."""
+def read(container: Container, options: ReadOptions) -> StepRows:
+    assert container.path is not None
+    sheet = container.stack.enter_context(open_sheet(options))
+    format = read_shards(container.path, sheet, options.format)
+    if sheet.rows == 0:
+        raise FormatError("it is a table with no rows, and may be cut off; fetch it again")
+    arrays = arrays_of(sheet)
+    _refuse_malformed_observations(arrays, options)
+    columns = find_columns(arrays, options)
+    columns.count_steps()  # which checks that rewards and flags are single numbers
+    return replace(_steps(columns, sheet, options), format=format)
+
+
+def _refuse_malformed_observations(arrays: Fields, options: ReadOptions) -> None:
+    """Raises for a part with a bad cell, which would otherwise be skipped as if it were text."""
     wanted = tuple(f"{name}." for name in options.fields or () if name.startswith("obs."))
-    for name, leaf in named_leaves(find_parts(arrays, options.columns).roles.get("obs"), "obs"):
+    for name, leaf in named_leaves(match_names(arrays, options.columns).roles.get("obs"), "obs"):
         if isinstance(leaf, Malformed) and name != "obs" and f"{name}.".startswith(wanted or ""):
             raise leaf.refusal(name)
+
+
+def _steps(columns: Columns, sheet: Sheet, options: ReadOptions) -> StepRows:
+    """The rows in the order of their episodes, without those that hold only an observation."""
+    keys, roles = EpisodeKeys(columns, sheet), columns.roles
+    order, lengths, by_flags_alone = RowSorter(keys, roles, sheet, options).episodes()
+    # A log may stop just after a reset, which leaves an episode of one observation.
+    kept = (lengths > 1) | ~keys.stepless[order[np.cumsum(lengths) - 1]]
+    order, lengths = order[np.repeat(kept, lengths)], lengths[kept]
+    is_step = ~keys.stepless[order]
+    steps, step_stops = order[is_step], np.cumsum(is_step)[np.cumsum(lengths) - 1]
+    last = np.zeros(sheet.rows, bool)
+    last[steps[step_stops - 1]] = True
+    require_filled(columns, sheet, ~keys.stepless, last)
+    columns.others = settle_extras(columns.others, sheet, ~keys.stepless, options.diagnostics)
+
+    made = {role: _on_steps(keys.flags[role][order], is_step) for role in FLAGS if role in roles}
+    if not made and _COACH_OBSERVATIONS in sheet.columns:  # Coach takes every end for game over
+        made["done"], columns.file_names["done"] = last[steps], "done"
+    has_next_obs = "next_obs" in roles
+    if has_next_obs:
+        roles["obs"] = _wide_enough(roles["obs"], roles["next_obs"])
+        if "next_known" not in roles:
+            made["next_known"] = ~blank_rows(roles["next_obs"])[steps]
+    columns = replace(columns, place=sheet.place).take(steps, steps if has_next_obs else order)
+    columns.roles |= made
+    counts = np.diff(step_stops, prepend=0)
+    outline = Outline(counts, (lengths > counts) & (not has_next_obs))
+    return StepRows(columns, None if by_flags_alone else outline)
+
+
+def _on_steps(flags: np.ndarray, is_step: np.ndarray) -> np.ndarray:
+    """The steps' flags. One on a final observation's row belongs to the step before it."""
+    if is_step[0]:
+        flags[:-1] |= flags[1:] & ~is_step[1:]
+    on_steps: np.ndarray = flags[is_step]
+    return on_steps
+
+
+def _wide_enough(obs: Nested, next_obs: Nested) -> Nested:
+    """The observations in dtypes that hold next_obs too, where alone a fraction may show."""
+    successors = dict(named_leaves(next_obs))
+
+    def widened(name: str, array: Any) -> Any:
+        dtype = np.result_type(array.dtype, successors.get(name, array).dtype)
+        return array if dtype == array.dtype else mapped(array, lambda rows: rows.astype(dtype))
+
+    return map_named(widened, obs)

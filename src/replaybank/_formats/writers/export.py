@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 from replaybank._arguments import instance_of, one_of, truth_value
 from replaybank._errors import InputError, warn
 from replaybank._formats.writers import minari
-from replaybank._formats.writers.d4rl import write_d4rl
-from replaybank._formats.writers.fields import common_fields
+from replaybank._formats.writers.flat import (
+    PARQUET_RULES,
+    require_pyarrow,
+    write_d4rl,
+    write_npz,
+    write_parquet,
+)
 from replaybank._formats.writers.hdf5 import require_h5py
 from replaybank._formats.writers.layout import Rules, lay_out
-from replaybank._formats.writers.minari_spaces import require_matching_spaces
-from replaybank._formats.writers.npz import write_npz
-from replaybank._formats.writers.parquet import PARQUET_RULES, require_pyarrow, write_parquet
-from replaybank._formats.writers.steps import Steps
+from replaybank._formats.writers.steps import ExportedSteps, common_fields
 from replaybank._formats.writers.target import Target
 from replaybank._paths import as_path
 from replaybank._store.buffer import Buffer
@@ -69,7 +71,7 @@ def export(
 
 
 def checked_target(path: Any, format: str | None, overwrite: bool) -> tuple[Target, str]:
-    """With the format. It raises all that can be known without the steps."""
+    """The target and its format. It raises all that can be known without the steps."""
     path = as_path("path", path)
     format = format_by_name(path) if format is None else format
     if format is None:
@@ -87,7 +89,7 @@ def format_by_name(path: Path) -> str | None:
 
 
 def export_merged(buffers: Mapping[str, Buffer], request: Request) -> tuple[int, int]:
-    """One after another, keyed by what messages call them. Returns the steps and episodes."""
+    """Writes buffers, keyed by names for messages, as one. Returns the steps and episodes."""
     stores = {source: buffer._store for source, buffer in buffers.items()}
     losses: list[str] = []
     with request.target.staged() as path:
@@ -103,17 +105,21 @@ def export_merged(buffers: Mapping[str, Buffer], request: Request) -> tuple[int,
     return steps.count, len(steps.lengths)
 
 
-def _write(path: Path, stores: Mapping[str, Store], request: Request, losses: list[str]) -> Steps:
+def _write(
+    path: Path, stores: Mapping[str, Store], request: Request, losses: list[str]
+) -> ExportedSteps:
     fields, sources = common_fields(stores, losses), list(stores.values())
     if request.format in _FLAT_WRITERS:
         rules, write = _FLAT_WRITERS[request.format]
-        steps = Steps(sources, request.drop_unknown, losses)
+        steps = ExportedSteps(sources, request.drop_unknown, losses)
         write(path, steps, lay_out(fields, rules, losses))
         return steps
     if request.like is not None:
-        require_matching_spaces(request.like, fields)
+        minari.require_matching_spaces(request.like, fields)
     layout = lay_out(fields, minari.MINARI_RULES, losses)
-    steps = Steps(sources, request.drop_unknown or not minari.can_mark_unknown(layout), losses)
+    steps = ExportedSteps(
+        sources, request.drop_unknown or not minari.can_mark_unknown(layout), losses
+    )
     if steps.dropped and not request.drop_unknown:
         losses.append(
             f"{steps.dropped:,} truncated episodes have no final observation, which Minari needs, "

@@ -41,7 +41,7 @@ def new_hdf5(path: Path, room: int) -> Iterator[Any]:
 
 
 def create_datasets(group: Any, columns: Nested, rows: int) -> list[Any]:
-    """One for each leaf, in order."""
+    """Empty datasets, one for each leaf, in order."""
     return [
         group.create_dataset(name, (rows, *column.spec.shape), column.spec.dtype)
         for name, column in slashed_leaves(columns)

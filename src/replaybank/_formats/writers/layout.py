@@ -9,16 +9,16 @@ import numpy as np
 
 from replaybank._casting import BOOL, FLOAT32, INT64
 from replaybank._errors import InputError
-from replaybank._formats.part_names import has_usual_name
-from replaybank._formats.writers.steps import Column, Steps
+from replaybank._formats.columns import has_usual_name
+from replaybank._formats.writers.steps import OutputArray
 from replaybank._nested import Fields, Nested, children, map_leaves
 from replaybank._store.schema import Spec, is_reserved
 
-REWARD = Column(("reward",), Spec((), FLOAT32))
-TERMINATED = Column(("terminated",), Spec((), BOOL))
-TRUNCATED = Column(("truncated",), Spec((), BOOL))
-NEXT_KNOWN = Column(("next_known",), Spec((), BOOL))
-EPISODE = Column(("episode",), Spec((), INT64))
+REWARD = OutputArray(("reward",), Spec((), FLOAT32))
+TERMINATED = OutputArray(("terminated",), Spec((), BOOL))
+TRUNCATED = OutputArray(("truncated",), Spec((), BOOL))
+NEXT_KNOWN = OutputArray(("next_known",), Spec((), BOOL))
+EPISODE = OutputArray(("episode",), Spec((), INT64))
 
 # Slashes and dots alone mean something in HDF5 and zip paths; the rest cannot be encoded.
 _UNFIT_IN_NAMES = re.compile(r"[/\\\0\ud800-\udfff]|\A\.{0,2}\Z")
@@ -35,7 +35,7 @@ class Rules(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Nested Columns, under keys that the file can have."""
+    """Nested OutputArrays, under keys that the file can have."""
 
     obs: Nested
     action: Nested
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
     @property
     def next_obs(self) -> Nested:
         return map_leaves(
-            lambda own: dataclasses.replace(own, path=("next_obs", *own.path[1:])), self.obs
+            lambda leaf: dataclasses.replace(leaf, path=("next_obs", *leaf.path[1:])), self.obs
         )
 
 
@@ -56,22 +56,9 @@ def lay_out(fields: Fields, rules: Rules, losses: list[str]) -> Layout:
             f"{'obs' if obs is None else 'action'} holds no values, which this format cannot "
             "express; a checkpoint can, with save"
         )
-    extras = {name: own for name, own in placed.items() if own is not None}
+    extras = {name: member for name, member in placed.items() if member is not None}
     names = {name: _extra_name(name, rules) for name in extras}
     return Layout(obs, action, renamed(extras, names, losses))
-
-
-def d4rl_columns(layout: Layout, steps: Steps) -> Fields:
-    return {
-        "observations": layout.obs,
-        "actions": layout.action,
-        "rewards": REWARD,
-        "next_observations": layout.next_obs,
-        "terminals": TERMINATED,
-        "timeouts": TRUNCATED,
-        **({} if steps.final_known.all() else {"next_known": NEXT_KNOWN}),
-        **layout.extras,
-    }
 
 
 def members(node: Nested) -> Fields | None:
@@ -91,7 +78,7 @@ def slashed_leaves(node: Nested, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def as_plain_numbers(spec: Spec) -> Spec:
-    """Complex numbers get a last axis of two, and extended precision is rounded."""
+    """The Spec with a last axis of two for complex numbers, and no extended precision."""
     if spec.dtype.kind == "c":
         spec = Spec((*spec.shape, 2), np.finfo(spec.dtype).dtype)
     return Spec(spec.shape, np.dtype(np.float64)) if spec.dtype.itemsize > 8 else spec
@@ -100,7 +87,7 @@ def as_plain_numbers(spec: Spec) -> Spec:
 def renamed(
     group: dict[Any, Nested], wanted: dict[Any, str], losses: list[str], owner: str = ""
 ) -> Fields:
-    """Under the `wanted` names, which are lengthened where they would collide."""
+    """The group under the `wanted` names, which are lengthened where they would collide."""
     taken, result = {name for key, name in wanted.items() if name == key}, {}
     for key, member in group.items():
         name = wanted[key]
@@ -125,7 +112,7 @@ def _placed(path: tuple[Any, ...], specs: Nested, rules: Rules, losses: list[str
             losses.append(
                 f"this format cannot hold {name!r} as {specs}; it was written as {fitted}"
             )
-        return Column(path, fitted)
+        return OutputArray(path, fitted)
     every = {key: _placed((*path, key), child, rules, losses) for key, child in pairs}
     kept = {key: child for key, child in every.items() if child is not None}
     if isinstance(specs, tuple) and len(kept) == len(specs):

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from replaybank._arguments import LARGEST_COUNT
+from replaybank._casting import INT64
+from replaybank._errors import InputError
 from replaybank._formats.arrays import rows_of
 from replaybank._formats.layouts.minari import MAIN_FILE, datasets_root
 from replaybank._formats.writers.hdf5 import create_datasets, most_bytes, new_hdf5, put_rows
@@ -21,18 +24,19 @@ from replaybank._formats.writers.layout import (
     as_plain_numbers,
     renamed,
 )
-from replaybank._formats.writers.minari_spaces import describe_environment
-from replaybank._formats.writers.steps import Steps
-from replaybank._nested import Fields, Nested, leaves, map_leaves
+from replaybank._formats.writers.steps import ExportedSteps, OutputArray
+from replaybank._nested import Fields, Nested, leaves, map_leaves, named_leaves
 from replaybank._store.schema import Spec
+from replaybank._store.spaces import spaces_of
 
 _LAYOUT_VERSION = "0.5.0"  # Minari refuses versions that are newer than itself
+Description = dict[str, Any]
 
 
 def write_minari(
-    folder: Path, steps: Steps, layout: Layout, name: str, like: Any, losses: list[str]
+    folder: Path, steps: ExportedSteps, layout: Layout, name: str, like: Any, losses: list[str]
 ) -> None:
-    environment = describe_environment(steps, layout, like, losses)
+    environment = _describe_environment(steps, layout, like, losses)
     infos, lifted = _as_infos(layout.extras, losses)
     _note_unknown_finals(steps, losses)
     file = folder / "data" / MAIN_FILE
@@ -57,7 +61,7 @@ def write_minari(
 
 
 def _fit(path: tuple[Any, ...], spec: Spec) -> Spec | None:
-    """A space is real, and its bounds are nested lists, which end at the first empty axis."""
+    """The Spec in which a space can hold a leaf: real, and with no empty axis before its last."""
     if path[0] not in ("obs", "action"):
         return spec
     fitted = as_plain_numbers(spec)
@@ -74,7 +78,7 @@ def can_mark_unknown(layout: Layout) -> bool:
 
 
 def dataset_id(folder: Path) -> str:
-    """Minari wants a version, and among its own datasets an id that equals the path."""
+    """The id for a dataset here: it has a version, and under Minari's root it is the path."""
     root = datasets_root()
     name = folder.relative_to(root).as_posix() if root in folder.parents else folder.name
     name = re.sub(r"[^-\w/]", "_", name)
@@ -82,7 +86,7 @@ def dataset_id(folder: Path) -> str:
 
 
 def _as_infos(extras: Fields, losses: list[str]) -> tuple[Fields, list[str]]:
-    """What goes in `infos`, and which of its keys are extra fields in their own right."""
+    """What goes in `infos`, and which of its keys are extra fields in their leaf right."""
     others = dict(extras)
     infos = others.pop("infos") if isinstance(others.get("infos"), dict) else {}
     wanted = {name: name for name in others}
@@ -95,7 +99,7 @@ def _as_infos(extras: Fields, losses: list[str]) -> tuple[Fields, list[str]]:
     return {**infos, **others}, list(others)
 
 
-def _note_unknown_finals(steps: Steps, losses: list[str]) -> None:
+def _note_unknown_finals(steps: ExportedSteps, losses: list[str]) -> None:
     if count := np.count_nonzero(~steps.final_known & steps.terminated):
         losses.append(
             f"{count:,} terminated episodes have no final observation, which Minari needs; the "
@@ -118,9 +122,9 @@ def _per_step(layout: Layout) -> Fields:
     }
 
 
-def _write_episodes(root: Any, steps: Steps, layout: Layout, infos: Fields) -> None:
+def _write_episodes(root: Any, steps: ExportedSteps, layout: Layout, infos: Fields) -> None:
     per_step = _per_step(layout)
-    reset_infos = map_leaves(lambda own: np.zeros((1, *own.spec.shape), own.spec.dtype), infos)
+    reset_infos = map_leaves(lambda leaf: np.zeros((1, *leaf.spec.shape), leaf.spec.dtype), infos)
     columns = {"obs": layout.obs, "next_obs": layout.next_obs, "step": per_step, "infos": infos}
     done = 0
     for number, piece in _pieces(steps, columns):
@@ -144,8 +148,8 @@ def _write_episodes(root: Any, steps: Steps, layout: Layout, infos: Fields) -> N
             done = 0
 
 
-def _pieces(steps: Steps, columns: Fields) -> Iterator[tuple[int, Fields]]:
-    """Stretches of steps that each lie in one episode, with its number."""
+def _pieces(steps: ExportedSteps, columns: Fields) -> Iterator[tuple[int, Fields]]:
+    """The steps in pieces that each lie in one episode, with its number."""
     for numbers, chunk in steps.read((EPISODE, columns)):
         starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
         for start, stop in zip(starts, [*starts[1:], len(numbers)], strict=True):
@@ -161,3 +165,101 @@ def _attributes(number: int, rewards: np.ndarray) -> dict[str, float]:
     kinds = ("sum", "mean", "std", "max", "min")
     summary = {f"rewards_{kind}": float(getattr(rewards, kind)()) for kind in kinds}
     return {"id": number, "total_steps": len(rewards), **summary}
+
+
+def _describe_environment(
+    steps: ExportedSteps, layout: Layout, like: Any, losses: list[str]
+) -> Fields:
+    """Entries for metadata.json. Without `like`, the spaces are ones that hold the data."""
+    spaces = None if like is None else dict(named_leaves(_by_part(like)))
+
+    def describe(column: OutputArray) -> Description:
+        if spaces is None:
+            return _derived(column, steps)
+        return _given(column, spaces[column.name], losses)
+
+    return {
+        "observation_space": json.dumps(_nested(layout.obs, describe)),
+        "action_space": json.dumps(_nested(layout.action, describe)),
+        **_env_spec(like, losses),
+    }
+
+
+def require_matching_spaces(like: Any, fields: Fields) -> None:
+    for name, space in _by_part(like).items():
+        theirs, ours = (
+            {leaf_name: tuple(leaf.shape) for leaf_name, leaf in named_leaves(node, name)}
+            for node in (space, fields[name])
+        )
+        if theirs != ours:
+            raise InputError(f"like has the shapes {theirs}, but the steps have {ours}")
+
+
+def _by_part(like: Any) -> Fields:
+    return dict(zip(("obs", "action"), spaces_of(like), strict=True))
+
+
+def _nested(columns: Nested, describe: Callable[[OutputArray], Description]) -> Description:
+    if isinstance(columns, tuple):
+        return {"type": "Tuple", "subspaces": [_nested(leaf, describe) for leaf in columns]}
+    if isinstance(columns, dict):
+        members = {key: _nested(leaf, describe) for key, leaf in columns.items()}
+        return {"type": "Dict", "subspaces": members}
+    return describe(columns)
+
+
+def _given(column: OutputArray, space: Any, losses: list[str]) -> Description:
+    if space.dtype != column.spec.dtype:
+        losses.append(
+            f"{column.name} was written as {column.spec.dtype}, but its space is {space.dtype}; "
+            "to convert the values, load them with like="
+        )
+    if hasattr(space, "low"):
+        return _box(Spec(space.shape, space.dtype), space.low, space.high)
+    if hasattr(space, "nvec"):
+        start = getattr(space, "start", np.zeros_like(space.nvec))
+        sizes = {"nvec": space.nvec.tolist(), "start": start.tolist()}
+        return {"type": "MultiDiscrete", "dtype": str(space.dtype), **sizes}
+    if hasattr(space, "start"):
+        return _discrete(int(space.start), int(space.n))
+    if hasattr(space, "n"):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    return _widest_box(column.spec)
+
+
+def _derived(column: OutputArray, steps: ExportedSteps) -> Description:
+    """A space that holds the data. That shows no true bounds, so a box is as wide as its type."""
+    if column.spec == Spec((), INT64):
+        successor = OutputArray(("next_obs", *column.path[1:]), column.spec)
+        least = most = 0
+        for chunk in steps.read((column, successor) if column.path[0] == "obs" else (column,)):
+            least, most = min(least, int(np.min(chunk))), max(most, int(np.max(chunk)))
+        if most - least < LARGEST_COUNT:
+            return _discrete(least, most - least + 1)
+    return _widest_box(column.spec)
+
+
+def _widest_box(spec: Spec) -> Description:
+    if spec.dtype.kind in "iu":
+        return _box(spec, np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max)
+    return _box(spec, 0, 1) if spec.dtype.kind == "b" else _box(spec, -np.inf, np.inf)
+
+
+def _box(spec: Spec, low: Any, high: Any) -> Description:
+    low, high = (np.full(spec.shape, bound, spec.dtype).tolist() for bound in (low, high))
+    return {"type": "Box", "dtype": str(spec.dtype), "shape": spec.shape, "low": low, "high": high}
+
+
+def _discrete(start: int, count: int) -> Description:
+    return {"type": "Discrete", "dtype": "int64", "start": start, "n": count}
+
+
+def _env_spec(like: Any, losses: list[str]) -> Fields:
+    if hasattr(like, "single_observation_space"):  # its leaf spec would make many environments
+        like = getattr(like.unwrapped, "envs", [None])[0]
+    spec = getattr(like, "spec", None)
+    try:
+        return {} if spec is None else {"env_spec": spec.to_json()}
+    except (TypeError, ValueError):
+        losses.append("the environment's spec is not JSON, so Minari cannot recover it")
+        return {}

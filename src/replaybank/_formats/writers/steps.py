@@ -1,6 +1,9 @@
-"""The steps of one or more buffers, episode after episode. The caller holds the buffers' locks."""
+"""What an export reads from its buffers: the fields that all have, and the steps by episode.
 
-from collections.abc import Iterator, Sequence
+The caller holds the buffers' locks.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +11,26 @@ import numpy as np
 
 from replaybank._casting import Ids, cast
 from replaybank._errors import InputError
-from replaybank._nested import Fields, Nested, find_path, get_at, leaves, map_leaves
+from replaybank._nested import (
+    Fields,
+    Nested,
+    children,
+    dotted,
+    find_path,
+    get_at,
+    leaves,
+    map_leaves,
+    named_leaves,
+)
 from replaybank._store.chunks import in_chunks
 from replaybank._store.schema import Spec
 from replaybank._store.store import End, Store
 
-_BLIND_ENDS = (End.TRUNCATED_BLIND, End.TERMINATED_BLIND)
+_UNKNOWN_FINALS = (End.TRUNCATED_BLIND, End.TERMINATED_BLIND)
 
 
 @dataclass(frozen=True)
-class Column:
+class OutputArray:
     """One array of a file: where a Batch has it, and the form in which it is written."""
 
     path: tuple[Any, ...]
@@ -34,8 +47,8 @@ class Column:
         return cast(self.name, values, self.spec.dtype)
 
 
-class Steps:
-    """`lengths`, `terminated` and `final_known` have an entry for each episode.
+class ExportedSteps:
+    """The steps to write. `lengths`, `terminated` and `final_known` have an entry an episode.
 
     With `drop_unknown`, a truncated episode whose final observation is unknown loses its last
     step, whose observation becomes the final one. What else is lost is added to `losses`.
@@ -43,23 +56,23 @@ class Steps:
 
     def __init__(self, stores: Sequence[Store], drop_unknown: bool, losses: list[str]) -> None:
         ids, *by_episode = zip(*map(_by_episode, stores), strict=True)
-        held, ends, beheaded = map(np.concatenate, by_episode)
-        _note_partial_episodes(ends, beheaded, losses)
+        held, ends, partial = map(np.concatenate, by_episode)
+        _note_partial_episodes(ends, partial, losses)
         dropped = (ends == End.TRUNCATED_BLIND) & drop_unknown
         wanted = np.ones(held.sum(), bool)
         wanted[np.cumsum(held)[dropped] - 1] = False
         masks = np.split(wanted, np.cumsum(list(map(len, ids)))[:-1])
-        self._parts = [(s, own[mask]) for s, own, mask in zip(stores, ids, masks, strict=True)]
+        self._parts = [(s, part[mask]) for s, part, mask in zip(stores, ids, masks, strict=True)]
         left = held > dropped
         self.dropped, self.count = int(dropped.sum()), int(wanted.sum())
         self.lengths: Ids = (held - dropped)[left]
         self.terminated = np.isin(ends, (End.TERMINATED, End.TERMINATED_BLIND))[left]
-        self.final_known = (~np.isin(ends, _BLIND_ENDS) | dropped)[left]
+        self.final_known = (~np.isin(ends, _UNKNOWN_FINALS) | dropped)[left]
         if self.count == 0:
             raise InputError("no step has a known successor, so none is left to export")
 
     def read(self, columns: Nested) -> Iterator[Nested]:
-        """Nested Columns' values, for a few megabytes of steps at a time."""
+        """Nested OutputArrays' values, for a few megabytes of steps at a time."""
         stops, done = np.cumsum(self.lengths), 0
         for store, ids in self._parts:
             names = _field_names(store, leaves(columns))
@@ -72,10 +85,10 @@ class Steps:
                 yield _values(columns, chunk)
 
 
-def field_specs(store: Store) -> Fields:
+def _field_specs(store: Store) -> Fields:
     """The nested Specs of what a buffer has, apart from rewards and flags."""
     assert store.schema is not None
-    return {**store.schema.stored, **{name: own.specs for name, own in store.annotations.items()}}
+    return {**store.schema.stored, **{name: kept.specs for name, kept in store.annotations.items()}}
 
 
 def _by_episode(store: Store) -> tuple[Ids, Ids, Ids, np.ndarray]:
@@ -93,22 +106,22 @@ def _by_episode(store: Store) -> tuple[Ids, Ids, Ids, np.ndarray]:
     )
 
 
-def _note_partial_episodes(ends: Ids, beheaded: np.ndarray, losses: list[str]) -> None:
+def _note_partial_episodes(ends: Ids, partial: np.ndarray, losses: list[str]) -> None:
     if still_open := np.count_nonzero(ends == End.OPEN):
         losses.append(
             f"{still_open:,} of {len(ends):,} episodes are still open, and were written as "
             "truncated; to leave them out, export buffer.subset()"
         )
-    if beheaded.any():
+    if partial.any():
         losses.append(
-            f"{beheaded.sum():,} of {len(ends):,} episodes have had their first steps evicted, and "
+            f"{partial.sum():,} of {len(ends):,} episodes have had their first steps evicted, and "
             "were written as if they began later; to leave them out, export buffer.subset()"
         )
 
 
-def _field_names(store: Store, columns: list[Column]) -> list[str]:
-    """A lone leaf is read without its siblings, unless dots in keys make its name ambiguous."""
-    specs = field_specs(store)
+def _field_names(store: Store, columns: list[OutputArray]) -> list[str]:
+    """The fields to read: a lone leaf alone, unless dots in keys make its name ambiguous."""
+    specs = _field_specs(store)
     if len(columns) == 1:
         (lone,) = columns
         if find_path({**specs, "next_obs": specs["obs"]}, lone.name) == lone.path:
@@ -118,3 +131,73 @@ def _field_names(store: Store, columns: list[Column]) -> list[str]:
 
 def _values(columns: Nested, chunk: Fields) -> Nested:
     return map_leaves(lambda column: column.values(chunk), columns)
+
+
+def common_fields(stores: Mapping[str, Store], losses: list[str]) -> Fields:
+    """The Specs of the fields that every step has. `stores` are keyed by names for messages."""
+    complete = {source: _complete_fields(store, losses) for source, store in stores.items()}
+    fields: Fields = _merged("", complete, losses)
+    return fields
+
+
+def _complete_fields(store: Store, losses: list[str]) -> Fields:
+    specs, complete = _field_specs(store), {}
+    for name, field in specs.items():
+        if name in store.annotations and not store.annotations[name].covers(store.ids()).all():
+            losses.append(f"skipped the annotation {name!r}, which some steps lack; annotate again")
+        elif find_path({"next_obs": specs["obs"], **specs}, name) != (name,):
+            losses.append(f"skipped {name!r}, whose name also stands for a part of another field")
+        else:
+            complete[name] = field
+    return complete
+
+
+def _merged(name: str, nodes: dict[str, Nested], losses: list[str], whole: bool = False) -> Nested:
+    """The Specs that hold each source's `nodes`. A `whole` field cannot lose a member."""
+    (first_source, first), *others = nodes.items()
+    for source, node in others:
+        if _structure(node, whole) != _structure(first, whole):
+            raise InputError(
+                f"cannot merge: {name} has {_described(first)} in {first_source}, but "
+                f"{_described(node)} in {source}. Choose fields that agree with --fields or "
+                "--columns, or convert them apart"
+            )
+    if isinstance(first, Spec):
+        return _widest(name, list(nodes.values()), losses)
+    members = {source: dict(children(node) or ()) for source, node in nodes.items()}
+    kept = {}
+    for key in dict.fromkeys(key for group in members.values() for key in group):
+        lacking = next((source for source, group in members.items() if key not in group), None)
+        if lacking is None:
+            alike = {source: group[key] for source, group in members.items()}
+            is_part = not name and key in ("obs", "action")
+            kept[key] = _merged(dotted(name, key), alike, losses, whole or is_part)
+        else:
+            losses.append(f"skipped {dotted(name, key)!r}, which {lacking} does not have")
+    return tuple(kept.values()) if isinstance(first, tuple) else kept
+
+
+def _structure(node: Nested, whole: bool) -> object:
+    """What sources must agree in."""
+    if isinstance(node, Spec):
+        return node.shape
+    if isinstance(node, tuple):
+        return len(node)
+    return set(node) if whole else None
+
+
+def _described(node: Nested) -> str:
+    if isinstance(node, Spec):
+        return f"shape {node.shape}"
+    if isinstance(node, tuple):
+        return f"{len(node)} members"
+    return f"the keys {[name for name, _ in named_leaves(node)]}"
+
+
+def _widest(name: str, specs: list[Spec], losses: list[str]) -> Spec:
+    dtypes = list(dict.fromkeys(spec.dtype for spec in specs))
+    widest = np.result_type(*dtypes)
+    if len(dtypes) > 1:
+        found = " and ".join(map(str, dtypes))
+        losses.append(f"{name} is {found} in different sources, and was written as {widest}")
+    return Spec(specs[0].shape, widest)

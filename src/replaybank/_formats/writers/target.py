@@ -30,7 +30,7 @@ class Target:
 
     @property
     def real_path(self) -> Path:
-        """A link stays, and what it points to is replaced."""
+        """The path with links followed, so that a link stays and its target is replaced."""
         return Path(os.path.realpath(self.path))
 
     def require_free(self) -> None:

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from replaybank._errors import FormatError, InputError, warn
-from replaybank._formats.bounds import tolerant_bounds
 from replaybank._formats.load import load
+from replaybank._formats.load_checks import tolerant_bounds
 from replaybank._nested import named_leaves
 from replaybank._store.buffer import Buffer
 from replaybank._store.spaces import schema_of

@@ -1,5 +1,12 @@
-"""What `inspect` and `check` say, as plain values and as rows of text."""
+"""What the commands print: a dataset's summary as plain values and as text, and findings.
 
+Names come from other people's files, so nothing is sent to the terminal raw.
+"""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,11 +38,11 @@ def summary_of(survey: Survey) -> Summary:
         },
         "fields": {
             name: {
-                "shape": list(own.shape),
-                "dtype": own.dtype.name,
-                **{"min": own.low, "mean": own.mean, "max": own.high},
+                "shape": list(field.shape),
+                "dtype": field.dtype.name,
+                **{"min": field.low, "mean": field.mean, "max": field.high},
             }
-            for name, own in survey.ranges.fields.items()
+            for name, field in survey.ranges.fields.items()
         },
     }
 
@@ -62,11 +69,11 @@ def field_rows(summary: Summary) -> list[tuple[str, ...]]:
     return [
         (
             name,
-            str(tuple(own["shape"])),
-            own["dtype"],
-            *(_number(own[k]) for k in FIELD_HEADINGS[3:]),
+            str(tuple(field["shape"])),
+            field["dtype"],
+            *(_number(field[k]) for k in FIELD_HEADINGS[3:]),
         )
-        for name, own in summary["fields"].items()
+        for name, field in summary["fields"].items()
     ]
 
 
@@ -79,7 +86,7 @@ def finding_as_values(finding: Finding) -> dict[str, Any]:
 
 
 def counts_of(findings: list[Finding]) -> dict[str, int]:
-    return {own: sum(finding.severity == own for finding in findings) for own in SEVERITIES}
+    return {level: sum(finding.severity == level for finding in findings) for level in SEVERITIES}
 
 
 def verdict(findings: list[Finding]) -> str:
@@ -87,7 +94,7 @@ def verdict(findings: list[Finding]) -> str:
 
 
 def _spread(values: np.ndarray) -> dict[str, float] | None:
-    """Of the finite ones."""
+    """The least, middle, mean and greatest of the finite values."""
     values = values[np.isfinite(values)]
     if not values.size:
         return None
@@ -106,3 +113,37 @@ def _number(value: float) -> str:
 def _detail(value: Any) -> str:
     text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     return text[:_LONGEST_DETAIL] + "..." * (len(text) > _LONGEST_DETAIL) or "none"
+
+
+def printable(text: str) -> str:
+    """The text with control characters, line breaks and direction marks spelt out as escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines:
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def print_problem(severity: str, message: str) -> None:
+    print(f"replaybank: {severity}: {printable(message)}", file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_strict(value), indent=2, allow_nan=False))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _strict(value: Any) -> Any:
+    """The value with None for NaN and infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

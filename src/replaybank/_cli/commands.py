@@ -1,0 +1,142 @@
+"""The subcommands. Each takes its arguments and the options for `load`, and returns its status."""
+
+import argparse
+import contextlib
+import os
+import resource
+import shutil
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from replaybank._audit.audit import audit
+from replaybank._audit.finding import Finding, counted
+from replaybank._audit.source import AuditedData, Options
+from replaybank._audit.survey import survey_of
+from replaybank._cli.output import (
+    FIELD_HEADINGS,
+    Summary,
+    aligned,
+    counts_of,
+    field_rows,
+    finding_as_values,
+    overview_rows,
+    print_json,
+    print_lines,
+    printable,
+    summary_of,
+    verdict,
+)
+from replaybank._cli.report import checked_destination, report_page, write_atomically
+from replaybank._errors import InputError
+from replaybank._formats.layouts.minari import datasets_root
+from replaybank._formats.load import load
+from replaybank._formats.writers.export import (
+    FORMATS,
+    Request,
+    checked_target,
+    export_merged,
+    format_by_name,
+)
+from replaybank._optional import require
+from replaybank._paths import as_path
+
+_NARROWEST, _WIDEST = 40, 100
+_FILES_A_SOURCE = 8  # a buffer on disk keeps three open, and more for annotations
+
+
+def inspect(args: argparse.Namespace, options: Options) -> int:
+    path, destination = as_path("PATH", args.path), None
+    if args.report is not None:  # what can fail should do so before a long read
+        destination = checked_destination(as_path("--report", args.report), path)
+        require("matplotlib", extra="report", purpose="--report")
+    survey = survey_of(AuditedData(path, options))
+    findings, summary = audit(survey), summary_of(survey)
+    if destination is not None:
+        write_atomically(destination, report_page(survey, summary, findings))
+    if args.json:
+        print_json({**summary, "findings": list(map(finding_as_values, findings))})
+    else:
+        _print_overview(summary, findings, args.report)
+    return 0
+
+
+def _print_overview(summary: Summary, findings: list[Finding], report: str | None) -> None:
+    kinds = dict.fromkeys(finding.kind for finding in findings if finding.severity != "note")
+    hint = f" ({', '.join(kinds)}); see replaybank check" if kinds else ""
+    rows = [("path", summary["path"]), *overview_rows(summary)]
+    rows += [("findings", verdict(findings) + hint), *([("report", report)] if report else [])]
+    print_lines([*aligned(rows), "", *aligned([FIELD_HEADINGS, *field_rows(summary)])])
+
+
+def check(args: argparse.Namespace, options: Options) -> int:
+    survey = survey_of(AuditedData(as_path("PATH", args.path), options))
+    findings, summary = audit(survey), summary_of(survey)
+    counts = counts_of(findings)
+    if args.json:
+        size = {name: summary[name] for name in ("path", "format", "steps", "episodes")}
+        print_json({**size, "counts": counts, "findings": list(map(finding_as_values, findings))})
+    else:
+        size_text = (
+            f"{counted(summary['steps'], 'step')}, {counted(summary['episodes'], 'episode')}"
+        )
+        print_lines([f"{summary['path']}: {summary['format']}, {size_text}", ""])
+        print_lines(line for finding in findings for line in _finding_lines(finding))
+        print_lines([verdict(findings)])
+    return 1 if counts["error"] else 0
+
+
+def _finding_lines(finding: Finding) -> Iterator[str]:
+    width = min(max(shutil.get_terminal_size((_WIDEST, 0)).columns, _NARROWEST), _WIDEST)
+    yield f"{finding.severity}: {finding.kind}" + (f" ({finding.where})" if finding.where else "")
+    for line in textwrap.wrap(printable(finding.message), width - 2, break_on_hyphens=False):
+        yield f"  {line}"
+    yield f"  -> {finding.advice}"  # on one line, since it holds code to copy
+    yield ""
+
+
+def convert(args: argparse.Namespace, options: Options) -> int:
+    destination = as_path("DST", args.destination)
+    _require_apart(args.sources, destination)
+    if args.to is None and format_by_name(destination) is None:
+        raise InputError(
+            f"the name {destination} does not tell the format; pass --to with one of "
+            f"{', '.join(FORMATS)}"
+        )
+    target, format = checked_target(destination, args.to, args.force)
+    _allow_open_files(_FILES_A_SOURCE * len(args.sources))
+    # The steps wait on disk, so that they need not fit in memory.
+    with target.scratch() as scratch:
+        buffers = {source: load(source, directory=scratch, **options) for source in args.sources}
+        request = Request(target, format, options.get("like"), args.drop_unknown)
+        steps, episodes = export_merged(buffers, request)
+    print(f"wrote {steps:,} steps in {episodes:,} episodes as {format}")
+    return 0
+
+
+def _require_apart(sources: list[str], destination: Path) -> None:
+    place, seen = Path(os.path.realpath(destination)), set()
+    for source in sources:
+        path = as_path("SRC", source)
+        path = Path(os.path.realpath(path if path.exists() else datasets_root() / path))
+        if path in seen:
+            raise InputError(f"{source} is given twice, which would repeat its episodes")
+        seen.add(path)
+        if place.exists() and (_lies_in(path, place) or _lies_in(place, path)):
+            raise InputError(
+                f"writing {destination} would destroy the source {source}; name another DST"
+            )
+
+
+def _lies_in(inner: Path, outer: Path) -> bool:
+    """Whether `inner` is or lies in `outer`. Files are compared, as names may differ in case."""
+    both = inner.exists() and outer.exists()
+    return both and any(outer.samefile(path) for path in (inner, *inner.parents))
+
+
+def _allow_open_files(more: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = soft + more if hard == resource.RLIM_INFINITY else min(soft + more, hard)
+    if soft != resource.RLIM_INFINITY:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

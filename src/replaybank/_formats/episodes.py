@@ -1,0 +1,148 @@
+"""What a layout hands over: its episodes if it keeps them apart, and otherwise its rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from replaybank._errors import FormatError
+from replaybank._formats.arrays import Array, Joined, Unreadable, View, chunk_slices, shape_of
+from replaybank._formats.columns import Columns, Names, find_columns
+from replaybank._formats.dataset import ReadOptions, Splits, picked
+from replaybank._formats.episode_ends import Outline
+from replaybank._nested import Fields, Nested, leaves, map_leaves, named_leaves
+
+_NOT_PER_STEP = np.empty(())
+
+
+@dataclass(frozen=True)
+class EpisodeList:
+    """A dataset whose episodes each have their own arrays. Only the picked ones are opened.
+
+    An episode has a row for each step, and its observations may have one more, the final one.
+    """
+
+    ids: Sequence[str | int]  # what messages call the episodes
+    arrays: Callable[[int], Fields]  # the nested lazy arrays of the episode at a position
+    # The format's names for our fields, or a function that finds them from an episode's arrays.
+    names: Names | Callable[[Fields], Names] = field(default_factory=dict)
+    splits: Splits = field(default_factory=dict)
+    finals_expected: bool = False  # whether to warn even if no episode has its final observation
+    details: Mapping[str, Any] = field(default_factory=dict)  # as in Dataset
+
+
+@dataclass(frozen=True)
+class StepRows:
+    """A dataset whose arrays run through all its episodes, with a row for each step."""
+
+    columns: Columns
+    outline: Outline | None = None  # without one, the columns must show where episodes end
+    details: Mapping[str, Any] = field(default_factory=dict)
+    format: str | None = None  # a more exact name than the registry's
+
+
+def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
+    """The picked episodes end to end, with their outline, so that one chunk can hold many."""
+    positions = picked(options.episodes, len(episodes.ids), episodes.splits)
+    ids = [str(episodes.ids[at]) for at in positions]
+    arrays = [episodes.arrays(at) for at in positions]
+    names = episodes.names(arrays[0]) if callable(episodes.names) else episodes.names
+    columns = find_columns(_joined(arrays, ids), options, names)
+    lengths = _checked_lengths(columns, ids)
+    kept = lengths > 0
+    if not kept.all():
+        count, first = np.sum(~kept), ids[int(np.argmin(kept))]
+        message = f"skipped {count:,} episodes with no steps, as {first!r}"
+        options.diagnostics.report("skipped-episodes", message)
+    finals = kept & _has_finals(columns.roles["obs"], lengths)
+    lacking = np.flatnonzero(kept & ~finals)
+    if lacking.size and (episodes.finals_expected or finals.any()):
+        options.diagnostics.report(
+            "missing-final-observation",
+            f"{lacking.size:,} episodes lack their final observation, the first being "
+            f"{ids[lacking[0]]!r}; their last steps have an unknown successor",
+        )
+
+    def per_step(array: Any) -> Any:
+        if not isinstance(array, Joined):
+            return array
+        fits = np.isin(array.lengths - lengths, (0, 1)).all()
+        return _resized(array, lengths) if fits else _NOT_PER_STEP
+
+    def place(row: int) -> str:
+        at = int(np.searchsorted(np.cumsum(lengths), row, "right"))
+        return f"row {row - lengths[:at].sum():,} of the episode {ids[at]!r}"
+
+    obs = map_leaves(lambda array: _resized(array, lengths + finals), columns.roles["obs"])
+    roles, others = {**columns.roles, "obs": obs}, map_leaves(per_step, columns.others)
+    columns = replace(columns, roles=roles, others=others, place=place)
+    return StepRows(columns, Outline(lengths[kept], finals[kept]), episodes.details)
+
+
+def _joined(members: list[Any], ids: list[str]) -> Nested:
+    """One member of every episode as one; None stands for an episode that lacks it."""
+    if all(isinstance(member, Mapping) for member in members):
+        keys = dict.fromkeys(key for member in members for key in member)
+        return {key: _joined([member.get(key) for member in members], ids) for key in keys}
+    for member, episode in zip(members, ids, strict=True):
+        if isinstance(member, Unreadable):
+            return member
+        if member is None:
+            return Unreadable(f"is missing from the episode {episode!r}")
+    if not any(map(shape_of, members)) and not any(isinstance(m, Mapping) for m in members):
+        return _NOT_PER_STEP
+    usual = max(members, key=lambda member: shape_of(member)[:1] not in ((), (0,)))
+    parts = []
+    for member, episode in zip(members, ids, strict=True):
+        shape = shape_of(member)
+        if shape[:1] != (0,) and (not shape or shape[1:] != shape_of(usual)[1:]):
+            return Unreadable(f"changes its shape in the episode {episode!r}")
+        parts.append(member if shape[0] else View(usual, 0, 0))
+    return Joined(parts)
+
+
+def _checked_lengths(columns: Columns, ids: list[str]) -> np.ndarray:
+    """Each episode's number of actions, which its other fields must match."""
+    needed = list(named_leaves({**columns.roles, **columns.named_extras}))
+    for name, array in needed:
+        if not isinstance(array, Joined):
+            raise FormatError(f"{columns.label(name)} is a single value, with no rows")
+    lengths: np.ndarray = leaves(columns.roles["action"])[0].lengths
+    for name, array in needed:
+        spare = (0, 1) if name.partition(".")[0] == "obs" else (0,)
+        if (wrong := np.flatnonzero(~np.isin(array.lengths - lengths, spare))).size:
+            at = wrong[0]
+            raise FormatError(
+                f"{columns.label(name)} has {array.lengths[at]:,} rows in the episode "
+                f"{ids[at]!r}, but there are {lengths[at]:,} actions; leave it out with episodes="
+            )
+    return lengths
+
+
+def _has_finals(obs: Nested, lengths: np.ndarray) -> np.ndarray:
+    """Whether each episode has a final row. A part that never changes, as a goal, needs none."""
+    longer = np.array([array.lengths > lengths for array in leaves(obs)])
+    finals = np.asarray(longer.any(axis=0))
+    for array, has_final in zip(leaves(obs), longer, strict=True):
+        for at in np.flatnonzero(finals & ~has_final & (lengths > 0)):
+            finals[at] = lengths[at] > 1 and _is_constant(array, *array.span(int(at)))
+    return finals
+
+
+def _is_constant(array: Array, start: int, stop: int) -> bool:
+    first = array[start : start + 1]
+    return all((array[rows] == first).all() for rows in chunk_slices(array, start, stop))
+
+
+def _resized(array: Joined, lengths: np.ndarray) -> Joined:
+    """The array with each part cut to its length, or with its last row repeated."""
+    if np.array_equal(array.lengths, lengths):
+        return array
+    parts: list[Array] = []
+    for part, length in zip(array.parts, lengths.tolist(), strict=True):
+        rows = part.shape[0]
+        parts.append(View(part, 0, min(length, rows)))
+        if length > rows:
+            parts.append(View(part, rows - 1, rows))
+    return Joined(parts)
