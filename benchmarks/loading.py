@@ -70,6 +70,7 @@ def _text_tables(folder: Path, count: int = 200_000) -> dict[str, Path]:
 
 
 def text_tables() -> bool:
+    """Prints figures only: there is no peer to set a floor by."""
     report.heading("Loading a text table, megabytes a second")
     with tempfile.TemporaryDirectory() as folder:
         paths = _text_tables(Path(folder))

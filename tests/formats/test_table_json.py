@@ -108,6 +108,12 @@ def test_episode_ids_beyond_64_bits_are_told_apart(read):
     assert read(lines(rows)).truncated.tolist() == [False, False, True] * 2
 
 
+def test_a_broken_character_in_a_remark_does_no_harm(read):
+    text = lines(ROWS).replace("}", ', "note": "\ud83d"}')
+    steps = read(text.encode("utf-16", "surrogatepass"), fields=[])
+    assert steps.obs.tolist() == columns(ROWS)["obs"]
+
+
 PACKED = base64.b64encode(lz4.frame.compress(b"\x80\x04 never opened")).decode()
 REFUSED = {
     "cut off": (lines(ROWS)[:-9], "line 6 is not valid JSON.*cut off"),

@@ -13,7 +13,7 @@ from replaybank._formats.arrays import OPEN_IT_YOURSELF
 CHUNK_CHARACTERS = 1 << 20
 _CHUNK_ITEMS = 4096  # few enough that their cells stay in the cache
 _SAMPLE_BYTES = 1 << 16
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _Item = TypeVar("_Item")
 
@@ -24,14 +24,17 @@ def first_bytes(path: Path) -> bytes:
 
 
 def open_text(path: Path) -> TextIO:
-    """Opens a file as Unicode if it is, and otherwise as Windows-1252. Stray bytes are escaped."""
+    """Opens a file as Unicode if it is, and otherwise as Windows-1252."""
     import chardet
 
     start = first_bytes(path)
     if start.startswith(_BYTE_ORDER_MARKS):  # which chardet distrusts if a stray byte follows
         start = start[:4]
     found = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding=None)
-    return path.open(encoding=found["encoding"] or "cp1252", errors="backslashreplace", newline="")
+    encoding = (found["encoding"] or "cp1252").lower()
+    # A stray byte in a column of remarks does no harm, and in a number it is reported there.
+    errors = "replace" if encoding.startswith(("utf-16", "utf-32")) else "backslashreplace"
+    return path.open(encoding=encoding, errors=errors, newline="")
 
 
 class Lines:
