@@ -10,7 +10,7 @@ import signal
 import numpy as np
 
 import replaybank as rb
-from replaybank._checkpoint import buffer_reader
+from replaybank._store.store import Store
 
 EPISODE, STACK = 37, 3
 
@@ -115,7 +115,7 @@ def check_whole(buffer):
     """Every step held, and what the buffer knows of their episodes."""
     with buffer._ring:
         held = buffer.read(fields=[*steps(0, 0, 0), "t", "episode"])
-        lengths = buffer._episode_index.current()[1]
+        lengths = buffer._store.whole_episodes()[1]
         assert len(buffer.episodes) == len(lengths)
         table = buffer._store.episode_table()
     check_rows(held)
@@ -140,5 +140,5 @@ def record_beside(recorder, buffer):
 
 
 def die_restoring(buffer, folder):
-    buffer_reader.write_back = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    Store.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     rb.restore(buffer, folder)

@@ -5,7 +5,6 @@ import pytest
 from helpers import add_goal_episode, sparse_reward
 
 import replaybank as rb
-from replaybank._native import skip_to
 
 CAPACITY = 64
 SAMPLERS = {
@@ -21,7 +20,7 @@ def run(first_id, settings, folder):
     """Its batches, with their ids counted from the first."""
     buffer, batches = rb.Buffer(CAPACITY), []
     add_goal_episode(buffer, 0, 1)
-    skip_to(buffer._ring, first_id, first_id)  # billions of real adds would take an hour
+    buffer._store.skip_to(first_id, first_id)  # billions of real adds would take an hour
     mix = rb.Mix({"only": rb.Sampler(buffer, **settings)}, seed=0)
     for episode in range(20):
         add_goal_episode(buffer, 100 * episode, 9, stream=episode % 2)

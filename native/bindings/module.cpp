@@ -31,11 +31,11 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // buffers often live until the interpreter exits
   nb::register_exception_translator(translate);
   replaybank::finish_copies_before_forks();
-  replaybank::bind_store(module);
+  auto ring = replaybank::bind_store(module);
   replaybank::bind_shortcuts(module);
-  replaybank::bind_sampling(module);
-  replaybank::bind_windows(module);
-  replaybank::bind_checkpoints(module);
+  replaybank::bind_sampling(module, ring);
+  replaybank::bind_windows(module, ring);
+  replaybank::bind_checkpoints(ring);
   replaybank::bind_interleave(module);
   replaybank::bind_mixed_ids(module);
 }

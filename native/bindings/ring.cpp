@@ -10,7 +10,6 @@
 namespace replaybank {
 namespace {
 
-constexpr int64_t kLowestOwnCode = -(int64_t{1} << 62);  // codes below it belong to other names
 constexpr uint8_t kFalse = 0;
 
 const uint8_t* as_flags(const std::byte* bytes) { return reinterpret_cast<const uint8_t*>(bytes); }
@@ -97,10 +96,10 @@ std::optional<int64_t> Ring::code_of(PyObject* stream) const {
     return PyLong_AsLongLongAndOverflow(stream, &overflow);
   }
   int overflow = 0;
-  int64_t code = kLowestOwnCode - 1;
+  int64_t code = kLowestIntStream - 1;
   if (PyLong_CheckExact(stream)) code = PyLong_AsLongLongAndOverflow(stream, &overflow);
   if (Py_IS_TYPE(stream, &PyLongArrType_Type)) code = PyArrayScalar_VAL(stream, Long);
-  if (overflow != 0 || code < kLowestOwnCode) return {};
+  if (overflow != 0 || code < kLowestIntStream) return {};
   return code;
 }
 
@@ -130,10 +129,10 @@ bool Ring::read_steps(const Given& given, npy_intp rows, const uint8_t* where, S
       return pointers_[base + leaf] != nullptr;
     });
   };
-  const bool blind = rows == kSingle && given.next_obs.is_none();
+  const bool next_unknown = rows == kSingle && given.next_obs.is_none();
   if (definitions == 0 || !flatten(obs_, given.obs, 0) || !flatten(action_, given.action, 0) ||
       !flatten(extras_, given.extras, 0) ||
-      !flatten(obs_, blind ? given.obs : given.next_obs, leaves_.size()) ||
+      !flatten(obs_, next_unknown ? given.obs : given.next_obs, leaves_.size()) ||
       std::ranges::find(pointers_, nullptr) != pointers_.end()) {
     return false;
   }
@@ -145,7 +144,7 @@ bool Ring::read_steps(const Given& given, npy_intp rows, const uint8_t* where, S
   steps.terminated = as_flags(terminated_.read(flag_leaf_, given.terminated.ptr(), rows));
   steps.truncated = as_flags(truncated_.read(flag_leaf_, given.truncated.ptr(), rows));
   if (!steps.reward || !steps.terminated || !steps.truncated) return false;
-  if (blind) {
+  if (next_unknown) {
     steps.next_known = &kFalse;
   } else if (!given.next_known.is_none()) {
     steps.next_known = as_flags(next_known_.read(flag_leaf_, given.next_known.ptr(), rows));
@@ -174,49 +173,55 @@ void Ring::check_aliasing(const Steps& steps) {
   };
   if (steps.count > 0 && store.layout().tail_bytes > 0 &&
       std::equal(next_obs, intakes_.end(), obs, same_array)) {
-    store.mistakes.note(kAliasedObservations);
+    store.warnings.note(kAliasedObservations);
   }
 }
 
+// `write` gives the ids, or a null object if it cannot take the values as they are.
 template <class Write>
-nb::object Ring::writing(Write write) {
-  nb::object result;
-  unsigned mistakes;
+Written Ring::writing(bool limited, Write write) {
+  Written written;
+  unsigned due;
   {
     const Locked locked(store);
-    if (sealed || !admits_write()) return nb::none();
     const int64_t size = store.size(), next_id = store.next_id();
-    result = write();
-    if (store.pace.limited() && !store.mistakes.muted) [[unlikely]] {
+    if (sealed) return {{}, Declined::Sealed};
+    if (store.pace.state.closed) return {{}, Declined::ShutDown};
+    limited &= store.pace.limited();
+    if (limited && !store.pace.admits_write(size)) return {{}, Declined::RateLimited};
+    written.ids = write();
+    if (limited) [[unlikely]] {
       store.pace.note_write(size, store.next_id() - next_id);
       store.commit();
     }
-    mistakes = store.mistakes.take_fresh();
+    due = store.warnings.take_fresh();
   }
-  if (mistakes != 0) warn_(mistakes);
-  return result;
+  for (size_t warning = 0; due >> warning != 0; ++warning) {
+    if (due >> warning & 1) warn_(kWarningMessages[warning]);
+  }
+  return written;
 }
 
-nb::object Ring::add(const Given& given, nb::handle stream) {
-  return writing([&]() -> nb::object {
+Written Ring::add(const Given& given, nb::handle stream) {
+  return writing(true, [&]() -> nb::object {
     Steps steps;
     const std::optional<int64_t> code = code_of(stream.ptr());
-    if (!code || !read_steps(given, kSingle, nullptr, steps)) return nb::none();
+    if (!code || !read_steps(given, kSingle, nullptr, steps)) return {};
     store.reserve(1, 1);
     return nb::int_(store.append(*code, steps, 0));
   });
 }
 
-nb::object Ring::add_vector(const Given& given, nb::handle streams, nb::handle where) {
-  return writing([&]() -> nb::object {
+Written Ring::add_vector(const Given& given, nb::handle streams, nb::handle where) {
+  return writing(true, [&]() -> nb::object {
     const npy_intp rows = rows_of(given.reward);
-    if (rows < 0 || !read_streams(streams, rows)) return nb::none();
+    if (rows < 0 || !read_streams(streams, rows)) return {};
     const uint8_t* mask = nullptr;
     if (!where.is_none() && !(mask = as_flags(where_.read(flag_leaf_, where.ptr(), rows)))) {
-      return nb::none();
+      return {};
     }
     Steps steps;
-    if (!read_steps(given, rows, mask, steps)) return nb::none();
+    if (!read_steps(given, rows, mask, steps)) return {};
     const size_t count = steps.count - (mask ? std::count(mask, mask + rows, 0) : 0);
     const auto ids = Array<int64_t>::of({count});
     store.reserve(count, count);
@@ -228,12 +233,12 @@ nb::object Ring::add_vector(const Given& given, nb::handle streams, nb::handle w
   });
 }
 
-nb::object Ring::extend(const Given& given, nb::handle stream) {
-  return writing([&]() -> nb::object {
+Written Ring::extend(const Given& given, nb::handle stream, bool limited) {
+  return writing(limited, [&]() -> nb::object {
     Steps steps;
     const npy_intp rows = rows_of(given.reward);
     const std::optional<int64_t> code = code_of(stream.ptr());
-    if (rows < 0 || !code || !read_steps(given, rows, nullptr, steps)) return nb::none();
+    if (rows < 0 || !code || !read_steps(given, rows, nullptr, steps)) return {};
     const auto ids = Array<int64_t>::of({steps.count});
     const std::vector<nb::object> arrays = arrays_in(given);
     copying(steps.count * store.layout().given_bytes, store.lock, [&, first = ids.data()] {

@@ -38,9 +38,27 @@ struct Given {
   nb::handle obs, action, reward, next_obs, terminated, truncated, extras, next_known;
 };
 
+// Why a write changed nothing.
+enum class Declined {
+  NeedsConverting,  // a value is not exactly as stored, or the fields or the stream are new
+  Sealed,
+  ShutDown,
+  RateLimited,
+};
+
+// A write's id or ids, or if there are none the reason.
+struct Written {
+  nb::object ids;
+  Declined reason = Declined::NeedsConverting;
+
+  nb::object to_python() && { return ids.is_valid() ? std::move(ids) : nb::cast(reason); }
+};
+
+constexpr int64_t kLowestIntStream = -(int64_t{1} << 62);  // lower codes stand for strings
+
 class Ring {
  public:
-  // `stream_codes` maps the stream names that are not their own code; `warn` takes Mistake bits.
+  // `stream_codes` maps the stream names that are not their own code; `warn` takes a message.
   Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn);
 
   // A field is (empty example array, frames, pieces, compress), the observation's first. The
@@ -48,18 +66,13 @@ class Ring {
   void define(nb::list fields, size_t obs_count, nb::handle obs, nb::handle action,
               nb::handle extras, std::array<uintptr_t, 2> codec, Files files);
 
-  // Each returns None, having changed nothing, if an argument is not exactly as stored.
-  nb::object add(const Given& given, nb::handle stream);
-  nb::object add_vector(const Given& given, nb::handle streams, nb::handle where);
-  nb::object extend(const Given& given, nb::handle stream);
+  Written add(const Given& given, nb::handle stream);
+  Written add_vector(const Given& given, nb::handle streams, nb::handle where);
+  // Unless `limited`, the rate limit neither holds these steps back nor counts them.
+  Written extend(const Given& given, nb::handle stream, bool limited);
 
   // Writes saved steps, even if sealed. The last three are arrays with an entry for each.
   void replay(const Given& given, nb::handle stream_codes, nb::handle serials, nb::handle times);
-
-  // The library's own writes, during which mistakes are muted, are not paced.
-  bool admits_write() const {
-    return store.mistakes.muted || store.pace.admits_write(store.size());
-  }
 
   Store store;
   int64_t definitions = 0;
@@ -72,7 +85,7 @@ class Ring {
   std::vector<nb::object> arrays_in(const Given& given) const;
   void check_aliasing(const Steps& steps);
   template <class Write>
-  nb::object writing(Write write);
+  Written writing(bool limited, Write write);
 
   nb::dict stream_codes_;
   nb::callable warn_;
@@ -93,13 +106,13 @@ auto locked_call(Ring& ring) {
   return (ring.store.*Method)();
 }
 
-void bind_store(nb::module_& module);
+nb::class_<Ring> bind_store(nb::module_& module);
 void bind_sharing(nb::class_<Ring>& ring);
 void bind_pace(nb::class_<Ring>& ring);
 void bind_shortcuts(nb::module_& module);
-void bind_windows(nb::module_& module);
-void bind_checkpoints(nb::module_& module);
-void bind_sampling(nb::module_& module);
+void bind_windows(nb::module_& module, nb::class_<Ring>& ring);
+void bind_checkpoints(nb::class_<Ring>& ring);
+void bind_sampling(nb::module_& module, nb::class_<Ring>& ring);
 void bind_interleave(nb::module_& module);
 void bind_mixed_ids(nb::module_& module);
 

@@ -1,5 +1,6 @@
 // Drawing ids, and priorities.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 
 #include "bindings/ring.h"
 #include "sampling/selection.h"
@@ -9,40 +10,48 @@ namespace {
 
 using namespace nb::literals;
 
+// A selection, with the store whose rate limit its draws can be charged to.
+struct BoundSelection : Selection {
+  BoundSelection(Store& store, const Rule& rule) : Selection(store, rule), charged(store) {}
+  Store& charged;
+};
+
 // Every call holds the store's lock, which thereby guards the selection too.
 template <auto Method>
-auto held_call(Selection& selection) {
+auto held_call(BoundSelection& bound) {
+  Selection& selection = bound;
   const Locked locked(selection.store());
   return (selection.*Method)();
 }
 
-nb::object draw(Selection& self, Random& random, size_t count) {
+nb::object draw(BoundSelection& self, Random& random, size_t count) {
   const auto ids = Array<int64_t>::of({count});
   const Locked locked(self.store());
   return self.draw(random, ids.span()) ? ids.object() : nb::none();
 }
 
 // As draw, within the rate limit and charged to it.
-nb::object draw_paced(Selection& self, Ring& ring, Random& random, size_t count) {
-  const Locked locked(ring.store);
-  Pace& pace = ring.store.pace;
-  if (!pace.admits_draw(ring.store.size())) return nb::none();
+nb::object draw_limited(BoundSelection& self, Random& random, size_t count) {
+  Store& store = self.charged;
+  const Locked locked(store);
+  Pace& pace = store.pace;
+  if (!pace.admits_draw(store.size())) return nb::none();
   nb::object ids = draw(self, random, count);
   if (pace.limited() && !ids.is_none()) {
     pace.note_draw(count);
-    ring.store.commit();
+    store.commit();
   }
   return ids;
 }
 
-nb::object list_ids(Selection& self) {
+nb::object list_ids(BoundSelection& self) {
   const Locked locked(self.store());
   const auto ids = Array<int64_t>::of({static_cast<size_t>(self.count())});
   self.list(ids.span());
   return ids.object();
 }
 
-nb::object serves(Selection& self, nb::handle step_ids) {
+nb::object serves(BoundSelection& self, nb::handle step_ids) {
   const Array<int64_t> ids(step_ids);
   const Array<uint8_t> served(ids.shape());
   const Locked locked(self.store());
@@ -55,7 +64,7 @@ nb::object serves(Selection& self, nb::handle step_ids) {
   return served.object();
 }
 
-nb::tuple weigh(Selection& self, nb::handle step_ids, double beta) {
+nb::tuple weigh(BoundSelection& self, nb::handle step_ids, double beta) {
   const Array<int64_t> ids(step_ids);
   const Array<float> weights(ids.shape());
   const Locked locked(self.store());
@@ -63,7 +72,7 @@ nb::tuple weigh(Selection& self, nb::handle step_ids, double beta) {
   return nb::make_tuple(weights.object(), self.weigh(ids.span(), beta, weights.data()));
 }
 
-int64_t update(Selection& self, nb::handle step_ids, nb::handle step_errors, bool apply) {
+int64_t update(BoundSelection& self, nb::handle step_ids, nb::handle step_errors, bool apply) {
   const Array<int64_t> ids(step_ids);
   const Array<double> errors(step_errors);
   require(ids.size() == errors.size(), "ids and errors differ in number");
@@ -71,13 +80,46 @@ int64_t update(Selection& self, nb::handle step_ids, nb::handle step_errors, boo
   return self.update(ids.span(), errors.data(), apply);
 }
 
-int64_t step_at(Selection& self, double mass) {
+int64_t step_at(BoundSelection& self, double mass) {
   const Locked locked(self.store());
   const SumTree& tree = self.priorities().tree;
   require(tree.total() > 0, "no step has mass");
   int64_t slot;
   tree.find({&mass, 1}, &slot);
   return self.store().id_at(static_cast<size_t>(slot));
+}
+
+nb::object masses(BoundSelection& self, nb::handle step_ids) {
+  const Array<int64_t> ids(step_ids);
+  const Array<float> found(ids.shape());
+  const Locked locked(self.store());
+  self.store().require_held(ids.span());
+  const SumTree& tree = self.priorities().tree;
+  std::ranges::transform(ids.span(), found.data(), [&](int64_t id) {
+    return std::fabs(tree.leaf(self.store().slot_of(id)));
+  });
+  return found.object();
+}
+
+void set_masses(BoundSelection& self, nb::handle step_ids, nb::handle step_masses) {
+  const Array<int64_t> ids(step_ids);
+  const Array<float> given(step_masses);
+  require(ids.size() == given.size() &&
+              std::ranges::all_of(given.span(),
+                                  [](float mass) { return mass >= 0 && mass < INFINITY; }),
+          "the masses are not usable");
+  const Locked locked(self.store());
+  self.store().require_held(ids.span());
+  Priorities& priorities = self.priorities();
+  for (size_t i = 0; i < ids.size(); ++i) {
+    priorities.assign(self.store().slot_of(ids.data()[i]), given.data()[i]);
+  }
+  priorities.tree.commit();
+}
+
+void check_errors(nb::handle errors, double alpha, double epsilon) {
+  const Array<double> values(errors);
+  require_usable(values.span(), MassFormula(alpha, epsilon));
 }
 
 // In place.
@@ -105,16 +147,27 @@ nb::object thin(Random& random, nb::handle step_ids, double share) {
   return mask.object();
 }
 
-void make_selection(Selection* self, Ring& ring, std::array<int64_t, kEndCount> holdback,
-                    bool needs_whole, int64_t stride, int64_t within, int64_t newest,
-                    int64_t earliest) {
-  require(stride >= 1 && newest >= 0 && std::ranges::min(holdback) >= 0, "invalid rule");
-  new (self) Selection(ring.store, {holdback, needs_whole, stride, within, newest, earliest});
+BoundSelection* make_selection(Ring& ring, const std::map<End, int64_t>& excluded_tail,
+                               bool needs_whole, int64_t stride, int64_t within, int64_t newest,
+                               int64_t earliest) {
+  Rule rule{{}, needs_whole, stride, within, newest, earliest};
+  for (const auto& [end, steps] : excluded_tail) {
+    const auto place = static_cast<size_t>(-static_cast<int64_t>(end));
+    require(place < kEndCount && steps >= 0, "invalid rule");
+    rule.excluded_tail[place] = steps;
+  }
+  require(stride >= 1 && newest >= 0, "invalid rule");
+  return new BoundSelection(ring.store, rule);
 }
 
 }  // namespace
 
-void bind_sampling(nb::module_& module) {
+void bind_sampling(nb::module_& module, nb::class_<Ring>& ring) {
+  module.attr("UNLIMITED") = kUnlimited;
+  module.def("check_errors", check_errors);
+  ring.def("selection", make_selection, "excluded_tail"_a, "needs_whole"_a, "stride"_a, "within"_a,
+           "newest"_a, "earliest"_a, nb::keep_alive<0, 1>());
+
   nb::class_<Random>(module, "Random")
       .def("__init__",
            [](Random* self, std::array<uint64_t, 4> state) {
@@ -125,11 +178,9 @@ void bind_sampling(nb::module_& module) {
       .def("shuffle", shuffle)
       .def("thin", thin);
 
-  nb::class_<Selection>(module, "Selection")
-      .def("__init__", make_selection, "ring"_a, "holdback"_a, "needs_whole"_a, "stride"_a,
-           "within"_a, "newest"_a, "earliest"_a, nb::keep_alive<1, 2>())
+  nb::class_<BoundSelection>(module, "Selection")
       .def("prioritize",
-           [](Selection& self, double alpha, double epsilon, bool track_least) {
+           [](BoundSelection& self, double alpha, double epsilon, bool track_least) {
              const Locked locked(self.store());
              self.prioritize(alpha, epsilon, track_least);
            })
@@ -137,14 +188,21 @@ void bind_sampling(nb::module_& module) {
       .def("count", held_call<&Selection::count>)
       .def("total_mass", held_call<&Selection::total_mass>)
       .def("least_mass", held_call<&Selection::least_mass>)
+      .def("highest_mass",
+           [](BoundSelection& self) {
+             const Locked locked(self.store());
+             return self.priorities().highest;
+           })
       .def("raise_highest",
-           [](Selection& self, float mass) {
+           [](BoundSelection& self, float mass) {
              const Locked locked(self.store());
              float& highest = self.priorities().highest;
-             return highest = std::isfinite(mass) ? std::max(highest, mass) : highest;
+             if (std::isfinite(mass)) highest = std::max(highest, mass);
            })
+      .def("masses", masses)
+      .def("set_masses", set_masses)
       .def("draw", draw)
-      .def("draw_paced", draw_paced)
+      .def("draw_limited", draw_limited)
       .def("list", list_ids)
       .def("serves", serves)
       .def("weigh", weigh)

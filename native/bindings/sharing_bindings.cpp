@@ -71,14 +71,9 @@ void bind_pace(nb::class_<Ring>& ring) {
            })
       .def("shut_down", pace_change([](Pace& pace) { pace.state.closed = true; }))
       .def("note_nothing_eligible", pace_change([](Pace& pace) { pace.note_nothing_eligible(); }))
-      .def_prop_ro("closed",
-                   [](Ring& self) {
-                     const Locked locked(self.store);
-                     return self.store.pace.state.closed;
-                   })
-      .def_prop_ro("admits_write", [](Ring& self) {
+      .def_prop_ro("closed", [](Ring& self) {
         const Locked locked(self.store);
-        return self.admits_write();
+        return self.store.pace.state.closed;
       });
 }
 

@@ -1,7 +1,7 @@
 // Buffer.add and add_vector, without a Python frame, which would cost as much as the write itself.
 //
-// A shortcut wraps the Python method. It offers a call with just the six positional arguments to
-// the ring, and passes any other call, and any that the ring declines, to that method.
+// A shortcut wraps the Python method, and offers each call to the ring first. So the method runs
+// only for a call that the ring has declined, or whose arguments do not fit its signature.
 #include "bindings/ring.h"
 // After Python.h, which it needs.
 #include <structmember.h>
@@ -9,36 +9,86 @@
 namespace replaybank {
 namespace {
 
+// The step's six values, and then the method's keyword-only options.
+constexpr size_t kValues = 6, kMostParameters = 8;
+using Arguments = std::array<PyObject*, kMostParameters>;
+
 struct Shortcut {
   PyObject base;
   vectorcallfunc call;
-  PyObject *attributes, *method, *ring_name, *no_extras;
+  PyObject *attributes, *method, *ring_attribute, *no_extras;
+  PyObject* parameters;  // a tuple of their names, without self and the extras
 };
 
-using Write = nb::object (*)(Ring&, const Given&);
+using Write = Written (*)(Ring&, const Given&, const Arguments&);
 
-nb::object add(Ring& ring, const Given& given) { return ring.add(given, nb::int_(0)); }
-nb::object add_vector(Ring& ring, const Given& given) {
-  return ring.add_vector(given, Py_None, Py_None);
+Written add(Ring& ring, const Given& given, const Arguments& arguments) {
+  PyObject* stream = arguments[kValues];
+  return stream ? ring.add(given, stream) : ring.add(given, nb::int_(0));
+}
+
+Written add_vector(Ring& ring, const Given& given, const Arguments& arguments) {
+  PyObject *streams = arguments[kValues], *where = arguments[kValues + 1];
+  return ring.add_vector(given, streams ? streams : Py_None, where ? where : Py_None);
+}
+
+// The parameter's position, or the number of parameters if it is an extra field's name.
+size_t position_of(PyObject* name, PyObject* parameters) {
+  const auto count = static_cast<size_t>(PyTuple_GET_SIZE(parameters));
+  for (size_t i = 0; i < count; ++i) {
+    if (PyTuple_GET_ITEM(parameters, i) == name) return i;
+  }
+  if (PyUnicode_CHECK_INTERNED(name)) return count;  // as the parameters' names are
+  for (size_t i = 0; i < count; ++i) {
+    if (PyUnicode_Compare(PyTuple_GET_ITEM(parameters, i), name) == 0) return i;
+  }
+  return count;
+}
+
+// Sorts the keyword arguments into `arguments` and `extras`. False if one was given twice.
+bool read_keywords(const Shortcut& shortcut, PyObject* names, PyObject* const* values,
+                   Arguments& arguments, nb::object& extras) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
+    PyObject* name = PyTuple_GET_ITEM(names, i);
+    if (!PyUnicode_CheckExact(name)) return false;
+    const size_t position = position_of(name, shortcut.parameters);
+    if (position < static_cast<size_t>(PyTuple_GET_SIZE(shortcut.parameters))) {
+      if (std::exchange(arguments[position], values[i])) return false;
+      continue;
+    }
+    if (!extras.is_valid()) extras = nb::dict();
+    if (PyDict_SetItem(extras.ptr(), name, values[i]) != 0) throw nb::python_error();
+  }
+  return true;
+}
+
+// The ids, or a null object if the method has to run.
+template <Write write>
+nb::object offer(const Shortcut& shortcut, PyObject* const* args, size_t count,
+                 PyObject* keywords) {
+  if (count == 0 || count > 1 + kValues) return {};
+  Arguments a{};
+  for (size_t i = 1; i < count; ++i) a[i - 1] = args[i];
+  nb::object extras;
+  if (keywords && !read_keywords(shortcut, keywords, args + count, a, extras)) return {};
+  if (count <= kValues && std::count(a.begin(), a.begin() + kValues, nullptr) > 0) return {};
+  const nb::object ring = nb::getattr(args[0], shortcut.ring_attribute);
+  const nb::handle fields = extras.is_valid() ? extras.ptr() : shortcut.no_extras;
+  return write(nb::cast<Ring&>(ring), {a[0], a[1], a[2], a[3], a[4], a[5], fields, Py_None}, a).ids;
 }
 
 template <Write write>
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
   const Shortcut& shortcut = *reinterpret_cast<Shortcut*>(self);
-  if (PyVectorcall_NARGS(flagged_count) == 7 && !keywords) {
-    const nb::object ring = nb::steal(PyObject_GetAttr(args[0], shortcut.ring_name));
-    if (!ring.is_valid()) return nullptr;
-    try {
-      nb::object result = write(nb::cast<Ring&>(ring), {args[1], args[2], args[3], args[4], args[5],
-                                                        args[6], shortcut.no_extras, Py_None});
-      if (!result.is_none()) return result.release().ptr();
-    } catch (nb::python_error& error) {
-      error.restore();
-      return nullptr;
-    } catch (const std::bad_alloc&) {
-      return PyErr_NoMemory();
-    } catch (const std::exception&) {  // nothing was written, and the method will raise it anew
-    }
+  try {
+    nb::object ids = offer<write>(shortcut, args, PyVectorcall_NARGS(flagged_count), keywords);
+    if (ids.is_valid()) return ids.release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const std::exception&) {  // nothing was written, and the method will raise it anew
   }
   return PyObject_Vectorcall(shortcut.method, args, flagged_count, keywords);
 }
@@ -64,7 +114,12 @@ PyType_Spec spec = {"replaybank._native.Shortcut", sizeof(Shortcut), 0,
 
 // There are only two, made with the class, so what they refer to is never released.
 template <Write write>
-nb::object make(nb::callable method) {
+nb::object make(nb::str ring_attribute, nb::callable method) {
+  const nb::object code = method.attr("__code__");
+  const auto count =
+      nb::cast<size_t>(code.attr("co_argcount")) + nb::cast<size_t>(code.attr("co_kwonlyargcount"));
+  require(count > kValues && count <= 1 + kMostParameters, "the method does not add steps");
+  nb::tuple parameters(code.attr("co_varnames")[nb::slice(size_t{1}, count)]);
   static auto* type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
   const nb::object made = nb::steal(type ? PyType_GenericAlloc(type, 0) : nullptr);
   if (!made.is_valid()) throw nb::python_error();
@@ -72,14 +127,23 @@ nb::object make(nb::callable method) {
   shortcut.call = call<write>;
   shortcut.method = method.inc_ref().ptr();
   shortcut.no_extras = nb::dict().release().ptr();
-  if (!(shortcut.ring_name = PyUnicode_InternFromString("_ring"))) throw nb::python_error();
+  shortcut.ring_attribute = ring_attribute.release().ptr();
+  shortcut.parameters = parameters.release().ptr();
   return nb::module_::import_("functools").attr("update_wrapper")(made, method);
 }
 
 }  // namespace
 
+// Each takes the name of the instance's attribute that holds its ring, and gives a decorator.
 void bind_shortcuts(nb::module_& module) {
-  module.def("add_shortcut", make<add>).def("add_vector_shortcut", make<add_vector>);
+  auto decorator = [](auto make) {
+    return [make](nb::str ring_attribute) {
+      return nb::module_::import_("functools")
+          .attr("partial")(nb::cpp_function(make), ring_attribute);
+    };
+  };
+  module.def("add_shortcut", decorator(make<add>));
+  module.def("add_vector_shortcut", decorator(make<add_vector>));
 }
 
 }  // namespace replaybank

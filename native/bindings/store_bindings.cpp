@@ -83,23 +83,37 @@ void overwrite(Ring& ring, std::optional<size_t> field, nb::handle step_ids, nb:
   for (int64_t id : ids.span()) store.head(id).reward = *reward++;
 }
 
-// A row for each record in use, with the columns of EpisodeTable in _store/store.py.
-nb::object episode_table(Ring& ring, bool only_open) {
-  constexpr size_t kColumns = 8;
-  std::vector<int64_t> cells;
-  {
-    const Locked locked(ring.store);
-    const Episodes& episodes = ring.store.episodes();
-    for (uint32_t record = 0; record < episodes.extent(); ++record) {
-      const Episode& e = episodes[record];
-      if (e.serial < 0 || (only_open && !e.open())) continue;
-      cells.insert(cells.end(), {e.oldest_id, e.last_id, e.held, e.length, static_cast<int>(e.end),
-                                 ring.store.stream_of(e), e.serial, record});
-    }
+// A dict of arrays, with an entry for each episode record in use.
+nb::dict episode_table(Ring& ring, bool only_open) {
+  const Locked locked(ring.store);
+  const Episodes& episodes = ring.store.episodes();
+  std::vector<uint32_t> records;
+  for (uint32_t record = 0; record < episodes.extent(); ++record) {
+    const Episode& episode = episodes[record];
+    if (episode.serial >= 0 && (!only_open || episode.open())) records.push_back(record);
   }
-  const auto table = Array<int64_t>::of({cells.size() / kColumns, kColumns});
-  std::ranges::copy(cells, table.data());
-  return table.object();
+  auto column = [&](auto value_of) {
+    const auto values = Array<int64_t>::of({records.size()});
+    std::ranges::transform(records, values.data(), [&](uint32_t record) {
+      return static_cast<int64_t>(std::invoke(value_of, episodes[record]));
+    });
+    return values.object();
+  };
+  const auto numbers = Array<int64_t>::of({records.size()});
+  std::ranges::copy(records, numbers.data());
+  // Arrays first: making a dict can start a collection, whose finalisers may write.
+  const std::pair<const char*, nb::object> columns[] = {
+      {"oldest_id", column(&Episode::oldest_id)},
+      {"last_id", column(&Episode::last_id)},
+      {"held", column(&Episode::held)},
+      {"length", column(&Episode::length)},
+      {"end", column(&Episode::end)},
+      {"stream", column([&](const Episode& episode) { return ring.store.stream_of(episode); })},
+      {"serial", column(&Episode::serial)},
+      {"record", numbers.object()}};
+  nb::dict table;
+  for (const auto& [name, values] : columns) table[name] = values;
+  return table;
 }
 
 void bind_writes(nb::class_<Ring>& ring) {
@@ -110,27 +124,29 @@ void bind_writes(nb::class_<Ring>& ring) {
           "add",
           [](Ring& self, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
              H stream) {
-            return self.add({obs, action, reward, next_obs, terminated, truncated, extras, Py_None},
-                            stream);
+            const Given given{obs,        action,    reward, next_obs,
+                              terminated, truncated, extras, Py_None};
+            return self.add(given, stream).to_python();
           },
           any, any, any, any, any, any, any, any)
       .def(
           "add_vector",
           [](Ring& self, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
-             H next_known, H streams, H where) {
-            return self.add_vector(
-                {obs, action, reward, next_obs, terminated, truncated, extras, next_known}, streams,
-                where);
+             H next_known, H streams) {
+            const Given given{obs,        action,    reward, next_obs,
+                              terminated, truncated, extras, next_known};
+            return self.add_vector(given, streams, Py_None).to_python();
           },
-          any, any, any, any, any, any, any, any, any, any)
+          any, any, any, any, any, any, any, any, any)
       .def(
           "extend",
           [](Ring& self, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
-             H next_known, H stream) {
-            return self.extend(
-                {obs, action, reward, next_obs, terminated, truncated, extras, next_known}, stream);
+             H next_known, H stream, bool limited) {
+            const Given given{obs,        action,    reward, next_obs,
+                              terminated, truncated, extras, next_known};
+            return self.extend(given, stream, limited).to_python();
           },
-          any, any, any, any, any, any, any, any, any)
+          any, any, any, any, any, any, any, any, any, any)
       .def(
           "cut",
           [](Ring& self, std::optional<int64_t> code) {
@@ -139,21 +155,31 @@ void bind_writes(nb::class_<Ring>& ring) {
           },
           any)
       .def("clear", locked_call<&Store::clear>)
-      .def("note_aliasing",
-           [](Ring& self) {
-             const Locked locked(self.store);
-             self.store.mistakes.note(kAliasedObservations);
-           })
-      .def("mute_mistakes", [](Ring& self, bool muted) {
+      .def("mute_warnings", [](Ring& self, bool muted) {
         const Locked locked(self.store);
-        self.store.mistakes.muted = muted;
+        return std::exchange(self.store.warnings.muted, muted);
       });
 }
 
 }  // namespace
 
-void bind_store(nb::module_& module) {
-  nb::enum_<Source>(module, "Source")
+nb::class_<Ring> bind_store(nb::module_& module) {
+  module.attr("HEAD_BYTES") = sizeof(Head);
+  module.attr("REFERENCE_BYTES") = sizeof(Reference);
+  module.attr("LARGEST_UNCOMPRESSED") = kLargestRowField;
+  module.attr("LOWEST_INT_STREAM") = kLowestIntStream;
+  nb::enum_<End>(module, "End", nb::is_arithmetic())
+      .value("OPEN", End::Open)
+      .value("TRUNCATED", End::Truncated)
+      .value("TERMINATED", End::Terminated)
+      .value("TRUNCATED_NEXT_UNKNOWN", End::TruncatedNextUnknown)
+      .value("TERMINATED_NEXT_UNKNOWN", End::TerminatedNextUnknown);
+  nb::enum_<Declined>(module, "Declined")
+      .value("NEEDS_CONVERTING", Declined::NeedsConverting)
+      .value("SEALED", Declined::Sealed)
+      .value("SHUT_DOWN", Declined::ShutDown)
+      .value("RATE_LIMITED", Declined::RateLimited);
+  nb::enum_<Source>(module, "Quantity")
       .value("VALUE", Source::Value)
       .value("REWARD", Source::Reward)
       .value("TIME", Source::Time)
@@ -205,6 +231,7 @@ void bind_store(nb::module_& module) {
   nb::class_<Gather>(module, "Gather")
       .def(nb::init<Ring&, nb::list, nb::handle>(), nb::keep_alive<1, 2>())
       .def("run", &Gather::run);
+  return ring;
 }
 
 }  // namespace replaybank

@@ -112,21 +112,18 @@ nb::object goals(Timeline& self, nb::handle step_ids, Strategy strategy, Random&
 
 }  // namespace
 
-void bind_windows(nb::module_& module) {
+void bind_windows(nb::module_& module, nb::class_<Ring>& ring) {
   const auto any = nb::arg().none();
-  module.def("follow", follow_steps).def("fold", fold_windows).def("fold_stored", fold_stored);
-  module.def("same_rows", same_rows);
-  module.def("scan", scan, any, any, any, any, any, any, any, any, any);
+  module.def("fold", fold_windows).def("same_rows", same_rows);
+  ring.def("follow", follow_steps)
+      .def("fold", fold_stored)
+      .def("scan", scan, any, any, any, any, any, any, any, any)
+      .def("timeline", [](Ring& self) { return new Timeline(self.store); }, nb::keep_alive<0, 1>());
   nb::enum_<Strategy>(module, "Strategy")
       .value("FUTURE", Strategy::Future)
       .value("FINAL", Strategy::Final)
       .value("EPISODE", Strategy::Episode);
-  nb::class_<Timeline>(module, "Timeline")
-      .def(
-          "__init__", [](Timeline* self, Ring& ring) { new (self) Timeline(ring.store); },
-          nb::keep_alive<1, 2>())
-      .def("preceding", preceding)
-      .def("goals", goals);
+  nb::class_<Timeline>(module, "Timeline").def("preceding", preceding).def("goals", goals);
 }
 
 }  // namespace replaybank

@@ -9,11 +9,11 @@
 
 namespace replaybank {
 
-class Priorities {
+// Turns an error into a mass: (abs(error) + epsilon) ** alpha.
+class MassFormula {
  public:
-  Priorities(size_t slots, double alpha, double epsilon, bool track_least)
-      : tree(slots, track_least),
-        alpha_(alpha),
+  MassFormula(double alpha, double epsilon)
+      : alpha_(alpha),
         epsilon_(epsilon),
         largest_priority_(std::fmin(std::pow(1e38, 1 / alpha), DBL_MAX)) {}
 
@@ -29,6 +29,15 @@ class Priorities {
     return static_cast<float>(priority > 0 ? std::fmax(mass, 1e-37) : mass);
   }
 
+ private:
+  double alpha_, epsilon_, largest_priority_;
+};
+
+class Priorities {
+ public:
+  Priorities(size_t slots, MassFormula formula, bool track_least)
+      : formula(formula), tree(slots, track_least) {}
+
   void start_over(size_t slots) {
     tree = SumTree(slots, tree.tracks_least());
     highest = 1;
@@ -43,11 +52,9 @@ class Priorities {
     if (mass > highest) highest = mass;
   }
 
+  MassFormula formula;
   SumTree tree;
   float highest = 1;  // the largest mass ever assigned, at which new steps start
-
- private:
-  double alpha_, epsilon_, largest_priority_;
 };
 
 }  // namespace replaybank

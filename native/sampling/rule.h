@@ -8,18 +8,20 @@
 
 namespace replaybank {
 
+constexpr int64_t kUnlimited = int64_t{1} << 62;
+
 struct Rule {
   // How many of an episode's last steps cannot be served, by -End. A step that can be served must
   // stay so as its episode grows and ends.
-  std::array<int64_t, kEndCount> holdback{};
-  bool needs_whole = false;      // the episode's first step must still be held
-  int64_t stride = 1;            // only every stride-th step of an episode
-  int64_t within = INT64_MAX;    // only this many first steps of an episode
-  int64_t newest = INT64_MAX;    // only this many of the newest steps
-  int64_t earliest = INT64_MAX;  // only ids below this
+  std::array<int64_t, kEndCount> excluded_tail{};
+  bool needs_whole = false;       // the episode's first step must still be held
+  int64_t stride = 1;             // only every stride-th step of an episode
+  int64_t within = kUnlimited;    // only this many first steps of an episode
+  int64_t newest = kUnlimited;    // only this many of the newest steps
+  int64_t earliest = kUnlimited;  // only ids below this
 
   bool ready(const Episode& episode, int64_t time) const {
-    return time < episode.length - holdback[-static_cast<int>(episode.end)];
+    return time < episode.length - excluded_tail[-static_cast<int>(episode.end)];
   }
   bool serves(const Episode& episode, int64_t time) const {
     return ready(episode, time) && (!needs_whole || episode.whole());
@@ -27,8 +29,10 @@ struct Rule {
   bool admits(const Episode& episode, int64_t time) const {
     return serves(episode, time) && time < within && (stride == 1 || time % stride == 0);
   }
-  bool waits() const { return holdback[0] > 0; }
-  bool waits_for_end() const { return holdback[0] > holdback[-static_cast<int>(End::Truncated)]; }
+  bool waits() const { return excluded_tail[0] > 0; }
+  bool waits_for_end() const {
+    return excluded_tail[0] > excluded_tail[-static_cast<int>(End::Truncated)];
+  }
 };
 
 }  // namespace replaybank

@@ -23,9 +23,17 @@ constexpr size_t kSparsestForRejection = 4;
 
 }  // namespace
 
+void require_usable(std::span<const double> errors, const MassFormula& formula) {
+  for (size_t i = 0; i < errors.size(); ++i) {
+    if (!formula.accepts(errors[i])) throw_unusable(errors[i], i);
+  }
+}
+
 void Selection::prioritize(double alpha, double epsilon, bool track_least) {
   require(eligible_.slots.size() == 0, "priorities must be chosen before the first draw");
-  eligible_.priorities.emplace(store().capacity(), alpha, epsilon, track_least);
+  require(std::min(rule().newest, rule().earliest) >= kUnlimited,
+          "a range of ids needs equal masses");
+  eligible_.priorities.emplace(store().capacity(), MassFormula(alpha, epsilon), track_least);
 }
 
 Selection::Range Selection::range() {
@@ -125,16 +133,13 @@ float Selection::weigh(std::span<const int64_t> ids, double beta, float* weights
 
 int64_t Selection::update(std::span<const int64_t> ids, const double* errors, bool apply) {
   store().require_issued(ids);
-  const std::optional<Priorities>& checker = eligible_.priorities;
-  for (size_t i = 0; i < ids.size(); ++i) {
-    if (!(checker ? checker->accepts(errors[i]) : std::isfinite(errors[i]))) {
-      throw_unusable(errors[i], i);
-    }
-  }
-  if (checker && apply) {
+  const bool by_mass = eligible_.priorities.has_value();
+  require_usable({errors, ids.size()}, by_mass ? eligible_.priorities->formula : MassFormula(0, 0));
+  if (by_mass && apply) {
     Priorities& target = priorities();
     for (size_t i = 0; i < ids.size(); ++i) {
-      if (store().holds(ids[i])) target.assign(store().slot_of(ids[i]), target.mass_of(errors[i]));
+      if (!store().holds(ids[i])) continue;
+      target.assign(store().slot_of(ids[i]), target.formula.mass_of(errors[i]));
     }
     target.tree.commit();
   }

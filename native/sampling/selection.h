@@ -9,6 +9,9 @@
 
 namespace replaybank {
 
+// Throws InputError unless the formula accepts every error. With alpha 0 it takes any finite one.
+void require_usable(std::span<const double> errors, const MassFormula& formula);
+
 class Selection {
  public:
   Selection(const Store& store, const Rule& rule) : eligible_(store, rule) {}

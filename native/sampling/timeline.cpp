@@ -58,7 +58,7 @@ void Timeline::goals(std::span<const int64_t> ids, Strategy strategy, Random& ra
   for (size_t i = 0; i < ids.size(); ++i) {
     const Head& head = store.head(ids[i]);
     const Episode& episode = store.episodes()[head.episode];
-    const int64_t end = episode.length - is_blind(episode.end);
+    const int64_t end = episode.length - is_next_unknown(episode.end);
     int64_t begin = strategy == Strategy::Future ? episode.time_of(head) : episode.oldest_time();
     if (begin >= end) continue;
     if (strategy == Strategy::Final) begin = end - 1;

@@ -20,10 +20,11 @@ constexpr size_t kUsualFrames = 16;
   const Field& field = layout_.fields[number];
   const Stack& stack = field.stack;
   const std::byte* value = steps.values[number] + i * field.bytes;
-  if (number < layout_.obs_count && is_blind(steps.end(i))) return {};  // the tail repeats it
+  if (number < layout_.obs_count && is_next_unknown(steps.end(i)))
+    return {};  // the tail repeats it
   if (stack.frames > 1) {
     const bool shifts = stack.is_shift(value, steps.next_obs[number] + i * field.bytes);
-    mistakes.note_stack(shifts);
+    warnings.note_stack(shifts);
     if (!shifts) {
       Reference whole = packer_.pack(value, field.bytes, field.compressed, {});
       whole.whole = true;

@@ -179,8 +179,9 @@ class Gatherer {
       case Source::Truncated:
         return fill(last_heads_, [](Head head) { return is_truncated(head.end()); });
       case Source::NextKnown:
-        return fill(last_heads_,
-                    [](Head head) { return head.episode != kNoRecord && !is_blind(head.end()); });
+        return fill(last_heads_, [](Head head) {
+          return head.episode != kNoRecord && !is_next_unknown(head.end());
+        });
       default:
         return;
     }

@@ -10,7 +10,6 @@
 namespace replaybank {
 namespace {
 
-constexpr size_t kLargestRowField = 256;
 constexpr size_t kLargestCompressed = size_t{1} << 30;  // the codec counts in ints
 constexpr double kMostBytes = 0x1p59;                   // far below where offsets would overflow
 

@@ -10,28 +10,32 @@
 
 namespace replaybank {
 
-// How an episode stands after its last step. "Blind" means that the final observation is unknown.
+// How an episode stands after its last step.
 enum class End : int32_t {
   Open = 0,
   Truncated = -1,
   Terminated = -2,
-  TruncatedBlind = -3,
-  TerminatedBlind = -4,
+  TruncatedNextUnknown = -3,
+  TerminatedNextUnknown = -4,
 };
 constexpr size_t kEndCount = 5;
 
 constexpr End end_of(bool terminated, bool truncated, bool next_known) {
-  if (terminated) return next_known ? End::Terminated : End::TerminatedBlind;
-  if (!next_known) return End::TruncatedBlind;
+  if (terminated) return next_known ? End::Terminated : End::TerminatedNextUnknown;
+  if (!next_known) return End::TruncatedNextUnknown;
   return truncated ? End::Truncated : End::Open;
 }
 constexpr bool is_terminated(End end) {
-  return end == End::Terminated || end == End::TerminatedBlind;
+  return end == End::Terminated || end == End::TerminatedNextUnknown;
 }
-constexpr bool is_truncated(End end) { return end == End::Truncated || end == End::TruncatedBlind; }
-constexpr bool is_blind(End end) {
-  return end == End::TruncatedBlind || end == End::TerminatedBlind;
+constexpr bool is_truncated(End end) {
+  return end == End::Truncated || end == End::TruncatedNextUnknown;
 }
+constexpr bool is_next_unknown(End end) {
+  return end == End::TruncatedNextUnknown || end == End::TerminatedNextUnknown;
+}
+
+constexpr size_t kLargestRowField = 256;  // in bytes; only larger fields are ever compressed
 
 // The part of a row that every step has.
 struct Head {

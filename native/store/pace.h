@@ -18,9 +18,7 @@ struct Pace {
 
   bool limited() const { return samples_per_step > 0; }
   bool warm(int64_t size) const { return size >= min_size; }
-  bool admits_write(int64_t size) const {
-    return !state.closed && (state.balance <= tolerance || !limited() || !warm(size));
-  }
+  bool admits_write(int64_t size) const { return state.balance <= tolerance || !warm(size); }
   bool admits_draw(int64_t size) const {
     return !state.closed && (state.balance >= -tolerance || !limited()) && warm(size);
   }

@@ -31,7 +31,7 @@ void scan_returns(const Store& store, const Scan& scan) {
   scan_backwards(store, scan, [=](size_t i, Head head, double reward, bool follows, double later) {
     if (follows) return reward + scan.gamma * later;
     if (!scan.values || is_terminated(head.end())) return reward;
-    if (is_blind(head.end())) return static_cast<double>(scan.values[i]);
+    if (is_next_unknown(head.end())) return static_cast<double>(scan.values[i]);
     return reward + scan.gamma * scan.next_values[i];
   });
 }
@@ -45,7 +45,7 @@ void scan_advantages(const Store& store, const Scan& scan, double lambda, bool c
       return (surplus + scan.gamma * next_value) + decay * later;
     }
     if (is_terminated(head.end())) return surplus;
-    return is_blind(head.end()) ? 0.0 : surplus + scan.gamma * scan.next_values[i];
+    return is_next_unknown(head.end()) ? 0.0 : surplus + scan.gamma * scan.next_values[i];
   });
 }
 

@@ -20,7 +20,8 @@ struct Scan {
   const float* next_values;  // of next_obs
 };
 
-// Reads next_values only at a scan's last step of an episode, and values only where that is blind.
+// Reads next_values only at a scan's last step of an episode, and values only where next_obs is
+// unknown.
 void scan_returns(const Store& store, const Scan& scan);
 // With `chained`, a successor's value serves as next_value, which is read only where there is none.
 void scan_advantages(const Store& store, const Scan& scan, double lambda, bool chained);

@@ -127,7 +127,7 @@ void Store::append_successors(const Steps& steps, size_t begin, size_t end) {
       for (size_t i = 0; i < count; ++i) copy(to + i * field.stride, from + i * field.bytes);
     });
   }
-  mistakes.note_continued(count);
+  warnings.note_continued(count);
   state_.next_id += static_cast<int64_t>(count);
   episode.length += static_cast<int64_t>(count);
   episode.held += static_cast<uint32_t>(count);
@@ -180,15 +180,15 @@ uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
   const bool was_open = latest != kNoRecord && episodes_[latest].open();
   const bool joins = latest != kNoRecord && starts_at_tail(latest, steps, i) &&
                      (!steps.serials || steps.serials[i] == episodes_[latest].serial);
-  mistakes.note_step(was_open && !joins);
+  warnings.note_step(was_open && !joins);
   if (was_open && joins) [[likely]] {
     if (episodes_[latest].held == 0) episodes_.wake(latest);
     return latest;
   }
   if (was_open) {
     truncate(latest);
-  } else if (latest != kNoRecord && !is_blind(episodes_[latest].end)) {
-    mistakes.note_episode_start(joins && !leads_to(steps, i, i));
+  } else if (latest != kNoRecord && !is_next_unknown(episodes_[latest].end)) {
+    warnings.note_episode_start(joins && !leads_to(steps, i, i));
   }
   return start_episode(stream, steps, i);
 }
@@ -235,7 +235,7 @@ void Store::write_values(size_t slot, const Steps& steps, size_t i) {
 }
 
 void Store::write_tail(uint32_t record, const Steps& steps, size_t i) {
-  const std::byte* const* from = is_blind(steps.end(i)) ? steps.values : steps.next_obs;
+  const std::byte* const* from = is_next_unknown(steps.end(i)) ? steps.values : steps.next_obs;
   std::byte* tail = episodes_.edit_tail(record);
   for (const Field& field : obs_fields()) {
     copy_bytes(tail + field.tail_offset, *from++ + i * field.bytes, field.bytes);

@@ -14,11 +14,11 @@
 #include "store/journal.h"
 #include "store/layout.h"
 #include "store/lock.h"
-#include "store/mistakes.h"
 #include "store/pace.h"
 #include "store/packer.h"
 #include "store/region.h"
 #include "store/streams.h"
+#include "store/write_warnings.h"
 
 namespace replaybank {
 
@@ -145,7 +145,7 @@ class Store {
   mutable Lock lock;
   bool disowned = false;  // in a forked child, whose parent still writes to the same files
   int64_t writer = 0;     // if shared: names this process, and has its pid in the low 31 bits
-  Mistakes mistakes;
+  WriteWarnings warnings;
   Pace pace;
 
  private:

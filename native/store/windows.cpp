@@ -24,12 +24,12 @@ void follow(const Store& store, const int64_t* starts, bool for_targets, const W
     for (size_t at = column; at < count * width; at += width) {
       const int64_t id = ids[at];
       Head head = id == kPadding ? Head{} : rows.head(id);
-      if (for_targets && column > 0 && head.end() == End::TruncatedBlind) {
+      if (for_targets && column > 0 && head.end() == End::TruncatedNextUnknown) {
         ids[at] = kPadding;
         head = {};
       }
       rewards[at] = head.reward;
-      stops[at] = is_terminated(head.end()) || is_blind(head.end());
+      stops[at] = is_terminated(head.end()) || is_next_unknown(head.end());
       if (column + 1 == width) {
         // A target's next_obs leads that row.
         if (for_targets && head.has_successor()) {

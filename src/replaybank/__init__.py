@@ -3,8 +3,8 @@
 Everything public is imported from here; modules with a leading underscore may change freely.
 """
 
+from replaybank import _moved
 from replaybank._batch import Batch
-from replaybank._checkpoint import pickling as _pickling  # noqa: F401 (registers reducers)
 from replaybank._checkpoint.checkpoint import restore, save
 from replaybank._errors import (
     FileAccessError,
@@ -25,8 +25,8 @@ from replaybank._formats.load import load
 from replaybank._formats.writers.export import export
 from replaybank._recipes import dqfd, sqil
 from replaybank._recording.record import record
-from replaybank._sampling.hindsight import Hindsight
-from replaybank._sampling.hindsight_copies import add_hindsight
+from replaybank._returns import advantages, returns
+from replaybank._sampling.hindsight import Hindsight, add_hindsight
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.selectors import Earliest, Initial, Prioritized, Recent, Uniform
@@ -34,9 +34,10 @@ from replaybank._sampling.views import Episode, Sequence, Transition
 from replaybank._store.buffer import Buffer
 from replaybank._store.rate_limit import RateLimit
 from replaybank._store.stats import Stats
-from replaybank._targets import advantages, returns
 
 __version__ = "0.1.0"
+
+_moved.keep_old_paths()
 
 __all__ = [
     "Batch",

@@ -48,15 +48,15 @@ def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def instance_of(name: str, value: Any, *kinds: type) -> None:
+def instance_of(name: str, value: Any, *kinds: type, wanted: str = "") -> None:
     if isinstance(value, kinds):
         return
-    wanted = " or ".join(kind.__name__ for kind in kinds)
-    if value in kinds if isinstance(value, type) else False:
+    if isinstance(value, type) and issubclass(value, kinds):
         raise InputTypeError(f"{name} must be an instance: write {value.__name__}(...)")
+    wanted = wanted or " or ".join(kind.__name__ for kind in kinds)
     raise InputTypeError(f"{name} must be a {wanted}, not {type(value).__name__}")
 
 
 def seed_sequence(seed: Any) -> np.random.SeedSequence:
-    """Fresh entropy for None. No global generator is touched."""
+    """The seed's sequence, or fresh entropy for None. No global generator is touched."""
     return np.random.SeedSequence(None if seed is None else whole_number("seed", seed, 0, 2**128))

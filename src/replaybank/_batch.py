@@ -70,9 +70,9 @@ class Batch(Mapping[str, Any]):
         """Whether both have the same fields with equal values."""
         if not isinstance(other, Mapping):
             return NotImplemented
-        own, others = dict(named_leaves(self)), dict(named_leaves(other))
-        return own.keys() == others.keys() and all(
-            np.array_equal(leaf, others[name]) for name, leaf in own.items()
+        mine, others = dict(named_leaves(self)), dict(named_leaves(other))
+        return mine.keys() == others.keys() and all(
+            np.array_equal(leaf, others[name]) for name, leaf in mine.items()
         )
 
     def __repr__(self) -> str:
@@ -86,8 +86,8 @@ class Batch(Mapping[str, Any]):
         """The same fields as PyTorch tensors, sharing memory on the CPU. Ids stay NumPy."""
         from_numpy = require("torch", extra="torch", purpose="to_torch").from_numpy
         if device is None:
-            return self._converted(from_numpy)
-        return self._converted(lambda array: from_numpy(array).to(device))
+            return converted(self, from_numpy)
+        return converted(self, lambda array: from_numpy(array).to(device))
 
     def to_jax(self) -> "Batch":
         """The same fields as JAX arrays, in JAX's default precision. Ids stay NumPy."""
@@ -100,18 +100,20 @@ class Batch(Mapping[str, Any]):
                 array = _in_32_bits(array)
             arrays.append(array)
 
-        self._converted(collect)
-        converted = iter(_jax_identity(jax)(arrays))
-        return self._converted(lambda _: next(converted))
+        converted(self, collect)
+        moved = iter(_jax_identity(jax)(arrays))
+        return converted(self, lambda _: next(moved))
 
-    def _converted(self, convert: Callable[[np.ndarray], Any]) -> "Batch":
-        fields = self.__dict__.copy()
-        for name, value in fields.items():
-            if name not in _STAY_NUMPY:
-                fields[name] = convert(value) if type(value) is _ARRAY else _convert(convert, value)
-        batch = Batch.__new__(Batch)
-        batch.__dict__ = fields
-        return batch
+
+def converted(batch: Batch, convert: Callable[[np.ndarray], Any]) -> Batch:
+    """A batch with `convert` applied to each array, except those that stay NumPy."""
+    fields = batch.__dict__.copy()
+    for name, value in fields.items():
+        if name not in _STAY_NUMPY:
+            fields[name] = convert(value) if type(value) is _ARRAY else _convert(convert, value)
+    result = Batch.__new__(Batch)
+    result.__dict__ = fields
+    return result
 
 
 def adopt(fields: Fields) -> Batch:
@@ -132,7 +134,7 @@ def _convert(convert: Callable[[np.ndarray], Any], value: Any) -> Any:
     if type(value) is tuple:
         return tuple(_convert(convert, child) for child in value)
     if type(value) is Batch:
-        return value._converted(convert)
+        return converted(value, convert)
     return convert(value) if isinstance(value, _ARRAY) else value
 
 
@@ -142,7 +144,7 @@ def _contiguous(leaf: Any) -> Any:
 
 @functools.cache
 def _jax_identity(jax: Any) -> Any:
-    """A compiled call moves all the arrays several times faster than device_put does."""
+    """A compiled identity, which moves arrays several times faster than device_put does."""
     return jax.jit(lambda arrays: arrays, donate_argnums=0)
 
 

@@ -91,6 +91,23 @@ def as_ids(value: Any, name: str = "ids") -> Ids:
     return cast(name, array, INT64)
 
 
+def as_row_ids(value: Any) -> Ids:
+    ids = as_ids(value)
+    if ids.ndim != 1:
+        raise InputError(f"ids must be one-dimensional, one for each row, not {ids.shape}")
+    return ids
+
+
+def as_errors(value: Any, ids: Ids) -> np.ndarray:
+    """The errors that priorities are made of: a float64 for each id."""
+    errors = as_numbers("errors", value)
+    if errors.shape != ids.shape:
+        errors = one_per_row("errors, one for each id,", errors, ids.shape)
+    if errors.dtype.kind == "c":
+        raise InputError("errors must be real numbers")
+    return errors.astype(np.float64, order="C")
+
+
 def require_shape(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if array.shape != shape:
         raise InputError(f"{name} must have shape {shape}, not {array.shape}")

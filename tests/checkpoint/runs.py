@@ -49,7 +49,7 @@ class Run:
 
     def snapshot(self):
         """All that was saved, as far as it can be seen without drawing."""
-        found = {"shares": np.array([*self.mix.shares.values(), *self.mix._shares.owed])}
+        found = {"shares": np.array([*self.mix.shares.values(), *self.mix._mixer.shares.owed])}
         self.online.add(
             observation(2), 2, -1, observation(3), False, False, stream="slow", cost=0.0
         )
@@ -61,8 +61,8 @@ class Run:
             }
             steps["stream"] = steps["stream"].astype(str)
             found.update(named_leaves(steps, name))
-            found[f"{name} mass"] = np.float32(sampler._total_mass())
-            found[f"{name} generator"] = np.array(sampler._random.state, np.uint64)
+            found[f"{name} mass"] = np.float32(sampler._source.poll())
+            found[f"{name} generator"] = np.array(sampler._source.state().generator, np.uint64)
         return found
 
 

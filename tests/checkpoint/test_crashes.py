@@ -51,7 +51,7 @@ def episodes_in_whole_checkpoint(path):
     count = int(steps.reward[0])
     assert steps.id.tolist() == list(range(300 * count))[-1000:]
     assert (steps.obs == steps.id[:, None]).all() and (steps.reward == count).all()
-    assert len(set(steps.action)) == 1 and sampler._total_mass() == count * steps.size
+    assert len(set(steps.action)) == 1 and sampler._source.poll() == count * steps.size
     return count
 
 

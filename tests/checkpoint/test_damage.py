@@ -21,8 +21,7 @@ from replaybank import (
     restore,
     save,
 )
-from replaybank._checkpoint.manifest import encode_manifest
-from replaybank._checkpoint.parts import decode, encode
+from replaybank._checkpoint.format1 import decode_part, encode_manifest, encode_part
 from replaybank._nested import get_at
 
 
@@ -122,10 +121,10 @@ def test_a_manifest_with_a_good_checksum_and_odd_contents_gives_only_replay_erro
 def test_a_part_with_a_good_checksum_and_odd_arrays_gives_only_replay_errors(saved):
     content, refused = content_of(saved), 0
     chunk = content["buffers"][1]["chunks"][0]
-    arrays = decode(chunk["part"], (saved / "parts" / chunk["part"]).read_bytes())
+    arrays = decode_part(chunk["part"], (saved / "parts" / chunk["part"]).read_bytes())
     for name, array in arrays.items():
         for odd in (array.reshape(-1)[:-1], np.full_like(array, 100), np.array("x"), array[None]):
-            chunk["part"], data = encode({**arrays, name: odd}, False)
+            chunk["part"], data = encode_part({**arrays, name: odd}, False)
             (saved / "parts" / chunk["part"]).write_bytes(data)
             (saved / "manifest.json").write_bytes(encode_manifest(content))
             try:

@@ -19,8 +19,7 @@ from replaybank import (
     restore,
     save,
 )
-from replaybank._checkpoint import buffer_writer
-from replaybank._native import skip_to
+from replaybank._checkpoint import writer as buffer_writer
 
 
 def test_the_next_thousand_batches_equal_an_uninterrupted_runs(tmp_path):
@@ -88,7 +87,7 @@ def test_load_opens_a_buffer_at_any_capacity(tmp_path, streams):
 
 def test_ids_beyond_32_bits_survive(tmp_path):
     buffer = buffer_of(1, capacity=7)
-    skip_to(buffer._ring, 2**40 - 3, 1)
+    buffer._store.skip_to(2**40 - 3, 1)
     add_episode(buffer, 0, 9)
     save(buffer, tmp_path)
     assert load(tmp_path).read() == buffer.read() and buffer.ids[-1] == 2**40 + 5

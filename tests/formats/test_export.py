@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import replaybank as rb
 from replaybank._nested import leaves, map_leaves
-from replaybank._store import chunks
+from replaybank._store import store
 
 FORMATS = ["minari", "d4rl", "npz", "parquet"]
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
@@ -94,7 +94,7 @@ def buffers(draw):
     if draw(st.booleans()):
         extras["infos"] = {"a": draw(templates)}
     buffer, current = rb.Buffer(draw(st.integers(1, 30)), compress=draw(st.booleans())), {}
-    with buffer._store.mistakes_muted():
+    with buffer._store.warnings_muted():
         for stream, end in draw(st.lists(st.tuples(st.integers(0, 2), ends), min_size=1)):
             before = current.pop(stream) if stream in current else random(obs)
             after = None if "blind" in str(end) else random(obs)
@@ -118,7 +118,7 @@ def test_any_buffer_loads_back_equal(format, tmp_path_factory, buffer, rows_at_o
         return  # loses steps; see test_export_minari.py
     whole = sum(episode.size for episode in buffer.episodes) == len(buffer)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "_MOST_ROWS", rows_at_once)
+        patch.setattr(store, "_CHUNK_ROWS", rows_at_once)
         loaded, warned = exported(buffer, tmp_path_factory.mktemp("any") / "out", format)
     assert bool(warned) == (not whole or (format == "minari" and not steps.next_known.all()))
     buffer.cut()
@@ -285,7 +285,7 @@ def test_drop_unknown_leaves_only_true_transitions(tmp_path, format):
 
 @every_format
 def test_a_writer_thread_does_not_disturb_it(tmp_path, format, monkeypatch):
-    monkeypatch.setattr(chunks, "_MOST_ROWS", 8)
+    monkeypatch.setattr(store, "_CHUNK_ROWS", 8)
     buffer, stop = buffer_of(*[10] * 20), threading.Event()
 
     def write():
@@ -307,7 +307,7 @@ def test_a_writer_thread_does_not_disturb_it(tmp_path, format, monkeypatch):
 
 @every_format
 def test_one_long_episode_is_never_in_memory_whole(tmp_path, format, monkeypatch):
-    monkeypatch.setattr(chunks, "_MOST_BYTES", 1 << 18)
+    monkeypatch.setattr(store, "_CHUNK_BYTES", 1 << 18)
     obs, zeros = np.zeros((2000, 4096), np.uint8), np.zeros(2000)
     buffer = rb.Buffer(2000)
     buffer.extend(obs, zeros, zeros, obs.copy(), np.arange(2000) == 1999, zeros)

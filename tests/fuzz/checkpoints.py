@@ -11,8 +11,13 @@ import numpy as np
 import replaybank as rb
 from fuzz.files import as_json
 from fuzz.mutations import mutated, mutated_bytes
-from replaybank._checkpoint import parts
-from replaybank._checkpoint.manifest import MANIFEST, decode_manifest, encode_manifest
+from replaybank._checkpoint.format1 import (
+    MANIFEST,
+    decode_manifest,
+    decode_part,
+    encode_manifest,
+    encode_part,
+)
 
 
 def _plain():
@@ -62,7 +67,7 @@ def _saved(build):
                 buffer.update(buffer.ids[:2], cost=[1.0, 2.0], reward=[1, 2])
             rb.save(target, name)
         files = sorted(Path(name, "parts").iterdir())
-        arrays = {file.name: parts.decode(file.name, file.read_bytes()) for file in files}
+        arrays = {file.name: decode_part(file.name, file.read_bytes()) for file in files}
         return decode_manifest(Path(name, MANIFEST).read_bytes()), arrays
 
 
@@ -88,7 +93,7 @@ def prepare(rng, folder):
 def _seal(rng, folder, manifest, arrays, spoilt):
     (folder / "parts").mkdir()
     for name, own in arrays.items():
-        data = bytes(parts.encode(own, name.endswith(".lz4"))[1])
+        data = bytes(encode_part(own, name.endswith(".lz4"))[1])
         data = mutated_bytes(rng, data) if name == spoilt else data
         checksum = hashlib.sha256(data).hexdigest()
         manifest = manifest.replace(name[:64], checksum)

@@ -46,8 +46,8 @@ def matches(batch, index, model, step_id, goal):
 def check_sampler(real, model):
     masses = model.masses()
     assert real.can_sample() == bool(positive(masses))
-    assert real._selection.list().tolist() == list(masses)
-    assert real._total_mass() == pytest.approx(sum(masses.values()), rel=1e-6)
+    assert real._source.list_ids().tolist() == list(masses)
+    assert real._source.priority_stats().total_mass == pytest.approx(sum(masses.values()), rel=1e-6)
     if not positive(masses):
         with pytest.raises(NothingToSampleError):
             real.sample(1)

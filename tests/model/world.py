@@ -10,8 +10,8 @@ from model.buffer import ModelBuffer
 from model.rows import stack
 from model.targets import model_advantage, model_return
 from replaybank import Buffer, advantages, returns
-from replaybank._checkpoint.pickling import attach_buffer
 from replaybank._nested import named_leaves
+from replaybank._store.buffer import buffer_over
 from replaybank._store.shared_files import SharedFiles
 from replaybank._store.shared_store import SharedStore
 
@@ -58,7 +58,7 @@ def attached_anew(buffer):
     store = buffer._store
     files = SharedFiles.attach(store._shared.handle())
     twin = SharedStore(store.capacity, None, store.storage, None, files)
-    return attach_buffer(twin)
+    return buffer_over(twin)
 
 
 class World:

@@ -11,7 +11,7 @@ EXACT = Prioritized(alpha=1, epsilon=0)
 
 
 def total(sampler):
-    return sampler._census().total_mass
+    return sampler._source.priority_stats().total_mass
 
 
 def test_draws_follow_the_priorities_where_uniform_ones_would_not():
@@ -46,7 +46,7 @@ def test_the_very_end_of_the_mass_is_a_real_step(seed):
     errors = np.random.default_rng(seed).random(100) * (np.arange(100) % 3 == 1)
     sampler.update_priorities(range(100), errors)
     for mass in (0, total(sampler), math.nextafter(total(sampler), 0)):
-        assert errors[sampler._selection.step_at(mass)] > 0
+        assert errors[sampler._source._selection.step_at(mass)] > 0
 
 
 @pytest.mark.parametrize(("alpha", "error", "mass"), [(0.5, 16, 4), (1, 2.5, 2.5), (1, 0.1, 1)])

@@ -3,12 +3,12 @@ import pytest
 from helpers import add_episode, assert_drawn_as, buffer_of
 
 from replaybank import Buffer, InputError, Sampler, Transition, UnknownIdError, returns
-from replaybank._store import chunks
+from replaybank._store import store
 
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "_MOST_ROWS", 4)
+    monkeypatch.setattr(store, "_CHUNK_ROWS", 4)
 
 
 def test_a_wide_annotation_comes_back_aligned_with_any_batch():

@@ -18,7 +18,7 @@ from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.load import load, read_options
 from replaybank._formats.registry import open_dataset
 from replaybank._nested import Nested
-from replaybank._store.buffer import Buffer
+from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.schema import STEP_FIELDS
 from replaybank._store.spaces import spaces_of, time_limit_of
 
@@ -94,7 +94,7 @@ def _chunks_of(buffer: Buffer, diagnostics: Diagnostics) -> Iterator[StepChunk]:
     """A saved buffer's steps, episode after episode."""
     if not len(buffer):
         return
-    store = buffer._store
+    store = store_of(buffer)
     ids = _by_episode(buffer, diagnostics)
     names = [*STEP_FIELDS, "next_known", *(store.schema.extras if store.schema else ())]
     rows = max(1, _BYTES_AT_ONCE // max(store.step_bytes, 1))

@@ -1,24 +1,24 @@
 """Saves and restores a Buffer, a Sampler or a Mix, with everything beneath it."""
 
-import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from replaybank._arguments import instance_of
 from replaybank._checkpoint import folder as folders
 from replaybank._checkpoint import sampling_state
-from replaybank._checkpoint.buffer_reader import BufferReader, making_sense_of
-from replaybank._checkpoint.buffer_writer import BufferWriter
 from replaybank._checkpoint.folder import Folder
-from replaybank._checkpoint.manifest import MANIFEST
-from replaybank._checkpoint.sampling_state import Change, priority_column
-from replaybank._errors import InputError, InputTypeError
+from replaybank._checkpoint.format1 import MANIFEST, validating
+from replaybank._checkpoint.reader import BufferReader
+from replaybank._checkpoint.sampling_state import priority_column
+from replaybank._checkpoint.writer import BufferWriter, Masses
+from replaybank._errors import FormatError, InputError, InputTypeError
 from replaybank._paths import as_path
-from replaybank._sampling.mix import Mix
-from replaybank._sampling.sampler import Sampler
-from replaybank._store.buffer import Buffer
+from replaybank._sampling.mix import Mix, mixer_of
+from replaybank._sampling.sampler import Sampler, source_of
+from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.store import Store
 
 Target: TypeAlias = Buffer | Sampler | Mix
@@ -47,6 +47,28 @@ def restore(target: Target, path: str | os.PathLike[str]) -> None:
         read_from(target, folder)
 
 
+def open_saved(
+    path: Path, like: Any, capacity: int | None, options: dict[str, Any]
+) -> tuple[Buffer, int]:
+    """A checkpoint's buffer at any capacity, with its episodes cut, and how many steps it had.
+
+    Ids are kept, and so is how the steps were stored, unless `options` say otherwise.
+    """
+    with folders.reading(path) as folder:
+        with validating(MANIFEST):
+            entry, *others = folder.manifest()["buffers"]
+        if others:
+            raise FormatError("it holds a Mix of several buffers; build that Mix and restore it")
+        reader = BufferReader(folder, entry)
+        steps = reader.next_id - reader.first_id
+        options = {"frame_stack": reader.frame_stack, "compress": reader.compress, **options}
+        buffer = Buffer(capacity or max(steps, 1), like=like, **options)
+        reader.require_same_fields(store_of(buffer), "like")
+        reader.fill(store_of(buffer), max(reader.first_id, reader.next_id - buffer.capacity))
+    buffer.cut()
+    return buffer, steps
+
+
 def write_to(target: Target, folder: Folder) -> None:
     graph = _Graph(target)
     writers = [BufferWriter(store, folder, graph.priorities(store)) for store in graph.stores]
@@ -56,12 +78,12 @@ def write_to(target: Target, folder: Folder) -> None:
         content = {
             "structure": graph.structure,
             "buffers": [writer.finish() for writer in writers],
-            "samplers": [sampling_state.describe_sampler(own) for own in graph.samplers],
-            "mix": sampling_state.describe_mix(target) if isinstance(target, Mix) else None,
+            "samplers": [sampling_state.sampler_entry(source) for source in graph.sources],
+            "mix": graph.mixer and sampling_state.mix_entry(graph.mixer),
         }
     folder.publish(content, {part for writer in writers for part in writer.parts()})
     for writer in writers:
-        writer.remember()
+        writer.note_saved()
 
 
 def read_from(target: Target, folder: Folder) -> None:
@@ -69,7 +91,7 @@ def read_from(target: Target, folder: Folder) -> None:
     content = folder.manifest()
     try:
         readers = _matching_readers(graph, folder, content)
-        changes = _sampling_changes(graph, readers, content)
+        restorers = _prepare_sampling(graph, readers, content)
     except InputError as error:
         raise InputError(f"cannot restore from {folder.path}: {error}") from None
     for reader in readers:
@@ -77,102 +99,93 @@ def read_from(target: Target, folder: Folder) -> None:
     with graph.locked(), _emptied_on_failure(graph.stores):
         for store, reader in zip(graph.stores, readers, strict=True):
             reader.fill(store, reader.first_id)
-            reader.remember(store)
-        for change in changes:
-            change()
+        for restorer in restorers:
+            restorer()
 
 
 class _Graph:
-    """The distinct samplers and stores beneath a target, and how they are joined."""
+    """The distinct sources of rows and stores beneath a target, and how they are joined."""
 
     def __init__(self, target: Target) -> None:
-        sources = dict(target.samplers) if isinstance(target, Mix) else {"": target}
-        for name, source in sources.items():
-            if not isinstance(source, Buffer | Sampler):
+        self.mixer = mixer_of(target) if isinstance(target, Mix) else None
+        members = dict(target.samplers) if isinstance(target, Mix) else {"": target}
+        for name, member in members.items():
+            if not isinstance(member, Buffer | Sampler):
                 raise InputTypeError(
-                    f"the source {name!r} is a {type(source).__name__}, which has a save and a "
+                    f"the source {name!r} is a {type(member).__name__}, which has a save and a "
                     "restore of its own; save this Mix's sources one by one"
                 )
-        self.samplers: list[Any] = list(
-            {own: None for own in sources.values() if isinstance(own, Sampler)}
-        )
-        self.stores: list[Store] = list({own._store: None for own in sources.values()})
-        self._names = {source: name for name, source in sources.items()}
-        self.mix = target if isinstance(target, Mix) else None
+        named = {name: source_of(m) for name, m in members.items() if isinstance(m, Sampler)}
+        self.sources = list(dict.fromkeys(named.values()))
+        stores = [store_of(target)] if isinstance(target, Buffer) else []
+        self.stores = list(dict.fromkeys(stores or (source.store for source in self.sources)))
+        self._names = {part: name for name, s in named.items() for part in (s, s.store) if name}
+        kinds = (Buffer, Sampler, Mix)
         self.structure = {
-            "kind": next(
-                kind.__name__ for kind in (Buffer, Sampler, Mix) if isinstance(target, kind)
-            ),
-            "sources": list(sources) if isinstance(target, Mix) else None,
-            "sampler_of_source": [
-                self.samplers.index(own) for own in sources.values() if self.samplers
-            ],
-            "buffer_of_sampler": [self.stores.index(own._store) for own in self.samplers],
+            "kind": next(kind.__name__ for kind in kinds if isinstance(target, kind)),
+            "sources": list(members) if self.mixer else None,
+            "sampler_of_source": [self.sources.index(source) for source in named.values()],
+            "buffer_of_sampler": [self.stores.index(source.store) for source in self.sources],
         }
 
-    def priorities(self, store: Store) -> dict[str, Any]:
+    def priorities(self, store: Store) -> dict[str, Masses]:
         return {
-            priority_column(number): functools.partial(sampling_state.read_priorities, sampler)
-            for number, sampler in enumerate(self.samplers)
-            if sampler._store is store and sampler._prioritized
+            priority_column(number): source.masses
+            for number, source in enumerate(self.sources)
+            if source.store is store and source.prioritized
         }
 
-    def whose(self, store: Store) -> str:
-        return self.name(next(source for source in self._names if source._store is store))
-
-    def name(self, source: Any) -> str:
-        return f"the source {self._names[source]!r}" if self._names[source] else "the target"
+    def name(self, part: Any) -> str:
+        """What a message calls a source or a store."""
+        return f"the source {self._names[part]!r}" if part in self._names else "the target"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for store in sorted(self.stores, key=lambda own: own.lock_order):
-                stack.enter_context(store.ring)
+            for store in sorted(self.stores, key=lambda store: store.lock_order):
+                stack.enter_context(store.lock)
             yield
 
 
 def _matching_readers(graph: _Graph, folder: Folder, content: dict[str, Any]) -> list[BufferReader]:
-    with making_sense_of(MANIFEST):
+    with validating(MANIFEST):
         saved = {name: content["structure"][name] for name in graph.structure}
-    for name, own in graph.structure.items():
-        if saved[name] != own:
-            raise InputError(f"{name} is {saved[name]} in the checkpoint, but {own} in the target")
-    with making_sense_of(MANIFEST):
+    for name, here in graph.structure.items():
+        if saved[name] != here:
+            raise InputError(f"{name} is {saved[name]} in the checkpoint, but {here} in the target")
+    with validating(MANIFEST):
         pairs = list(zip(graph.stores, content["buffers"], strict=True))
     readers = [BufferReader(folder, entry) for _, entry in pairs]
     for store, reader in zip(graph.stores, readers, strict=True):
         if reader.capacity != store.capacity:
             raise InputError(
                 f"capacity is {reader.capacity:,} in the checkpoint, but {store.capacity:,} in "
-                f"{graph.whose(store)}; load(path, capacity=...) opens a buffer at any size"
+                f"{graph.name(store)}; load(path, capacity=...) opens a buffer at any size"
             )
-        reader.require_same_fields(store, graph.whose(store))
+        reader.require_same_fields(store, graph.name(store))
         if reader.schema is not None and not store.started:
-            store.require_room(store.storage.plan(reader.schema))
+            store.require_room(reader.schema)
     return readers
 
 
-def _sampling_changes(
+def _prepare_sampling(
     graph: _Graph, readers: list[BufferReader], content: dict[str, Any]
-) -> list[Change]:
-    with making_sense_of(MANIFEST):
-        pairs, mix = list(zip(graph.samplers, content["samplers"], strict=True)), content["mix"]
-    changes = [
-        sampling_state.sampler_change(
-            sampler,
-            entry,
-            readers[graph.stores.index(sampler._store)],
-            priority_column(number),
-            graph.name(sampler),
+) -> list[Callable[[], None]]:
+    """Check the entries of the samplers and the mix, and return the functions that restore them."""
+    with validating(MANIFEST):
+        pairs, mix = list(zip(graph.sources, content["samplers"], strict=True)), content["mix"]
+    restorers = []
+    for number, (source, entry) in enumerate(pairs):
+        reader, column = readers[graph.stores.index(source.store)], priority_column(number)
+        restorers.append(
+            sampling_state.prepare_sampler(source, entry, reader, column, graph.name(source))
         )
-        for number, (sampler, entry) in enumerate(pairs)
-    ]
-    return changes if graph.mix is None else [*changes, sampling_state.mix_change(graph.mix, mix)]
+    return [*restorers, sampling_state.prepare_mix(graph.mixer, mix)] if graph.mixer else restorers
 
 
 @contextmanager
 def _emptied_on_failure(stores: list[Store]) -> Iterator[None]:
-    """After an interrupt or a lack of memory, no steps are better than some of them."""
+    """Empties the stores if the block fails, since no steps are better than some of them."""
     try:
         yield
     except BaseException:

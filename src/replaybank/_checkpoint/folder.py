@@ -14,14 +14,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from replaybank._checkpoint.manifest import (
+from replaybank._checkpoint.format1 import (
     FORMAT,
     MANIFEST,
+    PART_NAME,
+    Arrays,
     NewerFormatError,
     decode_manifest,
+    decode_part,
     encode_manifest,
+    encode_part,
 )
-from replaybank._checkpoint.parts import PART_NAME, Arrays, decode, encode
 from replaybank._errors import FileAccessError, FormatError, MissingFileError, ReplayError
 from replaybank._paths import sync
 
@@ -47,7 +50,7 @@ def reading(path: Path) -> Iterator["Folder"]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator["Folder"]:
-    """Waits for any other reader or writer. If the block fails, its files are taken away again."""
+    """The folder, once no one else is using it. If the block fails, its files are removed."""
     with _explained("save to", path):
         path.mkdir(parents=True, exist_ok=True)
         with _locked(path, fcntl.LOCK_EX):
@@ -61,6 +64,8 @@ def writing(path: Path) -> Iterator["Folder"]:
 
 
 class Folder:
+    """The files of a checkpoint, while it is locked for reading or writing."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.stamps: dict[str, Stamp] = {}  # of the parts known to be sound
@@ -76,7 +81,7 @@ class Folder:
         if (self.path / _PARTS).is_symlink():
             raise FormatError(f"{_PARTS} is a link, which is not followed")
         data, stamp = _contents(self.path, f"{_PARTS}/{name}")
-        arrays = decode(name, data)
+        arrays = decode_part(name, data)
         self.stamps[name] = stamp
         return arrays
 
@@ -88,7 +93,7 @@ class Folder:
             return False
 
     def put(self, arrays: Arrays, compress: bool) -> str:
-        name, data = encode(arrays, compress)
+        name, data = encode_part(arrays, compress)
         if self._waiting is not None and sum(map(len, self._waiting.values())) < _MOST_WAITING:
             self._waiting[name] = data
         else:
@@ -152,6 +157,37 @@ class Folder:
             os.fsync(file.fileno())
 
 
+class MemoryFolder(Folder):
+    """A checkpoint as a dict from file names to bytes."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        super().__init__(Path("<in memory>"))
+        self.files = files
+
+    def manifest(self) -> dict[str, Any]:
+        return decode_manifest(self._file(MANIFEST))
+
+    def get(self, name: Any) -> Arrays:
+        return decode_part(name, self._file(name))
+
+    def has(self, name: str) -> bool:
+        return name in self.files
+
+    def publish(self, content: dict[str, Any], parts: set[str]) -> None:
+        self.files = {
+            MANIFEST: encode_manifest(content),
+            **{n: self.files[n] for n in sorted(parts)},
+        }
+
+    def _write(self, name: str, data: bytes | memoryview) -> None:
+        self.files[name] = bytes(data)
+
+    def _file(self, name: str) -> bytes:
+        if name not in self.files:
+            raise FormatError(f"the saved state has no {name}")
+        return self.files[name]
+
+
 @contextlib.contextmanager
 def _explained(action: str, path: Path) -> Iterator[None]:
     try:
@@ -169,7 +205,7 @@ def _explained(action: str, path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _locked(path: Path, mode: int) -> Iterator[None]:
-    """The system frees this lock when its holder dies."""
+    """Holds the folder's lock, which the system frees if this process dies."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, mode)
@@ -196,7 +232,7 @@ def _require_ours(path: Path) -> None:
 
 
 def _is_our_manifest(path: Path) -> bool:
-    """A damaged one may be replaced, but not a later release's."""
+    """Whether the manifest may be replaced: a damaged one may, but not a later release's."""
     data = _contents(path, MANIFEST)[0]
     try:
         decode_manifest(data)

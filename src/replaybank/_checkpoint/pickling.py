@@ -1,30 +1,78 @@
-"""How a Buffer, a Sampler and a Mix reach another process.
+"""How a Buffer, a Sampler and a Mix are pickled, and checkpoints as dicts of bytes.
 
 A private buffer travels as a checkpoint in memory, and a shared one as a handle. Users' pickles
-name the functions here that rebuild them, so none may ever move.
+name the functions here that rebuild them, so those keep their names and arguments for ever.
 """
 
-import copyreg
 from typing import Any
 
 import numpy as np
 
 from replaybank._casting import Ids
 from replaybank._checkpoint import sampling_state
-from replaybank._checkpoint.in_memory import options_of, to_files, unpickle_buffer
-from replaybank._native import Random, set_masses
-from replaybank._sampling.mix import Mix
-from replaybank._sampling.sampler import Sampler
-from replaybank._store.buffer import Buffer
-from replaybank._store.store import Store
+from replaybank._checkpoint.checkpoint import Target, read_from, write_to
+from replaybank._checkpoint.folder import MemoryFolder
+from replaybank._sampling.mix import Mix, mixer_of
+from replaybank._sampling.rng import Rng
+from replaybank._sampling.sampler import Sampler, source_of
+from replaybank._store.buffer import Buffer, buffer_over, store_of
 
 _Reduced = tuple[Any, tuple[Any, ...]]
 
 
-def attach_buffer(store: Store) -> Buffer:
-    buffer = Buffer.__new__(Buffer)
-    buffer._wrap(store)
+def to_files(target: Target) -> dict[str, bytes]:
+    """A checkpoint, for frameworks that insist on pickling what they are given."""
+    folder = MemoryFolder({})
+    write_to(target, folder)
+    return folder.files
+
+
+def from_files(target: Target, files: dict[str, bytes]) -> None:
+    read_from(target, MemoryFolder(files))
+
+
+def options_of(buffer: Buffer) -> dict[str, Any]:
+    """The arguments for an empty buffer that can take this one's checkpoint."""
+    return {"capacity": buffer.capacity, **store_of(buffer).storage.options}
+
+
+def reduce_buffer(buffer: Buffer) -> _Reduced:
+    store = store_of(buffer)
+    if store.storage.shared:
+        return buffer_over, (store,)
+    return unpickle_buffer, (options_of(buffer), to_files(buffer), store.sealed)
+
+
+def copy_buffer(buffer: Buffer) -> Buffer:
+    return unpickle_buffer(options_of(buffer), to_files(buffer), store_of(buffer).sealed)
+
+
+def unpickle_buffer(options: dict[str, Any], files: dict[str, bytes], sealed: bool) -> Buffer:
+    buffer = Buffer(**options)
+    from_files(buffer, files)
+    store = store_of(buffer)
+    store.sealed, store.like = sealed, store.schema
     return buffer
+
+
+attach_buffer = buffer_over  # its name in the first release's pickles
+
+
+def reduce_sampler(sampler: Sampler) -> _Reduced:
+    """A sampler's pickle. It has no generator unless it was seeded, so that copies differ."""
+    source, priorities = source_of(sampler), None
+    with source.store.lock:
+        generator, highest = source.state()
+        if source.prioritized:
+            ids = source.store.list_ids()
+            priorities = (source.store.history, ids, source.masses(ids), highest)
+    arguments, options = (sampler.buffer, sampler.select, sampler.view), source.options._asdict()
+    return unpickle_sampler, (
+        arguments,
+        options,
+        generator if source.rng.seeded else None,
+        priorities,
+    )
 
 
 def unpickle_sampler(
@@ -34,60 +82,29 @@ def unpickle_sampler(
     priorities: tuple[int, Ids, np.ndarray, float] | None,
 ) -> Sampler:
     sampler = Sampler(*arguments, **options)
+    source = source_of(sampler)
     if generator is not None:
-        sampler._random, sampler._seeded = Random(generator), True
+        source.rng.restore(generator)
     if priorities is not None:
-        history, ids, masses, highest = priorities
-        with sampler._ring:
-            ring = sampler._ring
-            held = (ids >= ring.first_id) & (ids < ring.next_id)
+        (history, ids, masses, highest), store = priorities, source.store
+        with store.lock:
+            held = (ids >= store.first_id) & (ids < store.next_id)
             # After a restore, a shared buffer's ids stand for other steps.
-            if ring.history == history or not sampler._store.storage.shared:
-                sampler._raise_highest(0.0)  # steps that it had not seen come by their own errors
-                set_masses(sampler._selection, ids[held], masses[held])
-            sampler._raise_highest(highest)
+            if store.history == history or not store.storage.shared:
+                source.set_masses(ids[held], masses[held], score_others=True)
+            source.raise_highest(highest)
     return sampler
+
+
+def reduce_mix(mix: Mix) -> _Reduced:
+    mixer = mixer_of(mix)
+    return unpickle_mix, (dict(mix.samplers), sampling_state.mix_entry(mixer), mixer.rng.seeded)
 
 
 def unpickle_mix(samplers: dict[str, Any], state: dict[str, Any], seeded: bool) -> Mix:
     mix = Mix(samplers)
-    sampling_state.mix_change(mix, state)()
+    mixer = mixer_of(mix)
+    sampling_state.prepare_mix(mixer, state)()
     if not seeded:
-        mix._start_generator(np.random.SeedSequence(), False)
+        mixer.rng = Rng(np.random.SeedSequence(), seeded=False)
     return mix
-
-
-def _copied(buffer: Buffer) -> _Reduced:
-    return unpickle_buffer, (options_of(buffer), to_files(buffer), buffer._ring.sealed)
-
-
-def _reduce_buffer(buffer: Buffer) -> _Reduced:
-    return (attach_buffer, (buffer._store,)) if buffer._store.storage.shared else _copied(buffer)
-
-
-def _deep_copy(buffer: Buffer, _: Any) -> Buffer:
-    """Even of a shared buffer, a copy has steps of its own."""
-    return unpickle_buffer(*_copied(buffer)[1])
-
-
-def _reduce_sampler(sampler: Sampler) -> _Reduced:
-    """Copies of a sampler with no seed draw differently."""
-    priorities = None
-    with sampler._ring:
-        generator = list(sampler._random.state) if sampler._seeded else None
-        if sampler._prioritized:
-            ids = sampler._store.ids()
-            masses = sampling_state.read_priorities(sampler, ids)["mass"]
-            priorities = (sampler._ring.history, ids, masses, sampler._raise_highest(0.0))
-    arguments = (sampler.buffer, sampler.select, sampler.view)
-    return unpickle_sampler, (arguments, sampler._options, generator, priorities)
-
-
-def _reduce_mix(mix: Mix) -> _Reduced:
-    return unpickle_mix, (dict(mix.samplers), sampling_state.describe_mix(mix), mix._seeded)
-
-
-copyreg.pickle(Buffer, _reduce_buffer)
-copyreg.pickle(Sampler, _reduce_sampler)
-copyreg.pickle(Mix, _reduce_mix)
-Buffer.__deepcopy__ = _deep_copy  # type: ignore[attr-defined]

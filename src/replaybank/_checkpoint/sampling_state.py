@@ -7,21 +7,17 @@ from typing import Any
 import numpy as np
 
 from replaybank._casting import FLOAT32, Ids
-from replaybank._checkpoint.buffer_reader import BufferReader, making_sense_of
-from replaybank._checkpoint.chunks import checked
-from replaybank._checkpoint.ledger import Chunk
-from replaybank._checkpoint.manifest import MANIFEST, count
-from replaybank._checkpoint.parts import Arrays
+from replaybank._checkpoint.format1 import MANIFEST, checked, count, validating
+from replaybank._checkpoint.reader import BufferReader
+from replaybank._checkpoint.saved_chunks import Chunk
 from replaybank._errors import InputError
-from replaybank._native import Random, masses, set_masses
-from replaybank._sampling.mix import Mix
+from replaybank._sampling.mix import Mixer, MixState
 from replaybank._sampling.rewards import checked_reward
-from replaybank._sampling.sampler import Sampler
-from replaybank._sampling.shares import Shares
+from replaybank._sampling.source import SourceState
+from replaybank._sampling.store_source import StoreSource
 from replaybank._sampling.views import Transition
 from replaybank._store.schema import Spec
 
-Change = Callable[[], None]
 _LARGEST = float(np.finfo(FLOAT32).max)
 
 
@@ -29,97 +25,86 @@ def priority_column(sampler_number: int) -> str:
     return f"_priorities_{sampler_number}"  # no field's name starts with an underscore
 
 
-def read_priorities(sampler: Sampler, ids: Ids) -> Arrays:
-    sampler._census()  # admits the newest steps
-    return {"mass": masses(sampler._selection, ids)}
+def sampler_entry(source: StoreSource) -> dict[str, Any]:
+    generator, highest = source.state()
+    settings = {name: value for name, (value, _) in _settings(source).items()}
+    return {"settings": settings, "generator": _as_text(generator), "highest_mass": highest}
 
 
-def describe_sampler(sampler: Sampler) -> dict[str, Any]:
-    return {
-        "settings": _settings(sampler),
-        "generator": _words(sampler._random),
-        "highest_mass": sampler._raise_highest(0.0) if sampler._prioritized else None,
-    }
-
-
-def sampler_change(
-    sampler: Sampler, entry: dict[str, Any], reader: BufferReader, column: str, whose: str
-) -> Change:
-    """Checks the entry and its priorities, and returns the function that restores them."""
-    with making_sense_of(MANIFEST):
-        saved, random = dict(entry["settings"]), _random_from(entry["generator"])
+def prepare_sampler(
+    source: StoreSource, entry: dict[str, Any], reader: BufferReader, column: str, whose: str
+) -> Callable[[], None]:
+    """Check a sampler's entry and priorities, and return the function that restores them."""
+    with validating(MANIFEST):
+        saved = dict(entry["settings"])
         highest = _number(entry["highest_mass"] or 0, least=0)
-    own = _settings(sampler)
-    for name in {**saved, **own}:
-        if saved.get(name) != own.get(name):
-            raise InputError(
-                f"{name} is {saved.get(name)} in the checkpoint, but {own.get(name)} in {whose}"
-            )
-    weighted = reader.chunks if sampler._prioritized else []
-    for chunk in weighted:
+        state = SourceState(_from_text(entry["generator"]), highest)
+    settings = _settings(source)
+    for name in {**saved, **settings}:
+        here, default = settings.get(name, (None, None))
+        # An option that is newer than the checkpoint was in effect at its default.
+        if (there := saved.get(name, default)) != here:
+            raise InputError(f"{name} is {there} in the checkpoint, but {here} in {whose}")
+    chunks = reader.chunks if source.prioritized else []
+    for chunk in chunks:
         _priorities(reader, chunk, column)
 
-    def change() -> None:
-        sampler._random, sampler._seeded = random, True
-        for chunk in weighted:
-            set_masses(sampler._selection, *_priorities(reader, chunk, column))
-        if sampler._prioritized:
-            sampler._selection.raise_highest(highest)
+    def restore() -> None:
+        for chunk in chunks:
+            source.set_masses(*_priorities(reader, chunk, column))
+        source.load_state(state)
 
-    return change
+    return restore
 
 
-def describe_mix(mix: Mix) -> dict[str, Any]:
-    shares = mix._shares
-    return {
-        "shares": shares and {"weights": list(shares.weights), "owed": list(shares.owed)},
-        "generator": _words(mix._random),
+def mix_entry(mixer: Mixer) -> dict[str, Any]:
+    generator, weights, owed = mixer.state()
+    shares = None if weights is None else {"weights": weights, "owed": owed}
+    return {"shares": shares, "generator": _as_text(generator)}
+
+
+def prepare_mix(mixer: Mixer, entry: dict[str, Any]) -> Callable[[], None]:
+    """Check a mix's entry, and return the function that restores it."""
+    with validating(MANIFEST):
+        generator, shares = _from_text(entry["generator"]), entry["shares"]
+        if shares is None:
+            return mixer.prepare_state(MixState(generator, None, None))
+        owed = [_number(fraction) for fraction in shares["owed"]]
+        return mixer.prepare_state(MixState(generator, list(shares["weights"]), owed))
+
+
+def _settings(source: StoreSource) -> dict[str, tuple[Any, Any]]:
+    """Each setting's value and default, as JSON gives them back."""
+    options = source.options
+    settings = {
+        "reward": (checked_reward(options.reward), None),
+        "fields": (None if options.fields is None else sorted(options.fields), None),
     }
-
-
-def mix_change(mix: Mix, entry: dict[str, Any]) -> Change:
-    with making_sense_of(MANIFEST):
-        random, shares = _random_from(entry["generator"]), None
-        if entry["shares"] is None:
-            mix._require_one_distribution()
-        else:
-            shares = Shares(
-                mix.names, dict(zip(mix.names, entry["shares"]["weights"], strict=True))
-            )
-            shares.owed = [
-                _number(owed) for owed, _ in zip(entry["shares"]["owed"], mix.names, strict=True)
-            ]
-
-    def change() -> None:
-        mix._random, mix._seeded, mix._shares = random, True, shares
-
-    return change
-
-
-def _settings(sampler: Sampler) -> dict[str, Any]:
-    """Functions cannot be saved, so the program must pass the same ones again."""
-    goals = sampler._settings.goals
-    reward, fields = checked_reward(sampler._options["reward"]), sampler._settings.fields
-    settings: dict[str, Any] = {
-        "reward": "a function" if callable(reward) else reward,
-        "fields": None if fields is None else sorted(fields),
+    parts: dict[str, Any] = {
+        "select": source.select,
+        "view": source.view,
+        "hindsight": options.hindsight,
     }
-    for role, own in (
-        ("select", sampler.select),
-        ("view", sampler.view),
-        ("hindsight", goals and goals.hindsight),
-    ):
-        settings[role] = "Transition" if isinstance(own, Transition) else own and type(own).__name__
-        for field in dataclasses.fields(own) if own else ():  # type: ignore[arg-type]
-            value = getattr(own, field.name)
-            value = value.item() if isinstance(value, np.generic) else value
-            settings[f"{role}.{field.name}"] = "a function" if callable(value) else value
-    return settings
+    for role, part in parts.items():
+        kind = "Transition" if isinstance(part, Transition) else part and type(part).__name__
+        settings[role] = (kind, None)
+        for field in dataclasses.fields(part) if part else ():
+            default = None if field.default is dataclasses.MISSING else field.default
+            settings[f"{role}.{field.name}"] = (getattr(part, field.name), default)
+    return {name: (_plain(value), _plain(default)) for name, (value, default) in settings.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if callable(value):
+        return "a function"  # which cannot be saved, so the program must pass the same one again
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _priorities(reader: BufferReader, chunk: Chunk, column: str) -> tuple[Ids, np.ndarray]:
     file, arrays = reader.column_arrays(chunk, column)
-    with making_sense_of(file):
+    with validating(file):
         ids = reader.column_ids(chunk, len(arrays["mass"]))
         found = checked(arrays, "mass", Spec((), FLOAT32), len(ids))
         if not (np.isfinite(found) & (found >= 0)).all():
@@ -134,10 +119,13 @@ def _number(value: Any, least: float = -_LARGEST) -> float:
     return float(value)
 
 
-def _words(random: Random) -> list[str]:
-    """As text, since many JSON readers round large integers."""
-    return [f"{word:016x}" for word in random.state]
+def _as_text(generator: list[int]) -> list[str]:
+    """A generator's words in hexadecimal, since many JSON readers round large integers."""
+    return [f"{word:016x}" for word in generator]
 
 
-def _random_from(words: list[str]) -> Random:
-    return Random([count(int(word, 16), 2**64 - 1) for word in words])
+def _from_text(words: list[str]) -> list[int]:
+    generator = [count(int(word, 16), 2**64 - 1) for word in words]
+    if len(generator) != 4 or not any(generator):
+        raise ValueError("a generator's state must be four words, not all zero")
+    return generator

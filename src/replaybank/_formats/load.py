@@ -16,10 +16,8 @@ import numpy as np
 
 from replaybank._arguments import one_of, truth_value, whole_number
 from replaybank._casting import as_ids
-from replaybank._checkpoint import folder as folders
-from replaybank._checkpoint.buffer_reader import BufferReader, making_sense_of
+from replaybank._checkpoint.checkpoint import open_saved
 from replaybank._checkpoint.folder import is_checkpoint
-from replaybank._checkpoint.manifest import MANIFEST
 from replaybank._errors import FormatError, InputError, InputTypeError, warn
 from replaybank._formats.arrays import shapes_agree
 from replaybank._formats.columns import checked_columns
@@ -29,12 +27,12 @@ from replaybank._formats.load_checks import StepChecks
 from replaybank._formats.registry import format_names, open_dataset
 from replaybank._nested import Nested, dotted
 from replaybank._paths import as_path
-from replaybank._store import writing
-from replaybank._store.buffer import Buffer
+from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.reading import field_names
-from replaybank._store.schema import Schema, Spec, conform, infer_specs
+from replaybank._store.schema import Schema, Spec, Steps, conform, infer_specs
 from replaybank._store.spaces import spaces_of, time_limit_of
 from replaybank._store.store import Store
+from replaybank._store.writing import copy_in
 
 _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_LOG_LINES = 10.0
@@ -83,15 +81,16 @@ def load(
     options = read_options(format, columns, time_limit, fields, episodes)
     if isinstance(source, Path) and is_checkpoint(source):
         _require_defaults(source, options)
-        buffer = _load_checkpoint(source, like, capacity, buffer_options)
+        buffer, steps = open_saved(source, like, capacity, buffer_options)
+        _warn_of_evictions(buffer.capacity, steps)
     else:
         action_space = None if like is None or isinstance(like, Buffer) else spaces_of(like)[1]
         options = replace(options, time_limit=options.time_limit or time_limit_of(like))
         with open_dataset(source, options) as dataset:
             buffer = Buffer(capacity or dataset.steps, like=like, **buffer_options)
             with with_progress(dataset, truth_value("progress", progress)) as watched:
-                _fill(buffer._store, watched, options, action_space)
-    buffer._store.ring.sealed = capacity is None
+                _fill(store_of(buffer), watched, options, action_space)
+    store_of(buffer).sealed = capacity is None
     return buffer
 
 
@@ -132,7 +131,7 @@ def _fill(store: Store, dataset: Dataset, options: ReadOptions, action_space: Ne
     checks = StepChecks(options.time_limit, action_space)
     chunks = resolve_ends(conformed(dataset.chunks, store.schema), options.time_limit)
     # A chunk is written while the next is read. The last is not, so a small file starts no thread.
-    with store.mistakes_muted(), ThreadPoolExecutor(1) as writer:
+    with ThreadPoolExecutor(1) as writer:
         pending = None
         for chunk in chunks:
             if pending is not None:
@@ -188,9 +187,9 @@ def _require_finite_rewards(chunk: ResolvedChunk, dataset: Dataset) -> None:
 def _write(store: Store, chunk: ResolvedChunk) -> None:
     reward = np.zeros(len(chunk), np.float32) if chunk.reward is None else chunk.reward
     flags = (chunk.terminated, chunk.last & ~chunk.terminated)
-    steps = writing.Steps(chunk.obs, chunk.action, reward, chunk.next_obs, *flags, chunk.extras)
+    steps = Steps(chunk.obs, chunk.action, reward, chunk.next_obs, *flags, chunk.extras)
     with _counting_from(chunk.first_row):
-        writing.extend(store, steps, 0, chunk.next_known)
+        copy_in(store, steps, 0, chunk.next_known)
 
 
 @contextmanager
@@ -220,29 +219,6 @@ def _reshaped(name: str, values: Nested, specs: Nested) -> Nested:
     if isinstance(specs, tuple) and isinstance(values, tuple) and len(values) == len(specs):
         return tuple(_reshaped(dotted(name, i), values[i], spec) for i, spec in enumerate(specs))
     return values
-
-
-def _load_checkpoint(
-    path: Path, like: Any, capacity: int | None, options: dict[str, Any]
-) -> Buffer:
-    """A checkpoint's buffer with its ids, stored as it was unless `options` say otherwise."""
-    with folders.reading(path) as folder:
-        with making_sense_of(MANIFEST):
-            entry, *others = folder.manifest()["buffers"]
-        if others:
-            raise FormatError("it holds a Mix of several buffers; build that Mix and restore it")
-        reader = BufferReader(folder, entry)
-        steps = reader.next_id - reader.first_id
-        options = {"frame_stack": reader.frame_stack, "compress": reader.compress, **options}
-        buffer = Buffer(capacity or max(steps, 1), like=like, **options)
-        store = buffer._store
-        reader.require_same_fields(store, "like")
-        with store.ring:
-            reader.fill(store, max(reader.first_id, reader.next_id - store.capacity))
-            reader.remember(store)
-    buffer.cut()
-    _warn_of_evictions(store.capacity, steps)
-    return buffer
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError, InputTypeError, warn
 from replaybank._nested import Fields, Nested, map_named
-from replaybank._store.buffer import Buffer
+from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.schema import require_free_name
 
 PAST_THE_END = "steps taken after an episode's end are not recorded; call reset first"
@@ -15,6 +15,8 @@ _REQUIRED = object()
 
 
 class Tape:
+    """A recorder's buffer, streams and info keys."""
+
     def __init__(self, buffer: Buffer, info_keys: Iterable[str] | Mapping[str, Any]) -> None:
         if isinstance(info_keys, str) or not isinstance(info_keys, Iterable):
             raise InputTypeError(f"info_keys must be a list or a dict of keys, not {info_keys!r}")
@@ -27,7 +29,7 @@ class Tape:
         )
         for key in self.defaults:
             require_free_name(key)
-        store = buffer._store
+        store = store_of(buffer)
         self._number = store.streams.new_recorder_number()
         # A recorder can be passed to a process that has recorders of its own.
         self.name = f"recorder {self._number}" + f" of {os.getpid()}" * store.storage.shared
@@ -35,7 +37,7 @@ class Tape:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copied buffer counts its recorders anew."""
         vars(self).update(state)
-        while self.buffer._store.streams.new_recorder_number() < state.get("_number", 0):
+        while store_of(self.buffer).streams.new_recorder_number() < state.get("_number", 0):
             pass
 
     def stream(self, member: Any) -> str:
@@ -49,7 +51,8 @@ class Tape:
 
     def extras(self, info: Mapping[str, Any]) -> Fields:
         extras = {key: info.get(key, default) for key, default in self.defaults.items()}
-        for key in (key for key, value in extras.items() if value is _REQUIRED):
+        if missing := [key for key, value in extras.items() if value is _REQUIRED]:
+            key = missing[0]
             raise InputError(
                 f"a step's info has no {key!r}, only {list(info)}; "
                 f"give it a default, as in info_keys={{{key!r}: 0.0}}"
@@ -58,7 +61,7 @@ class Tape:
 
 
 def copied(name: str, value: Nested) -> Nested:
-    """Environments reuse their arrays, and some change the action that they are given."""
+    """A copy as arrays, since environments reuse theirs, and some change the action given."""
     return map_named(lambda leaf_name, leaf: as_numbers(leaf_name, leaf).copy(), value, name)
 
 

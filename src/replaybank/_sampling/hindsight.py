@@ -1,4 +1,4 @@
-"""The settings of hindsight relabelling, and what it does to steps once their goals are chosen."""
+"""Hindsight: choosing goals that were achieved, and relabelling steps with them."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
@@ -6,16 +6,24 @@ from typing import Any, Literal
 
 import numpy as np
 
-from replaybank._arguments import instance_of, one_of, real_number
+from replaybank._arguments import instance_of, one_of, real_number, seed_sequence, whole_number
 from replaybank._callbacks import call_back, finite_numbers
 from replaybank._casting import Ids, as_flags, cast, one_per_row
 from replaybank._errors import InputError, InputTypeError
-from replaybank._native import put_rows
-from replaybank._nested import Fields, find_path, get_at, named_leaves, take_rows
-from replaybank._sampling.rule import UNLIMITED, Rule
-from replaybank._store.schema import Schema, Spec
+from replaybank._native import UNLIMITED, End, Random, Strategy, Timeline, put_rows
+from replaybank._nested import Fields, find_path, get_at, map_leaves, named_leaves, take_rows
+from replaybank._sampling.rng import random_from
+from replaybank._sampling.selectors import Rule
+from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.episodes import episode_positions
+from replaybank._store.schema import Schema, Spec, Steps
+from replaybank._store.store import Store
+from replaybank._store.writing import copy_in
 
 GoalFunction = Callable[[np.ndarray, np.ndarray, dict[str, Any]], Any]
+
+_KNOWN_OUTCOMES = Rule({End.TRUNCATED_NEXT_UNKNOWN: 1, End.TERMINATED_NEXT_UNKNOWN: 1})
+_STREAM_OF_COPIES = "hindsight copies"
 
 
 @dataclass(frozen=True)
@@ -52,14 +60,32 @@ class Hindsight:
         if self.achieved == self.desired:
             raise InputError(f"achieved and desired are both {self.achieved!r}")
 
-    def _narrow(self, rule: Rule) -> Rule:
+    def _filter(self, rule: Rule) -> Rule:
         if self.strategy != "final":
             return rule
-        return replace(rule, holdback=replace(rule.holdback, open=UNLIMITED))
+        return replace(rule, excluded_tail={**rule.excluded_tail, End.OPEN: UNLIMITED})
+
+
+class Goals:
+    """Chooses the step that supplies each row's goal."""
+
+    def __init__(self, hindsight: Hindsight, store: Store, timeline: Timeline) -> None:
+        self.hindsight, self._timeline = hindsight, timeline
+        self.share = hindsight.goals / (hindsight.goals + 1)
+        self._strategy = Strategy.__members__.get(hindsight.strategy.upper())
+        if self._strategy is None:
+            self._anywhere = _KNOWN_OUTCOMES.selection(store)
+
+    def steps_for(self, ids: Ids, random: Random) -> Ids:
+        """For each id, a step whose next_obs is a goal for it, or -1 if there is none."""
+        if self._strategy is not None:
+            return self._timeline.goals(ids, self._strategy, random)
+        found = self._anywhere.draw(random, len(ids))
+        return np.full(len(ids), -1, np.int64) if found is None else found
 
 
 class Relabeller:
-    """Hindsight for the steps of one schema."""
+    """Gives steps of one schema their new goals."""
 
     def __init__(self, hindsight: Hindsight, schema: Schema) -> None:
         self._hindsight, self._extras = hindsight, schema.extras
@@ -103,3 +129,71 @@ def _goal_leaf(schema: Schema, role: str, key: str) -> tuple[tuple[Any, ...], Sp
         found = f"has {', '.join(keys)}" if keys else "is a plain array, not a dict"
         raise InputError(f"hindsight needs an array obs[{key!r}] ({role}=), but obs {found}")
     return path, spec
+
+
+def add_hindsight(
+    source: Buffer,
+    target: Buffer,
+    hindsight: Hindsight,
+    *,
+    indices: Any = None,
+    seed: int | None = None,
+) -> Ids:
+    """Add relabelled copies of `source`'s finished episodes to `target`, and return the new ids.
+
+    Each episode gives `hindsight.goals` copies, or one with "final". A copy has one goal
+    throughout, so every view works on it. It ends at its first recomputed termination, and with
+    "future" no later than the step that achieved its goal.
+
+    Args:
+        indices: positions in `source.episodes`, such as `[-1]` for the newest; all by default.
+    """
+    instance_of("source", source, Buffer)
+    instance_of("target", target, Buffer)
+    instance_of("hindsight", hindsight, Hindsight)
+    if source is target:
+        raise InputError("the copies need a buffer of their own, or they would be copied again")
+    store = store_of(source)
+    with store.lock:
+        ids, copy_numbers, goal_ids = _plan_copies(store, hindsight, indices, seed)
+        if store.schema is None or len(ids) == 0:
+            return np.empty(0, np.int64)
+        relabeller, extras = Relabeller(hindsight, store.schema), store.schema.extras
+        steps = store.read(ids, store.written_names)
+        outcomes = store.read(goal_ids, [f"next_obs.{hindsight.achieved}"])
+    goals = get_at(outcomes["next_obs"], relabeller.achieved)[copy_numbers]
+    relabeller.relabel(steps, np.arange(len(ids)), goals)
+    copies = Steps.from_fields(_as_closed_episodes(steps, copy_numbers), extras)
+    return copy_in(store_of(target), copies, _STREAM_OF_COPIES, None)
+
+
+def _plan_copies(
+    store: Store, hindsight: Hindsight, indices: Any, seed: int | None
+) -> tuple[Ids, Ids, Ids]:
+    """The steps to copy, the number of the copy that each is in, and each copy's goal step."""
+    count = 1 if hindsight.strategy == "final" else whole_number("goals", hindsight.goals, 0)
+    starts, lengths = store.whole_episodes()
+    rng = np.random.default_rng(seed_sequence(seed))
+    copies, goal_ids = [], []
+    for position in episode_positions(indices, len(starts)):
+        ids = store.episode_ids(starts[position], lengths[position])
+        ids = ids[store.read(ids, ["next_known"])["next_known"]]
+        for _ in range(count if len(ids) else 0):
+            time = len(ids) - 1 if hindsight.strategy == "final" else rng.integers(len(ids))
+            copies.append(ids[: time + 1] if hindsight.strategy == "future" else ids)
+            goal_ids.append(ids[time])
+    goals = np.array(goal_ids, np.int64)
+    if hindsight.strategy == "random":
+        random = random_from(seed_sequence(int(rng.integers(2**63))))
+        goals = Goals(hindsight, store, store.timeline()).steps_for(goals, random)
+    numbers = np.repeat(np.arange(len(copies)), [len(copy) for copy in copies])
+    return np.concatenate([np.empty(0, np.int64), *copies]), numbers, goals
+
+
+def _as_closed_episodes(steps: Fields, copy_numbers: Ids) -> Fields:
+    terminations_before = np.cumsum(steps["terminated"]) - steps["terminated"]
+    first_rows = np.searchsorted(copy_numbers, copy_numbers)
+    kept = terminations_before == terminations_before[first_rows]
+    closed: Fields = map_leaves(lambda leaf: leaf[kept], steps)
+    closed["truncated"] = np.diff(copy_numbers[kept], append=-1) != 0
+    return closed

@@ -27,10 +27,11 @@ def stand_in(template: Template, real: Fields) -> Fields:
 
 
 def fill_relabeled(parts: list[Fields]) -> None:
-    """A source without hindsight has relabelled none of its rows."""
+    """If any part has `relabeled`, give the others one that is all false."""
     lacking = [part for part in parts if "relabeled" not in part]
-    for part in lacking if len(lacking) < len(parts) else ():
-        part["relabeled"] = np.zeros(len(part["id"]), bool)
+    if len(lacking) < len(parts):
+        for part in lacking:
+            part["relabeled"] = np.zeros(len(part["id"]), bool)
 
 
 def padded_alike(parts: list[Fields]) -> list[Fields]:
@@ -48,6 +49,8 @@ def padded_alike(parts: list[Fields]) -> list[Fields]:
 
 
 class Merger:
+    """Merges parts, and warns once of each field that only some have."""
+
     def __init__(self, names: tuple[str, ...]) -> None:
         self._names = names
         self._reported: set[str] = set()
@@ -95,9 +98,8 @@ class Merger:
             return np.concatenate(values, dtype=dtype)[
                 np.argsort(np.argsort(sources, kind="stable"))
             ]
-        return interleave([{"": np.array(value, dtype, order="C")} for value in values], sources)[
-            0
-        ][""]
+        alike = [{name: np.array(value, dtype, order="C")} for value in values]
+        return interleave(alike, sources)[0][name]
 
     def _common_dtype(self, name: str, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
         kinds = {dtype.kind for dtype in dtypes}
@@ -111,6 +113,6 @@ class Merger:
 
     def _mismatch(self, name: str, what: str, found: list[Any]) -> InputError:
         each = " and ".join(
-            f"{own} in {source!r}" for source, own in zip(self._names, found, strict=True)
+            f"{form} in {source!r}" for source, form in zip(self._names, found, strict=True)
         )
         return InputError(f"{name!r} has {what} {each}; {_CURE}")

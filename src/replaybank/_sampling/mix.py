@@ -1,30 +1,30 @@
 """Draws each batch from several samplers."""
 
+import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from replaybank._arguments import LARGEST_COUNT, real_number, seed_sequence, whole_number
 from replaybank._batch import Batch, adopt
-from replaybank._casting import Ids, as_ids, pick_rows
+from replaybank._casting import Ids, as_errors, as_ids, as_row_ids, pick_rows
 from replaybank._errors import InputError, InputTypeError, NothingToSampleError, UnknownIdError
-from replaybank._native import MOST_SOURCES, choose, split_ids, spread, tag_ids
+from replaybank._native import MOST_SOURCES, check_errors, choose, split_ids, spread, tag_ids
 from replaybank._nested import Fields
-from replaybank._sampling.generators import Drawing
 from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, stand_in
-from replaybank._sampling.priorities import ids_and_errors
-from replaybank._sampling.sampler import row_ids
-from replaybank._sampling.shares import Shares
-from replaybank._sampling.source import Source
-from replaybank._sampling.weighting import normalise_once, weight_scales
+from replaybank._sampling.rng import Rng
+from replaybank._sampling.sampler import BaseSampler, source_of
+from replaybank._sampling.source import RowSource
 
 SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
 
+_SLACK = 1e-9  # a quota this close to a whole number is one, whatever floating point made of it
 
-class Mix(Drawing):
+
+class Mix:
     """Draws each batch from several named samplers, seeding those that have no seed.
 
     With a dict of weights as `shares` (equal by default), every batch has exactly those shares,
@@ -36,24 +36,23 @@ class Mix(Drawing):
 
     def __init__(
         self,
-        samplers: Mapping[str, Source],
+        samplers: Mapping[str, BaseSampler[Any]],
         shares: SharesArgument = None,
         *,
         seed: int | None = None,
     ) -> None:
         _check_samplers(samplers)
-        self._names, self._sources = tuple(samplers), list(samplers.values())
-        self._prioritized = any(source._prioritized for source in self._sources)
-        self._ragged = all(source._ragged for source in self._sources)
+        self._samplers, self._names = dict(samplers), tuple(samplers)
+        self._sources: list[RowSource] = [source_of(sampler) for sampler in samplers.values()]
+        self._prioritized = any(source.prioritized for source in self._sources)
+        self._ragged = all(source.ragged for source in self._sources)
         self._merger = Merger(self._names)
-        self._lock = threading.Lock()  # guards the carried remainders
-        self._shares: Shares | None = None
-        own_seed, *source_seeds = seed_sequence(seed).spawn(len(samplers) + 1)
-        self.shares = shares
-        self._start_generator(own_seed, seed is not None)
-        if seed is not None:
-            for source, source_seed in zip(self._sources, source_seeds, strict=True):
-                source._seed_if_unseeded(source_seed)
+        mix_seed, *source_seeds = seed_sequence(seed).spawn(len(samplers) + 1)
+        self._mixer = Mixer(self._names, self._sources, Rng(mix_seed, seeded=seed is not None))
+        self._mixer.set_shares(shares)
+        for source, source_seed in zip(self._sources, source_seeds, strict=True):
+            if seed is not None and not source.rng.seeded:
+                source.reseed(source_seed)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -63,27 +62,18 @@ class Mix(Drawing):
     @property
     def samplers(self) -> Mapping[str, Any]:
         """The sources, by name."""
-        return MappingProxyType(dict(zip(self._names, self._sources, strict=True)))
+        return MappingProxyType(self._samplers)
 
     @property
     def shares(self) -> SharesArgument:
         """The weights by name, or "priority". Assign a new value to change them."""
-        if self._shares is None:
+        if (shares := self._mixer.shares) is None:
             return "priority"
-        return MappingProxyType(dict(zip(self._names, self._shares.weights, strict=True)))
+        return MappingProxyType(dict(zip(self._names, shares.weights, strict=True)))
 
     @shares.setter
     def shares(self, shares: SharesArgument) -> None:
-        if isinstance(shares, str) and shares == "priority":
-            self._require_one_distribution()
-            self._shares = None
-            self._share_highest()
-            return
-        new = Shares(self._names, shares)
-        with self._lock:
-            # A schedule that assigns before every batch must not lose the remainders.
-            new.owed = new.owed if self._shares is None else self._shares.owed
-            self._shares = new
+        self._mixer.set_shares(shares)
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         """Draw rows. `beta` overrides that of every prioritized source."""
@@ -91,11 +81,11 @@ class Mix(Drawing):
             batch_size = whole_number("batch_size", batch_size)
         if beta is not None:
             beta = real_number("beta", beta, 0)
-        while not (drawn := self._draw_parts(shares := self._shares, batch_size, beta)):
+        while not (drawn := self._draw_parts(shares := self._mixer.shares, batch_size, beta)):
             self._await_steps()
         sources, parts, leasts = drawn
         if self._prioritized:
-            normalise_once(parts, weight_scales(self._sources, shares, leasts, beta))
+            _normalise_weights(parts, _weight_scales(self._sources, shares, leasts, beta))
         fields = self._merged(parts, sources)
         if not self._prioritized:
             fields["weight"] = np.empty(batch_size, np.float32)
@@ -104,33 +94,32 @@ class Mix(Drawing):
 
     def can_sample(self) -> bool:
         """Whether any source that has a share can be drawn from."""
-        weights = self._shares.weights if self._shares else [1.0] * len(self._sources)
+        shares = self._mixer.shares
+        weights = shares.weights if shares else [1.0] * len(self._sources)
         pairs = zip(weights, self._sources, strict=True)
-        return any(weight > 0 and source.can_sample() for weight, source in pairs)
+        return any(weight > 0 and source.poll() > 0 for weight, source in pairs)
 
     def read(self, ids: Any) -> Batch:
         """The rows for ids from this mix's batches, without importance weights."""
-        sources, groups = self._split_real(row_ids(ids))
+        sources, groups = self._split_real(as_row_ids(ids))
         parts = [
-            source._rows_for(own_ids) if len(own_ids) else None
-            for source, (_, own_ids) in zip(self._sources, groups, strict=True)
+            source.read(local_ids) if len(local_ids) else None
+            for source, (_, local_ids) in zip(self._sources, groups, strict=True)
         ]
         return adopt(self._merged(parts, sources))
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As Sampler.update_priorities, for ids from this mix's batches."""
-        tagged, values = ids_and_errors(ids, errors)
-        groups = zip(self._sources, self._split_real(tagged)[1], strict=True)
-        updates = [(source, own_ids, values.take(rows)) for source, (rows, own_ids) in groups]
-        try:
-            for source, part_ids, part_errors in updates:
-                source._update(part_ids, part_errors, False)
-        except InputError:
-            _require_finite(values)  # to name the row by its place in the whole batch
-            raise
-        held = sum(source._update(part_ids, part, True) for source, part_ids, part in updates)
-        if self._shares is None:
-            self._share_highest()
+        ids = as_ids(ids)
+        errors = as_errors(errors, ids)
+        groups = zip(self._sources, self._split_real(ids)[1], strict=True)
+        updates = [(source, local_ids, errors.take(rows)) for source, (rows, local_ids) in groups]
+        check_errors(errors, 0, 0)  # here the error names a row by its place in the whole batch
+        for source, local_ids, local_errors in updates:
+            source.update_priorities(local_ids, local_errors, False)
+        held = sum(source.update_priorities(local, part) for source, local, part in updates)
+        if self._mixer.shares is None:
+            self._mixer.share_highest()
         return held
 
     def update(self, ids: Any, **fields: Any) -> int:
@@ -138,25 +127,27 @@ class Mix(Drawing):
         sources, groups = split_ids(as_ids(ids), len(self._sources))
         sources = sources.reshape(()) if np.isscalar(ids) else sources
         writes = [
-            source._checked_write_back(own_ids, pick_rows("", fields, np.asarray(sources == index)))
-            for index, (source, (_, own_ids)) in enumerate(zip(self._sources, groups, strict=True))
-            if len(own_ids)
+            source.prepare_update(local_ids, pick_rows("", fields, np.asarray(sources == index)))
+            for index, (source, (_, local_ids)) in enumerate(
+                zip(self._sources, groups, strict=True)
+            )
+            if len(local_ids)
         ]
         return sum(write() for write in writes)
 
     def split(self, ids: Any) -> dict[str, Ids]:
         """Each source's own ids among these, in order, by its name. Padding is left out."""
         groups = split_ids(as_ids(ids), len(self._sources))[1]
-        return {name: own_ids for name, (_, own_ids) in zip(self._names, groups, strict=True)}
+        return {name: local_ids for name, (_, local_ids) in zip(self._names, groups, strict=True)}
 
     def __repr__(self) -> str:
         shares = self.shares
         return f"Mix({self._names}, {dict(shares) if isinstance(shares, Mapping) else shares!r})"
 
-    def _reseed(self, seed: np.random.SeedSequence) -> None:
-        self._start_generator(seed, True)
-        for source, own_seed in zip(self._sources, seed.spawn(len(self._sources)), strict=True):
-            source._reseed(own_seed)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        from replaybank._checkpoint.pickling import reduce_mix
+
+        return reduce_mix(self) if type(self) is Mix else super().__reduce_ex__(protocol)
 
     def _split_real(self, ids: Ids) -> tuple[Ids, list[tuple[Ids, Ids]]]:
         sources, groups = split_ids(ids, len(self._sources))
@@ -165,10 +156,10 @@ class Mix(Drawing):
         return sources, groups
 
     def _draw_parts(
-        self, shares: Shares | None, batch_size: int, beta: float | None
+        self, shares: "Shares | None", batch_size: int, beta: float | None
     ) -> tuple[Ids, list[Fields | None], dict[int, float]] | None:
         """Each row's source, each source's rows, and the mass whose weight is 1 in those."""
-        if not (assigned := self._assign_rows(shares, batch_size)):
+        if not (assigned := self._mixer.assign_rows(shares, batch_size)):
             return None
         sources, counts = assigned
         parts: list[Fields | None] = [None] * len(counts)
@@ -176,44 +167,28 @@ class Mix(Drawing):
         try:
             for index, count in enumerate(counts):
                 if count:
-                    parts[index], leasts[index] = self._sources[index]._draw(count, beta)
+                    parts[index], leasts[index] = self._sources[index].draw(count, beta)
         except NothingToSampleError:
-            if self._sources[index]._total_mass() > 0:
+            if self._sources[index].poll() > 0:
                 raise
             return None  # it was emptied meanwhile, and now yields its share
         return sources, parts, leasts
 
-    def _assign_rows(self, shares: Shares | None, batch_size: int) -> tuple[Ids, list[int]] | None:
-        """Each row's source, and each source's number of rows; None if there can be none."""
-        masses = [source._total_mass() for source in self._sources]
-        for source in () if all(masses) else self._sources:
-            if source._pacer:
-                source._pacer.require_open()
-        if shares is None:
-            self._share_highest()
-            if any(masses):
-                return choose(self._random, masses, batch_size)
-        else:
-            with self._lock:
-                counts = shares.counts(batch_size, list(map(bool, masses)))
-            if counts is not None:
-                return spread(counts), counts
-        return None
-
     def _await_steps(self) -> None:
         if self.can_sample():
             return
-        pacers = (source._pacer for source in self._sources)
-        limited = next((pacer for pacer in pacers if pacer and pacer.limit), None)
-        if limited is None:
+        limiters = (source.limiter for source in self._sources)
+        limiter = next((found for found in limiters if found and found.limit), None)
+        if limiter is None:
             raise NothingToSampleError(f"nothing to sample in any source. {self._why_empty()}")
-        for _ in limited.attempts(lambda: f"to sample from any source. {self._why_empty()}"):
-            if self.can_sample():
-                return
+        limiter.wait_for(
+            lambda: self.can_sample() or None,
+            lambda: f"to sample from any source. {self._why_empty()}",
+        )
 
     def _why_empty(self) -> str:
         return ". ".join(
-            f"{name!r}: {'its share is 0' if source.can_sample() else source._why_empty()}"
+            f"{name!r}: {'its share is 0' if source.poll() else source.why_empty()}"
             for name, source in zip(self._names, self._sources, strict=True)
         )
 
@@ -222,7 +197,7 @@ class Mix(Drawing):
         whole = []
         for index, part in enumerate(parts):
             if part is None:
-                part = stand_in(self._sources[index]._template(), real)
+                part = stand_in(self._sources[index].template(), real)
             else:
                 tag_ids(part["id"], index)
                 if "step_id" in part:
@@ -235,15 +210,133 @@ class Mix(Drawing):
         fields["source"] = sources
         return fields
 
-    def _share_highest(self) -> None:
-        highests = [source._raise_highest(0.0) for source in self._sources]
+
+def mixer_of(mix: Mix) -> "Mixer":
+    """What a mix's draws depend on beside its sources. This is the other packages' one way in."""
+    return mix._mixer
+
+
+def samplers_of(drawn_from: BaseSampler[Any] | Mix) -> list[Any]:
+    """A mix's samplers, or the sampler itself."""
+    return list(drawn_from.samplers.values()) if isinstance(drawn_from, Mix) else [drawn_from]
+
+
+class Shares:
+    """Splits each batch between the sources in exact shares."""
+
+    def __init__(self, names: tuple[str, ...], weights: Any) -> None:
+        if weights is None:
+            weights = dict.fromkeys(names, 1.0)
+        if not isinstance(weights, Mapping):
+            raise InputTypeError(f'shares must be a dict of weights or "priority", not {weights!r}')
+        if weights.keys() != set(names):
+            raise InputError(f"shares names {list(weights)}, but the sources are {list(names)}")
+        self.weights = [real_number(f"the share of {name!r}", weights[name], 0) for name in names]
+        if not 0 < sum(self.weights) < math.inf:
+            raise InputError("at least one share must be above 0, and their sum finite")
+        self.owed = [0.0] * len(names)  # fractions of a row, carried from batch to batch
+        self._whole_split: tuple[Any, list[int]] = (None, [])
+
+    def counts(self, batch_size: int, available: list[bool]) -> list[int] | None:
+        """Each source's rows: its quota, rounded down or up. None if no source can give any."""
+        if self._whole_split[0] == (batch_size, available):
+            return self._whole_split[1]
+        weights = [weight * ready for weight, ready in zip(self.weights, available, strict=True)]
+        total = sum(weights)
+        if total == 0:
+            return None
+        quotas = [weight / total * batch_size for weight in weights]
+        counts = [int(quota + _SLACK) for quota in quotas]
+        uneven = [source for source, count in enumerate(counts) if quotas[source] - count > _SLACK]
+        if not uneven:
+            self._whole_split = ((batch_size, available), counts)
+        for source in uneven:
+            self.owed[source] += quotas[source] - counts[source]
+        uneven.sort(key=self.owed.__getitem__, reverse=True)
+        for source in uneven[: batch_size - sum(counts)]:
+            counts[source] += 1
+            self.owed[source] -= 1
+        return counts
+
+
+class MixState(NamedTuple):
+    """A Mixer's state. With shares="priority" there are no weights, and nothing is owed."""
+
+    generator: list[int]
+    weights: list[float] | None
+    owed: list[float] | None
+
+
+class Mixer:
+    """Decides which source gives each row: by `shares`, or if they are None by priority."""
+
+    def __init__(self, names: tuple[str, ...], sources: list[RowSource], rng: Rng) -> None:
+        self._names, self._sources, self.rng = names, sources, rng
+        self.shares: Shares | None = None
+        self._lock = threading.Lock()  # guards the carried remainders
+
+    def set_shares(self, shares: SharesArgument) -> None:
+        if isinstance(shares, str) and shares == "priority":
+            self._require_one_distribution()
+            self.shares = None
+            self.share_highest()
+            return
+        new = Shares(self._names, shares)
+        with self._lock:
+            # A schedule that assigns before every batch must not lose the remainders.
+            new.owed = new.owed if self.shares is None else self.shares.owed
+            self.shares = new
+
+    def assign_rows(self, shares: Shares | None, batch_size: int) -> tuple[Ids, list[int]] | None:
+        """Each row's source, and each source's number of rows; None if there can be none."""
+        masses = [source.poll() for source in self._sources]
+        if not all(masses):
+            for source in self._sources:
+                if source.limiter:
+                    source.limiter.require_open()
+        if shares is None:
+            self.share_highest()
+            return choose(self.rng.random, masses, batch_size) if any(masses) else None
+        with self._lock:
+            counts = shares.counts(batch_size, list(map(bool, masses)))
+        return None if counts is None else (spread(counts), counts)
+
+    def share_highest(self) -> None:
+        """Let every source's new steps start at the highest priority of all."""
+        highests = [source.highest_mass() for source in self._sources]
         top = max(highests)
         for source, highest in zip(self._sources, highests, strict=True):
             if highest < top:
-                source._raise_highest(top)
+                source.raise_highest(top)
+
+    def reseed(self, seed: np.random.SeedSequence) -> None:
+        """Seed the mix and all its sources anew."""
+        self.rng.reseed(seed)
+        for source, source_seed in zip(self._sources, seed.spawn(len(self._sources)), strict=True):
+            source.reseed(source_seed)
+
+    def state(self) -> MixState:
+        if (shares := self.shares) is None:
+            return MixState(self.rng.random.state, None, None)
+        return MixState(self.rng.random.state, list(shares.weights), list(shares.owed))
+
+    def prepare_state(self, state: MixState) -> Callable[[], None]:
+        """Check a saved state, and return the function that loads it."""
+        shares = None
+        if state.weights is None or state.owed is None:
+            self._require_one_distribution()
+        else:
+            shares = Shares(self._names, dict(zip(self._names, state.weights, strict=True)))
+            shares.owed = [owed for owed, _ in zip(state.owed, self._names, strict=True)]
+
+        def load() -> None:
+            self.rng.restore(state.generator)
+            self.shares = shares
+
+        return load
 
     def _require_one_distribution(self) -> None:
-        selects = dict(zip(self._names, (s._prioritized for s in self._sources), strict=True))
+        selects = dict(zip(self._names, (s.prioritized for s in self._sources), strict=True))
         for name, select in selects.items():
             if select is None:
                 raise InputError(
@@ -255,8 +348,35 @@ class Mix(Drawing):
                 raise InputError(f'shares="priority" needs one {setting}, but they are {values}')
 
 
-def sources_of(drawn_from: Source | Mix) -> list[Any]:
-    return list(drawn_from._sources) if isinstance(drawn_from, Mix) else [drawn_from]
+def _weight_scales(
+    sources: list[RowSource], shares: Shares | None, leasts: dict[int, float], beta: float | None
+) -> list[float]:
+    """The factors that turn weights normalised within each source into ones normalised once.
+
+    `leasts` has the mass whose weight is 1, for the sources that gave rows.
+    """
+    largest = []  # the logarithm of each source's largest (N * P) ** -beta
+    for index, source in enumerate(sources):
+        stats = source.priority_stats()
+        least = leasts.get(index, stats.least_mass)
+        if least == math.inf or (shares and shares.weights[index] == 0):
+            largest.append(-math.inf)
+        elif (select := source.prioritized) is None:
+            largest.append(0.0)
+        else:
+            # Over one distribution, N and the total mass are common to all and cancel.
+            mean = stats.total_mass / stats.steps if shares and stats.total_mass else 1.0
+            largest.append(-(select.beta if beta is None else beta) * math.log(least / mean))
+    top = max(largest)
+    return [math.exp(logarithm - top) for logarithm in largest]
+
+
+def _normalise_weights(parts: list[Fields | None], scales: list[float]) -> None:
+    for part, scale in zip(parts, scales, strict=True):
+        if part and "weight" not in part:
+            part["weight"] = np.full(len(part["id"]), scale, np.float32)
+        elif part and scale != 1:
+            part["weight"] *= scale
 
 
 def _check_samplers(samplers: Any) -> None:
@@ -265,18 +385,10 @@ def _check_samplers(samplers: Any) -> None:
     if not 1 <= len(samplers) <= MOST_SOURCES:
         raise InputError(f"a Mix takes 1 to {MOST_SOURCES} samplers, not {len(samplers)}")
     for name, sampler in samplers.items():
-        if not isinstance(sampler, Source):
+        if not isinstance(sampler, BaseSampler):
             raise InputTypeError(f"source {name!r} must be a Sampler, not {type(sampler).__name__}")
-    burn_ins = {name: sampler._burn_in for name, sampler in samplers.items()}
+    burn_ins = {name: source_of(sampler).burn_in for name, sampler in samplers.items()}
     if len(set(burn_ins.values())) > 1:
         raise InputError(
             f"the sources differ in burn_in, {burn_ins}, so their rows would not line up"
         )
-
-
-def _require_finite(errors: np.ndarray) -> None:
-    for at in np.flatnonzero(~np.isfinite(errors))[:1]:
-        raise InputError(
-            f"errors[{at}] is {errors.flat[at]}, which is not usable as a priority; "
-            "no priority was changed"
-        ) from None

@@ -10,11 +10,10 @@ from replaybank._batch import Batch
 from replaybank._casting import Ids, as_numbers, as_rewards
 from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import leaves
-from replaybank._store.reading import Reader
 from replaybank._store.store import Store
 
 Reward: TypeAlias = float | str | Callable[[Batch], Any]
-Overwrite: TypeAlias = Callable[[np.ndarray, Ids], None]
+Override: TypeAlias = Callable[[np.ndarray, Ids], None]
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -32,11 +31,11 @@ def checked_reward(reward: Any) -> Reward | None:
 
 
 def scalar_field(store: Store, name: str, role: str) -> Callable[[Ids], np.ndarray]:
-    """A function that reads a field with one number a step."""
-    reader = Reader(store, [name])
+    """A function that reads a field with one number a step. It needs the lock."""
+    reader = store.reader([name])
 
     def read(ids: Ids) -> np.ndarray:
-        found = leaves(reader.read(ids, ids))
+        found = leaves(reader.finish(reader.fetch(ids, ids)))
         if len(found) != 1 or found[0].shape not in (ids.shape, (*ids.shape, 1)):
             raise InputError(f"{role}={name!r} must name a field with one number for each step")
         return as_numbers(name, found[0]).reshape(ids.shape)
@@ -44,15 +43,15 @@ def scalar_field(store: Store, name: str, role: str) -> Callable[[Ids], np.ndarr
     return read
 
 
-def stored_overwrite(store: Store, reward: Reward | None) -> Overwrite | None:
-    """For a constant or a field: a function that replaces these steps' rewards in place."""
+def reward_override(store: Store, reward: Reward | None) -> Override | None:
+    """A function that sets the rewards of ids in place, if `reward` is a constant or a field."""
     if reward is None or callable(reward):
         return None
     if not isinstance(reward, str):
         return lambda rewards, _: rewards.fill(reward)
     read = scalar_field(store, reward, "reward")
 
-    def overwrite(rewards: np.ndarray, ids: Ids) -> None:
+    def override(rewards: np.ndarray, ids: Ids) -> None:
         rewards[...] = as_rewards(f"the reward field {reward!r}", read(ids))
 
-    return overwrite
+    return override

@@ -1,42 +1,205 @@
-"""What the makers of rows have in common."""
+"""Turns drawn ids into rows. A view says which steps a row has and how they are put together."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from replaybank._batch import Batch
+from replaybank._callbacks import finite_numbers
 from replaybank._casting import Ids
 from replaybank._native import Random, Timeline
-from replaybank._nested import Fields
-from replaybank._sampling.goals import Goals
-from replaybank._sampling.rewards import Reward
-from replaybank._store.reading import all_names
+from replaybank._nested import Fields, get_at, leaves, map_leaves, take_rows
+from replaybank._sampling.hindsight import Goals, Relabeller
+from replaybank._sampling.rewards import Reward, reward_override
+from replaybank._store.reading import OF_LAST_STEP, Reader
 from replaybank._store.store import Store
+
+# Gives a reader's fields at the places of each row's first and last step, and zeros at -1.
+Read: TypeAlias = Callable[[Reader, Ids, Ids], Fields]
 
 
 @dataclass(frozen=True)
-class RowSettings:
+class RowOptions:
+    """What a sampler's arguments ask of every view."""
+
     store: Store
     fields: tuple[str, ...] | None
     reward: Reward | None
-    timeline: Timeline  # costs nothing until it is used
     goals: Goals | None
+    timeline: Timeline  # costs nothing until it is used
 
     @property
     def names(self) -> tuple[str, ...]:
-        return all_names(self.store) if self.fields is None else self.fields
-
-    @property
-    def has_callbacks(self) -> bool:
-        return callable(self.reward) or self.goals is not None
+        return self.store.usual_names if self.fields is None else self.fields
 
 
-class Rows(Protocol):
-    """Turns drawn ids into rows, in two parts so that callbacks never run under the lock.
+class Rows(ABC):
+    """A view's rows, for one version of the store's fields.
 
-    It is built for one version of the store's fields.
+    A subclass writes `steps_of` and `assemble`, and thereby works with `reward=` and `hindsight=`.
+    Without callbacks the rows are assembled straight from the store. With them, the steps are
+    copied out, changed while the lock is free, and assembled from the copies.
+
+    Args:
+        reader: the stored fields that the rows have.
+        drawn: the drawn step's position among a row's steps.
     """
 
-    def fetch(self, ids: Ids, random: Random, /) -> Any:
-        """Copy out all that the rows need. The caller holds the lock."""
+    def __init__(self, options: RowOptions, reader: Reader, drawn: int = 0) -> None:
+        self.store, self.reader = options.store, reader
+        self.override = reward_override(options.store, options.reward)
+        self.copier = None
+        if callable(options.reward) or options.goals is not None:
+            self.copier = _Copier(options, drawn, "next_action" in reader.specs)
 
-    def finish(self, fetched: Any, /) -> Fields:
-        """Make the rows, without touching the store."""
+    @abstractmethod
+    def steps_of(self, ids: Ids) -> Ids:
+        """Each row's steps in order, as (rows, time) with -1 for padding, or just `ids`."""
+
+    @abstractmethod
+    def assemble(self, step_ids: Ids, places: Ids, read: Read) -> Fields:
+        """The rows. `places` is shaped like `step_ids`, and says where `read` finds each step."""
+
+    def fetch(self, ids: Ids, random: Random) -> Any:
+        """Copy out all that the rows need. The caller holds the lock."""
+        step_ids = self.steps_of(ids)
+        if self.copier is None:
+            return self.assemble(step_ids, step_ids, self.read_stored)
+        return self.copier.fetch(ids, step_ids, random)
+
+    def finish(self, fetched: Any) -> Fields:
+        """The rows, made without touching the store, so that callbacks need not hold its lock."""
+        if self.copier is None:
+            return self.reader.finish(fetched)
+        self.copier.finish(fetched)
+        fields = self.assemble(fetched.step_ids, fetched.places, fetched.read)
+        if fetched.relabeled is not None:
+            fields["relabeled"] = fetched.relabeled
+        return fields
+
+    def read_stored(self, reader: Reader, firsts: Ids, lasts: Ids) -> Fields:
+        fields = reader.fetch(firsts, lasts)
+        if self.override and "reward" in fields:
+            self.override(fields["reward"], firsts)
+            fields["reward"][firsts < 0] = 0
+        return fields
+
+
+@dataclass
+class _Copies:
+    """The real steps of all the rows, laid end to end."""
+
+    step_ids: Ids
+    places: Ids  # shaped like `step_ids`: each step's index in `steps`, or -1
+    steps: Fields
+    rewards: np.ndarray | None = None  # of `steps`, from a constant or a field
+    relabeled: np.ndarray | None = None  # by row
+    goals: np.ndarray | None = None  # by row
+
+    def read(self, reader: Reader, firsts: Ids, lasts: Ids) -> Fields:
+        if firsts is lasts is self.places and firsts.ndim == 1:  # every step, already in order
+            return reader.pick(self.steps)
+        fields = {
+            name: take_rows(specs, self.steps[name], lasts if name in OF_LAST_STEP else firsts)
+            for name, specs in reader.specs.items()
+        }
+        if np.count_nonzero(padding := firsts < 0):
+            for leaf in leaves(fields):
+                leaf[padding] = 0
+        return fields
+
+
+class _Copier:
+    """Copies out the rows' steps, and applies hindsight and a reward function to the copies."""
+
+    def __init__(self, options: RowOptions, drawn: int, next_action: bool) -> None:
+        self._store = store = options.store
+        assert store.schema is not None
+        # Callbacks see the whole step, whatever the batch is to hold.
+        self._names = (*options.names, *store.written_names, "next_known")
+        self._reader = store.reader(self._names, next_action)
+        self._reward, self._override = options.reward, reward_override(store, options.reward)
+        self._wants_annotations = callable(self._reward) and bool(store.annotations)
+        self._goals, self._drawn, self._next_action = options.goals, drawn, next_action
+        if self._goals:
+            hindsight = self._goals.hindsight
+            self._relabeller = Relabeller(hindsight, store.schema)
+            self._goal_reader = store.reader([f"next_obs.{hindsight.achieved}"])
+            self._recomputes_ends = hindsight.terminated is not None
+
+    def fetch(self, ids: Ids, step_ids: Ids, random: Random) -> _Copies:
+        flat = step_ids
+        places: Ids = np.arange(step_ids.size, dtype=np.int64)
+        if step_ids.ndim > 1:
+            flat = step_ids.reshape(-1)
+            if not (real := flat >= 0).all():
+                flat, places = flat[real], np.where(real, real.cumsum() - 1, -1)
+            places = places.reshape(step_ids.shape)
+        steps = self._reader.fetch(flat, flat)
+        steps["id"] = flat
+        if self._wants_annotations:
+            unasked = [name for name in self._store.annotations_of(flat) if name not in self._names]
+            steps.update(self._store.read(flat, unasked))
+        copies = _Copies(step_ids, places, steps)
+        if self._override:
+            copies.rewards = np.empty(len(flat), np.float32)
+            self._override(copies.rewards, flat)
+        if self._goals and len(ids) == 0:
+            copies.relabeled = np.zeros(0, bool)
+        elif self._goals:
+            goal_ids = self._goals.steps_for(ids, random)
+            copies.relabeled = random.thin(goal_ids, self._goals.share)
+            found = self._goal_reader.fetch(goal_ids, goal_ids)["next_obs"]
+            copies.goals = get_at(found, self._relabeller.achieved)
+        return copies
+
+    def finish(self, copies: _Copies) -> None:
+        """Relabel, end the rows where their new goals end them, and then replace the rewards."""
+        steps = self._reader.finish(copies.steps)
+        if copies.goals is not None and copies.relabeled is not None:
+            places = copies.places
+            by_row = places if places.ndim > 1 else places[:, None]
+            self._relabel(steps, by_row, copies.relabeled, copies.goals)
+            if places.ndim > 1:
+                copies.step_ids = np.where(places < 0, -1, copies.step_ids)
+        if copies.rewards is not None:
+            steps["reward"] = copies.rewards
+        elif callable(self._reward) and len(steps["id"]):
+            given = Batch(map_leaves(np.copy, steps))  # the function may change what it is given
+            steps["reward"] = finite_numbers("reward", self._reward, given.size, given)
+
+    def _relabel(
+        self, steps: Fields, places: Ids, relabeled: np.ndarray, goals: np.ndarray
+    ) -> None:
+        """Changes `steps`, and takes out of `places` and `relabeled` what cannot be relabelled."""
+        if np.count_nonzero(steps["next_known"]) < len(steps["id"]):
+            # What a step with an unknown outcome would earn for another goal cannot be known.
+            unknown = ~steps["next_known"][places] & (places >= 0)
+            relabeled &= ~unknown[:, self._drawn]
+            places[unknown & relabeled[:, None]] = -1
+        if self._next_action and self._recomputes_ends:
+            # No action followed a stored termination, and another goal could need one.
+            relabeled &= ~(steps["terminated"][places] & (places >= 0)).any(axis=1)
+        if places.shape[1] == 1:
+            rows = chosen = relabeled.nonzero()[0]
+        else:
+            rows, columns = np.nonzero((places >= 0) & relabeled[:, None])
+            chosen = places[rows, columns]
+        if len(rows) == 0:
+            return
+        self._relabeller.relabel(steps, chosen, goals.take(rows, axis=0))
+        if self._recomputes_ends and self._next_action:
+            for actions in leaves(steps["next_action"]):
+                actions[steps["terminated"]] = 0
+        if self._recomputes_ends and places.shape[1] > 1:
+            self._stop_at_terminations(places, steps["terminated"][places] & (places >= 0))
+
+    def _stop_at_terminations(self, places: Ids, terminated: np.ndarray) -> None:
+        """Keeps only the steps around the drawn one that no termination parts from it."""
+        drawn = self._drawn
+        places[:, drawn + 1 :][np.logical_or.accumulate(terminated[:, drawn:-1], axis=1)] = -1
+        earlier = terminated[:, :drawn][:, ::-1]
+        places[:, :drawn][np.logical_or.accumulate(earlier, axis=1)[:, ::-1]] = -1

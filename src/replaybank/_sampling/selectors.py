@@ -1,16 +1,62 @@
-"""Which steps are drawn. Selectors are immutable settings; the state is the sampler's."""
+"""Which steps may be drawn, and how likely each is. The state is the sampler's, not theirs."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from replaybank._arguments import instance_of, one_of, real_number, whole_number
-from replaybank._sampling.rule import UNLIMITED, Rule
+from replaybank._casting import Ids, as_errors
+from replaybank._errors import InputError
+from replaybank._native import UNLIMITED, End, Selection, check_errors
+from replaybank._sampling.rewards import scalar_field
+from replaybank._store.store import Store
+
+Scores: TypeAlias = Callable[[Store, Ids], np.ndarray]  # a float64 for each step
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Which steps may be drawn. A view states one, and a selector can make it stricter.
+
+    `excluded_tail` says how many of an episode's last steps cannot be served, by how the episode
+    stands. A step that can be served must stay so as its episode grows and ends.
+    """
+
+    excluded_tail: Mapping[End, int] = field(default_factory=dict)
+    needs_whole: bool = False  # the episode's first step must still be held
+    stride: int = 1  # only every stride-th step of an episode
+    within: int = UNLIMITED  # only this many first steps of an episode
+    newest: int = UNLIMITED  # only this many of the newest steps
+    earliest: int = UNLIMITED  # only ids below this
+
+    def selection(self, store: Store) -> Selection:
+        return store.selection(**vars(self))
+
+
+class Masses(NamedTuple):
+    """How likely each eligible step is: in proportion to `(abs(score) + epsilon) ** alpha`.
+
+    `scores` is asked once for each new step, under the lock. Without it, new steps start at the
+    highest mass so far.
+    """
+
+    scores: Scores | None
+    alpha: float = 1.0
+    epsilon: float = 0.0
 
 
 class Selector:
-    def _narrow(self, rule: Rule) -> Rule:
+    """The protocol of selectors: a frozen dataclass that overrides either method, or both."""
+
+    def _filter(self, rule: Rule) -> Rule:
         """The view's rule, limited to the steps that this selector covers."""
         return rule
+
+    def _masses(self) -> Masses | None:
+        """How likely each of those is; None if all are alike."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -40,6 +86,22 @@ class Prioritized(Selector):
         if self.initial is not None:
             instance_of("initial", self.initial, str)
 
+    def _masses(self) -> Masses:
+        scores = None if self.initial is None else self._initial_errors
+        return Masses(scores, self.alpha, self.epsilon)
+
+    def _initial_errors(self, store: Store, ids: Ids) -> np.ndarray:
+        errors = as_errors(scalar_field(store, self.initial or "", "initial")(ids), ids)
+        try:
+            check_errors(errors, self.alpha, self.epsilon)
+        except InputError:
+            worst = np.argmax(np.abs(errors))
+            raise InputError(
+                f"step {ids[worst]} has {self.initial}={errors[worst]}, which cannot be its "
+                "initial priority; correct it with buffer.update"
+            ) from None
+        return errors
+
 
 @dataclass(frozen=True)
 class Initial(Selector):
@@ -50,7 +112,7 @@ class Initial(Selector):
     def __post_init__(self) -> None:
         object.__setattr__(self, "within", whole_number("within", self.within, most=UNLIMITED))
 
-    def _narrow(self, rule: Rule) -> Rule:
+    def _filter(self, rule: Rule) -> Rule:
         return replace(rule, within=self.within)
 
 
@@ -66,7 +128,7 @@ class _BySteps(Selector):
 class Recent(_BySteps):
     """Draws from the newest `steps` steps."""
 
-    def _narrow(self, rule: Rule) -> Rule:
+    def _filter(self, rule: Rule) -> Rule:
         return replace(rule, newest=self.steps)
 
 
@@ -74,8 +136,5 @@ class Recent(_BySteps):
 class Earliest(_BySteps):
     """Draws from what is left of the first `steps` steps ever added, such as a warm-up phase."""
 
-    def _narrow(self, rule: Rule) -> Rule:
+    def _filter(self, rule: Rule) -> Rule:
         return replace(rule, earliest=self.steps)
-
-
-SELECTORS = (Uniform, Prioritized, Initial, Recent, Earliest)

@@ -1,4 +1,4 @@
-"""What a Mix asks of each of its sources."""
+"""The interface of a source of rows, which faces, Mix, checkpoints and integrations go through."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaybank._batch import Batch
 from replaybank._casting import Ids
 from replaybank._nested import Fields
-from replaybank._sampling.selectors import Prioritized
-from replaybank._store.rate_limit import Pacer
+from replaybank._sampling.rng import Rng
+from replaybank._sampling.selectors import Prioritized, Selector
+from replaybank._sampling.views import View
+from replaybank._store.rate_limit import RateLimiter
 
 
-class Census(NamedTuple):
+class PriorityStats(NamedTuple):
     """A source's eligible steps. A mass is priority ** alpha, and 1 without priorities."""
 
     steps: int
@@ -28,52 +29,77 @@ class Template(NamedTuple):
     unknown: frozenset[str] | None  # fields whose form cannot be told yet; None for any others
 
 
-class Source(ABC):
-    _prioritized: Prioritized | None
-    _burn_in: int
-    _ragged: bool  # whether its batches' time axis varies in length
-    _pacer: Pacer | None = None
+class SourceState(NamedTuple):
+    """What a source's next draws depend on, beside the steps and their priorities."""
 
-    def can_sample(self) -> bool:
-        """Whether any step can be drawn."""
-        return self._total_mass() > 0
+    generator: list[int]
+    highest_mass: float | None  # None without priorities
 
-    @abstractmethod
-    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch: ...
 
-    @abstractmethod
-    def _total_mass(self) -> float: ...
+class RowSource(ABC):
+    """Draws rows from one store, or from several shards. Its arguments are already checked."""
 
-    @abstractmethod
-    def _why_empty(self) -> str: ...
+    limiter: RateLimiter | None = None
 
-    @abstractmethod
-    def _census(self) -> Census: ...
+    def __init__(self, select: Selector, view: View, rng: Rng) -> None:
+        self.select, self.view, self.rng = select, view, rng
+        self.prioritized = select if isinstance(select, Prioritized) else None
+        self.burn_in: int = getattr(view, "burn_in", 0)
+        self.ragged = view._ragged
 
     @abstractmethod
-    def _draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
-        """The rows, and the mass whose importance weight is 1 in them."""
+    def poll(self) -> float:
+        """Say that a batch is wanted, and return the mass that can be drawn now; 0 for none."""
 
     @abstractmethod
-    def _rows_for(self, ids: Ids) -> Fields: ...
+    def why_empty(self) -> str:
+        """The reason that nothing can be drawn."""
 
     @abstractmethod
-    def _template(self) -> Template: ...
+    def draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
+        """Rows, and the mass whose importance weight is 1 in them."""
 
     @abstractmethod
-    def _update(self, ids: Ids, errors: np.ndarray, apply: bool) -> int:
-        """Set priorities, or without `apply` only raise what doing so would."""
+    def read(self, ids: Ids) -> Fields:
+        """The rows of these ids, without weights. It raises if one has no row."""
 
     @abstractmethod
-    def _checked_write_back(self, ids: Ids, fields: Fields) -> Callable[[], int]:
+    def read_served(self, ids: Ids) -> Fields | None:
+        """The rows of those ids that still have one; None if none has."""
+
+    @abstractmethod
+    def shuffled_ids(self) -> Ids:
+        """The eligible ids, in an order from the generator."""
+
+    @abstractmethod
+    def template(self) -> Template: ...
+
+    @abstractmethod
+    def priority_stats(self) -> PriorityStats: ...
+
+    @abstractmethod
+    def update_priorities(self, ids: Ids, errors: np.ndarray, apply: bool = True) -> int:
+        """Set priorities and count the ids held, or without `apply` only raise what that would."""
+
+    @abstractmethod
+    def highest_mass(self) -> float:
+        """The mass at which new steps start. The source must be prioritized."""
+
+    @abstractmethod
+    def raise_highest(self, mass: float) -> None:
+        """Let steps added from now on start at no less than `mass`."""
+
+    @abstractmethod
+    def prepare_update(self, ids: Ids, fields: Fields) -> Callable[[], int]:
         """Check a Buffer.update, and return the function that makes it."""
 
-    @abstractmethod
-    def _raise_highest(self, mass: float) -> float:
-        """Let steps added from now on start at no less than `mass`; return where they start."""
+    def reseed(self, seed: np.random.SeedSequence) -> None:
+        self.rng.reseed(seed)
 
-    @abstractmethod
-    def _reseed(self, seed: np.random.SeedSequence) -> None: ...
+    def state(self) -> SourceState:
+        return SourceState(self.rng.random.state, self.highest_mass() if self.prioritized else None)
 
-    @abstractmethod
-    def _seed_if_unseeded(self, seed: np.random.SeedSequence) -> None: ...
+    def load_state(self, state: SourceState) -> None:
+        self.rng.restore(state.generator)
+        if self.prioritized and state.highest_mass:
+            self.raise_highest(state.highest_mass)

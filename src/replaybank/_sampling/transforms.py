@@ -22,13 +22,15 @@ _NOT_DATA = ("id", "step_id", "weight")
 
 
 class Transforms:
+    """The functions of `transform=`, each matched with the fields that it serves."""
+
     def __init__(self, functions: Mapping[str, Callable[[Any], Any]]) -> None:
         if not isinstance(functions, Mapping) or not all(
             isinstance(name, str) and callable(function) for name, function in functions.items()
         ):
             raise InputTypeError("transform must be a dict from field names to functions")
-        for name in functions.keys() & _NOT_DATA:
-            raise InputError(f"{name!r} cannot be transformed")
+        if refused := functions.keys() & _NOT_DATA:
+            raise InputError(f"{min(refused)!r} cannot be transformed")
         self._given = dict(functions)
         # By target: the name under which its function was given. Later entries take precedence.
         self._givers: dict[str, str] = {}
@@ -51,8 +53,10 @@ class Transforms:
                 rows = _as_rows(name, result, len(fields["id"]))
                 _check_against(name, path[-1], given, rows)
                 fields = with_value_at(fields, path, rows)
-        for name in unused:
-            raise InputError(f"transform names {name!r}, but the batch has {', '.join(fields)}")
+        if unused:
+            raise InputError(
+                f"transform names {min(unused)!r}, but the batch has {', '.join(fields)}"
+            )
         return fields
 
 

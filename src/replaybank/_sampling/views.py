@@ -1,15 +1,29 @@
 """What each draw becomes. Views are immutable settings, and can be shared."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
+
+import numpy as np
 
 from replaybank._arguments import one_of, real_number, truth_value, whole_number
+from replaybank._casting import Ids
 from replaybank._errors import InputError
-from replaybank._sampling.rule import UNLIMITED, Holdback, Rule
+from replaybank._native import UNLIMITED, End, Random, fold
+from replaybank._nested import Fields
+from replaybank._sampling.rows import Read, RowOptions, Rows
+from replaybank._sampling.selectors import Rule
+from replaybank._store.reading import Reader
+
+_WIDEST_FIXED_WINDOW = 10_000
 
 
 class View(ABC):
+    """The protocol of views: a frozen dataclass with these methods."""
+
+    _ragged: ClassVar[bool] = False  # whether the time axis varies in length from batch to batch
+
     @abstractmethod
     def _rule(self) -> Rule:
         """The steps that this view can serve."""
@@ -17,6 +31,10 @@ class View(ABC):
     @abstractmethod
     def _needs(self) -> str:
         """The same in words, to follow "it needs"."""
+
+    @abstractmethod
+    def _rows(self, options: RowOptions) -> Rows:
+        """What makes its rows from the store's present fields."""
 
 
 @dataclass(frozen=True)
@@ -53,18 +71,98 @@ class Transition(View):
 
     def _rule(self) -> Rule:
         if self.next_action:
-            return Rule(Holdback(open=self.n_step, truncated=self.n_step, truncated_blind=1))
-        return Rule(Holdback(truncated_blind=int(self.require_next)))
+            waits = {End.OPEN: self.n_step, End.TRUNCATED: self.n_step}
+            return Rule({**waits, End.TRUNCATED_NEXT_UNKNOWN: 1})
+        return Rule({End.TRUNCATED_NEXT_UNKNOWN: int(self.require_next)})
 
     def _needs(self) -> str:
         if self.next_action:
             return "a step whose next action is known, or whose episode terminates in its window"
         return "a step whose next_obs is known (require_next=False draws the others too)"
 
+    def _rows(self, options: RowOptions) -> Rows:
+        return TransitionRows(self, options)
 
-@dataclass(frozen=True)
-class CountedTransition(Transition):
-    """For frameworks that want `gamma ** k` even after a termination: it adds `k` as `_taken`."""
+
+class TransitionRows(Rows):
+    """Folds each window into a row, and gathers only its first and last step."""
+
+    def __init__(self, view: Transition, options: RowOptions, fuse: bool = True) -> None:
+        store, self.view = options.store, view
+        names = options.names if view.require_next else (*options.names, "next_known")
+        self._folds = view.gamma is not None or view.one_step
+        self._gamma = 1.0 if view.gamma is None else view.gamma
+        # Stored rewards are followed and folded in one native call, if nothing else needs them.
+        self._fused = (
+            fuse
+            and view.gamma is not None
+            and not view.one_step
+            and view.n_step <= _WIDEST_FIXED_WINDOW
+            and "reward" in names
+            and options.reward is None
+            and options.goals is None
+        )
+        kept = [name for name in names if not (self._fused and name == "reward")]
+        super().__init__(options, store.reader(kept, view.next_action))
+        next_obs = [name for name in names if name.partition(".")[0] == "next_obs"]
+        self._one_step = store.reader((*next_obs, "terminated", "reward"))
+        self._outcomes = store.reader(("reward", "terminated", "next_known"))
+
+    def fetch(self, ids: Ids, random: Random) -> Any:
+        if self._fused:
+            lasts, reward, discount = self.store.fold(ids, self.view.n_step, self._gamma)
+            fields = self.reader.fetch(ids, lasts)
+            fields["reward"], fields["discount"] = reward, discount
+            return fields
+        if self.copier:
+            return self.copier.fetch(ids, self.steps_of(ids), random)
+        if not self._folds:
+            fields = self.reader.fetch(ids, ids)
+            if self.override and "reward" in fields:
+                self.override(fields["reward"], ids)
+            return fields
+        step_ids, rewards, stops = self.store.follow(ids, self._width(), True)
+        if self.override:
+            self.override(rewards, step_ids)
+        return self.fold_rows(
+            ids, step_ids, rewards, stops, lambda reader, *ends: reader.fetch(*ends)
+        )
+
+    def steps_of(self, ids: Ids) -> Ids:
+        return self.store.follow(ids, self._width(), True)[0] if self._folds else ids
+
+    def assemble(self, step_ids: Ids, places: Ids, read: Read) -> Fields:
+        if not self._folds:
+            return read(self.reader, places, places)
+        outcomes = read(self._outcomes, places, places)
+        stops = outcomes["terminated"] | ~outcomes["next_known"]
+        return self.fold_rows(places[:, 0].copy(), places, outcomes["reward"], stops, read)
+
+    def fold_rows(
+        self, firsts: Ids, places: Ids, rewards: np.ndarray, stops: np.ndarray, read: Read
+    ) -> Fields:
+        """The rows of windows, given each step's reward and whether nothing bootstraps from it."""
+
+        def folded(reader: Reader, most: int) -> Fields:
+            lasts, reward, discount = fold(places, rewards, stops, self._gamma, most)
+            fields = read(reader, firsts, lasts)
+            if "reward" in fields:
+                fields["reward"] = reward
+            if self.view.gamma is not None:
+                fields["discount"] = discount
+            return fields
+
+        fields = folded(self.reader, self.view.n_step)
+        if self.view.one_step:
+            fields["one_step"] = folded(self._one_step, 1)
+        return fields
+
+    def _width(self) -> int:
+        """The steps in a window. A huge n_step means "to the end", and must not size arrays."""
+        n_step = self.view.n_step
+        if n_step <= _WIDEST_FIXED_WINDOW:
+            return n_step
+        return min(n_step, int(self.store.episode_table().held.max(initial=1)))
 
 
 @dataclass(frozen=True)
@@ -99,12 +197,21 @@ class Sequence(View):
 
     def _rule(self) -> Rule:
         short = self.length - 1 if self.pad is None else 0
-        return Rule(Holdback(short, short, short, short, short), stride=self.stride)
+        return Rule(dict.fromkeys(End, short), stride=self.stride)
 
     def _needs(self) -> str:
         if self.pad is not None:
             return f"a step whose time is a multiple of {self.stride}"
         return f"an episode long enough for {self.length} steps in a row (or pass pad=)"
+
+    def _rows(self, options: RowOptions) -> Rows:
+        def steps_of(ids: Ids) -> Ids:
+            ahead = options.store.follow(ids, self.length, False)[0]
+            if self.burn_in == 0:
+                return ahead
+            return np.concatenate([options.timeline.preceding(ids, self.burn_in), ahead], axis=1)
+
+        return SequenceRows(options, steps_of, self.burn_in, self.pad == "edge", self.obs_steps)
 
 
 @dataclass(frozen=True)
@@ -114,11 +221,58 @@ class Episode(View):
     Fields are as for Sequence. The default selector is `Initial()`, which draws episodes alike.
     """
 
+    _ragged = True
+
     def _rule(self) -> Rule:
-        return Rule(Holdback(open=UNLIMITED), needs_whole=True)
+        return Rule({End.OPEN: UNLIMITED}, needs_whole=True)
 
     def _needs(self) -> str:
         return "a finished episode whose first step is still held"
 
+    def _rows(self, options: RowOptions) -> Rows:
+        def steps_of(ids: Ids) -> Ids:
+            starts, lengths = options.store.episode_extents(ids)
+            return options.store.follow(starts, int(lengths.max(initial=1)), False)[0]
 
-VIEWS = (Transition, Sequence, Episode)
+        return SequenceRows(options, steps_of)
+
+
+class SequenceRows(Rows):
+    """Lays the steps that `steps_of` gives along a time axis, with a mask."""
+
+    def __init__(
+        self,
+        options: RowOptions,
+        steps_of: Callable[[Ids], Ids],
+        drawn: int = 0,
+        repeats_edges: bool = False,
+        obs_steps: int | None = None,
+    ) -> None:
+        store = options.store
+        names = (*options.names, "next_known") if options.fields is None else options.fields
+        super().__init__(options, store.reader(names), drawn)
+        self._steps_of, self._repeats_edges, self._obs_steps = steps_of, repeats_edges, obs_steps
+        short = [name for name in names if obs_steps and name.split(".")[0] in ("obs", "next_obs")]
+        self._short = store.reader(short) if short else None
+        self._full = store.reader(name for name in names if name not in short)
+
+    def steps_of(self, ids: Ids) -> Ids:
+        return self._steps_of(ids)
+
+    def assemble(self, step_ids: Ids, places: Ids, read: Read) -> Fields:
+        if self._repeats_edges:
+            places = _with_edges(places)
+        fields = read(self._full, places, places)
+        if self._short:
+            leading = places[:, : self._obs_steps].copy()
+            fields = {**read(self._short, leading, leading), **fields}
+        fields["mask"], fields["step_id"] = step_ids >= 0, step_ids
+        return fields
+
+
+def _with_edges(places: Ids) -> Ids:
+    """Padding replaced by the nearest real step. Along a row, real entries only increase."""
+    places = np.maximum.accumulate(places, axis=1)
+    first = np.where(places < 0, places[:, -1:], places).min(axis=1, keepdims=True)
+    filled: Ids = np.maximum(places, first)
+    return filled

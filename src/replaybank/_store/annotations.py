@@ -1,35 +1,41 @@
-"""Fields derived after their steps were written. Each slot records which step its value is for."""
+"""Annotations: fields that are derived after their steps were written."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from replaybank._casting import Ids
+from replaybank._batch import Batch
+from replaybank._callbacks import call_back
+from replaybank._casting import INT64, Ids, as_ids, as_numbers
 from replaybank._errors import InputError, OutOfMemoryError
-from replaybank._nested import Nested, leaves, map_leaves
-from replaybank._store.schema import Spec
-from replaybank._store.scratch import ScratchFile
+from replaybank._nested import Nested, leaves, map_leaves, map_named
+from replaybank._store.backing import ScratchFile
+from replaybank._store.columns import Column
+from replaybank._store.schema import Spec, infer_specs, require_free_name
 
-STAMP = Spec((), np.dtype(np.int64))  # the step's id plus one
+if TYPE_CHECKING:
+    from replaybank._store.store import Store
+
+STAMP = Spec((), INT64)  # the id, plus one, of the step that a slot's value is for
 
 
-class Annotation:
-    """Used under the ring's lock, with ids that are held."""
+class Annotation(Column):
+    """A column of arrays with a slot for each step, in memory or in files in `folder`."""
+
+    updatable = True
 
     def __init__(self, name: str, specs: Nested, capacity: int, folder: Path | None) -> None:
-        self.name, self.specs, self._capacity, self._folder = name, specs, capacity, folder
-        self.first_revision = 0
+        super().__init__(name, specs)
+        self._capacity, self._folder = capacity, folder
         self._files: list[ScratchFile] = []
+        self.step_bytes = sum(spec.nbytes for spec in (*leaves(specs), STAMP))
         try:
-            self._values = map_leaves(self._column, specs)
+            self._values, self._stamps = map_leaves(self._allocate, (specs, STAMP))
         except MemoryError as error:
-            size = capacity * sum(spec.nbytes for spec in leaves(specs))
+            size = capacity * self.step_bytes
             raise OutOfMemoryError(f"the annotation {name!r} needs {size:,} bytes") from error
-        self._stamps = self._column(STAMP)
-
-    @property
-    def step_bytes(self) -> int:
-        return sum(spec.nbytes for spec in leaves(self.specs)) + self._stamps.itemsize
 
     def covers(self, ids: Ids) -> np.ndarray:
         covered: np.ndarray = self._stamps.take(ids % self._capacity) == ids + 1
@@ -37,11 +43,11 @@ class Annotation:
 
     def write(self, ids: Ids, values: Nested) -> None:
         slots = ids % self._capacity
-        map_leaves(lambda column, rows: column.__setitem__(slots, rows), self._values, values)
+        self._stamps[slots] = 0  # if this is cut short, the steps lack the field and are not torn
+        map_leaves(lambda array, rows: array.__setitem__(slots, rows), self._values, values)
         self._stamps[slots] = ids + 1
 
-    def read(self, ids: Ids) -> Nested:
-        """Zeros for padding."""
+    def fetch(self, ids: Ids) -> Nested:
         padding = ids < 0
         present = self.covers(ids) | padding
         if not present.all():
@@ -51,8 +57,8 @@ class Annotation:
             )
         slots = ids % self._capacity
 
-        def take(column: np.ndarray) -> np.ndarray:
-            rows: np.ndarray = column.take(slots, axis=0)
+        def take(array: np.ndarray) -> np.ndarray:
+            rows: np.ndarray = array.take(slots, axis=0)
             rows[padding] = 0
             return rows
 
@@ -61,9 +67,60 @@ class Annotation:
     def discard(self) -> None:
         """Give back whatever space would outlive this object."""
 
-    def _column(self, spec: Spec) -> np.ndarray:
+    def _allocate(self, spec: Spec) -> np.ndarray:
         shape = (self._capacity, *spec.shape)
         if self._folder is None or spec.nbytes == 0:
             return np.zeros(shape, spec.dtype)
         self._files.append(ScratchFile(self._folder, "annotation"))
         return self._files[-1].array(shape, spec.dtype)
+
+
+def annotate(store: "Store", name: str, values: Any, ids: Any) -> None:
+    """Buffer.annotate. The new annotation takes the old one's place only once it is complete."""
+    require_free_name(name)
+    if store.schema is not None and name in store.schema.extras:
+        raise InputError(f"{name!r} is an extra field; change it with update(ids, {name}=...)")
+    if values is None:
+        store.set_annotation(name, None)
+        return
+    annotation = None
+    try:
+        for part, rows in _pieces(store, name, values, _annotated_ids(store, name, values, ids)):
+            if annotation is None:
+                annotation = store.new_annotation(name, infer_specs(name, rows, 1))
+            annotation.write(part, annotation.conform(rows, part.shape))
+    except BaseException:
+        if annotation is not None:
+            annotation.discard()
+        raise
+    if annotation is None:
+        raise InputError(f"there are no steps to annotate with {name!r}")
+    store.set_annotation(name, annotation)
+
+
+def _annotated_ids(store: "Store", name: str, values: Any, ids: Any) -> Ids:
+    with store.lock:
+        if ids is None:
+            if not callable(values):
+                store.require_as_listed(name)
+            return store.list_ids()
+        chosen = as_ids(ids).copy()
+        if chosen.ndim != 1 or (np.diff(chosen) <= 0).any():
+            raise InputError("ids must be one-dimensional and rising, as buffer.ids is")
+        store.ring.require_issued(chosen)
+        return chosen
+
+
+def _pieces(store: "Store", name: str, values: Any, ids: Ids) -> Iterator[tuple[Ids, Nested]]:
+    """Ids and their values, oldest first, so that of ids that share a slot the held one wins."""
+    if callable(values):
+        for chunk in store.chunks(ids):
+            chunk_ids = chunk["id"].copy()
+            result = map_named(
+                as_numbers, call_back(f"{name!r} annotation", values, Batch(chunk)), name
+            )
+            if any(np.isnan(leaf).any() for leaf in leaves(result)):
+                raise InputError(f"the {name!r} annotation function gave NaN")
+            yield chunk_ids, result
+    elif len(ids):
+        yield ids, values

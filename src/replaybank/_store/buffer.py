@@ -2,30 +2,26 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 from replaybank._arguments import instance_of, truth_value, whole_number
 from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_ids
 from replaybank._errors import InputError
 from replaybank._native import add_shortcut, add_vector_shortcut
-from replaybank._store import revising, writing
-from replaybank._store.episodes import EpisodeIndex, Episodes
+from replaybank._store import writing
+from replaybank._store.annotations import annotate
+from replaybank._store.backing import prepared_folder
+from replaybank._store.episodes import EpisodeList, accepted_by, choose_episodes, copy_episodes
 from replaybank._store.rate_limit import RateLimit
-from replaybank._store.reading import Reader, all_names, field_names
-from replaybank._store.schema import Schema
-from replaybank._store.scratch import prepared_folder
+from replaybank._store.reading import field_names
+from replaybank._store.schema import Schema, Steps
 from replaybank._store.shared_store import SharedStore
 from replaybank._store.spaces import schema_of
-from replaybank._store.stacking import FrameStack, checked_frame_stack
 from replaybank._store.stats import Stats, stats_of
-from replaybank._store.storage import Storage
+from replaybank._store.storage import FrameStack, Storage, checked_frame_stack
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream, as_stream
-from replaybank._store.subsets import choose_episodes, copy_episodes, passing_starts
-from replaybank._store.writing import Steps
-
-_MOST_READERS = 32
 
 
 class Buffer:
@@ -72,14 +68,9 @@ class Buffer:
         store = kind(capacity, schema, Storage(frame_stack, compress, folder, shared), rate_limit)
         if schema is not None:
             store.define(Schema(schema.obs, schema.action))
-        self._wrap(store)
-
-    def _wrap(self, store: Store) -> None:
         self._store, self._ring = store, store.ring
-        self._episode_index = EpisodeIndex(self._store)
-        self._readers: dict[tuple[int, tuple[str, ...] | None], Reader] = {}
 
-    @add_shortcut
+    @add_shortcut("_ring")
     def add(
         self,
         obs: Any,
@@ -98,15 +89,10 @@ class Buffer:
         stream's previous `next_obs`, the previous step becomes truncated and a new episode starts.
         On an episode's last step, `next_obs=None` says that the final observation is unknown.
         """
-        step_id = self._ring.add(
-            obs, action, reward, next_obs, terminated, truncated, extras, stream
-        )
-        if step_id is not None:
-            return step_id
         steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
         return writing.add(self._store, steps, stream)
 
-    @add_vector_shortcut
+    @add_vector_shortcut("_ring")
     def add_vector(
         self,
         obs: Any,
@@ -124,11 +110,6 @@ class Buffer:
 
         `streams` names the rows, 0, 1, 2... by default. Rows outside the mask `where` are ignored.
         """
-        ids = self._ring.add_vector(
-            obs, action, reward, next_obs, terminated, truncated, extras, None, streams, where
-        )
-        if ids is not None:
-            return ids
         steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
         return writing.add_vector(self._store, steps, streams, where)
 
@@ -150,21 +131,14 @@ class Buffer:
         observation is unknown, and the last row must end an episode.
         """
         steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
-        ids = self._ring.extend(*steps, None, stream)
-        return writing.extend(self._store, steps, stream) if ids is None else ids
+        return writing.extend(self._store, steps, stream)
 
     def cut(self, stream: Stream | None = None) -> None:
         """End the open episode of `stream`, or of every stream, as truncated.
 
         In a shared buffer these are this process's streams, and those of any that has exited.
         """
-        if stream is None:
-            self._ring.cut(None)
-            return
-        with self._ring:
-            code = self._store.streams.code(as_stream(stream))
-            if code is not None:
-                self._ring.cut(code)
+        self._store.cut(None if stream is None else as_stream(stream))
 
     def clear(self) -> None:
         """Drop all steps and annotations. The other fields stay fixed, and ids are not reused."""
@@ -188,7 +162,7 @@ class Buffer:
     @property
     def ids(self) -> Ids:
         """The ids of the steps held, oldest first."""
-        return self._store.ids()
+        return self._store.list_ids()
 
     @property
     def nbytes(self) -> int:
@@ -198,7 +172,7 @@ class Buffer:
     @property
     def episodes(self) -> Sequence[Batch]:
         """The finished episodes that are held whole, by first step; each a Batch along time."""
-        return Episodes(self._store, self._episode_index, self.read)
+        return EpisodeList(self._store)
 
     def read(self, ids: Any = None, fields: Iterable[str] | None = None) -> Batch:
         """These steps as stored, or all of them.
@@ -206,15 +180,7 @@ class Buffer:
         `fields` picks fields, dotted when nested, and can also ask for `episode`, `t` and `stream`.
         """
         names = field_names(fields)
-        wanted = None if ids is None else as_ids(ids).copy()
-        with self._ring:
-            if wanted is None:
-                wanted = self._store.ids()
-            else:
-                self._ring.require_held(wanted)
-            values = self._reader(names).read(wanted, wanted)
-        values["id"] = wanted
-        return adopt(values)
+        return adopt(self._store.read(None if ids is None else as_ids(ids).copy(), names))
 
     def subset(
         self,
@@ -231,22 +197,17 @@ class Buffer:
         `episodes`) filters those, and `count` of the rest are drawn at random. Without a
         `capacity` the new buffer refuses additions.
         """
+        store = self._store
         if callable(where):
-            where = passing_starts(self._store, self._episode_index, self.read, indices, where)
-        storage = self._store.storage
-        with self._ring:
-            starts, lengths = self._episode_index.current()
+            where = accepted_by(where, store, indices)
+        with store.lock:
+            starts, lengths = store.whole_episodes()
             chosen = choose_episodes(starts, count, indices, where, seed)
             steps = int(lengths[chosen].sum())
-            subset = Buffer(
-                steps if capacity is None else whole_number("capacity", capacity, steps),
-                like=self,
-                frame_stack=storage.frame_stack,
-                compress=storage.compress,
-                directory=storage.folder,
-            )
-            copy_episodes(self._store, starts[chosen], lengths[chosen], subset._store)
-        subset._ring.sealed = capacity is None
+            size = steps if capacity is None else whole_number("capacity", capacity, steps)
+            subset = Buffer(size, like=self, **store.storage.options)
+            copy_episodes(store, starts[chosen], lengths[chosen], subset._store)
+        subset._store.sealed = capacity is None
         return subset
 
     def annotate(self, name: str, values: Any, *, ids: Any = None) -> None:
@@ -256,7 +217,7 @@ class Buffer:
         chunks. Steps added later lack the field, and reading it for them raises. `ids` are by
         default all that are held now; pass an array's own if others may have written since.
         """
-        revising.annotate(self._store, name, values, ids)
+        annotate(self._store, name, values, ids)
 
     def update(self, ids: Any, **fields: Any) -> int:
         """Write back rewards, extra fields or annotations; return how many ids were still held.
@@ -264,7 +225,7 @@ class Buffer:
         `ids` may have any shape, as `step_id` has. Padding (-1) and evicted ids are skipped, and of
         repeated ids the last wins.
         """
-        return revising.checked_update(self._store, ids, fields)()
+        return self._store.prepare_update(ids, fields)()
 
     def stats(self, field: str = "obs") -> Stats:
         """The field's statistics over the steps held now. It can be dotted when nested."""
@@ -274,19 +235,34 @@ class Buffer:
     def __repr__(self) -> str:
         return f"<Buffer of {len(self):,} steps, capacity {self.capacity:,}>"
 
-    def _reader(self, names: tuple[str, ...] | None) -> Reader:
-        key = (self._store.version, names)
-        if key not in self._readers:
-            if len(self._readers) >= _MOST_READERS:
-                self._readers.clear()
-            chosen = (*all_names(self._store), "next_known") if names is None else names
-            self._readers[key] = Reader(self._store, chosen)
-        return self._readers[key]
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        from replaybank._checkpoint.pickling import reduce_buffer
+
+        return reduce_buffer(self) if type(self) is Buffer else super().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> "Buffer":
+        """Even of a shared buffer, a copy has steps of its own."""
+        from replaybank._checkpoint.pickling import copy_buffer
+
+        return copy_buffer(self)
+
+
+def store_of(buffer: Buffer) -> Store:
+    """The store behind a buffer. This is the other packages' one way in."""
+    return buffer._store
+
+
+def buffer_over(store: Store) -> Buffer:
+    """A buffer with this store behind it."""
+    buffer = Buffer.__new__(Buffer)
+    buffer._store, buffer._ring = store, store.ring
+    return buffer
 
 
 def schema_like(like: Any) -> Schema | None:
-    if like is None:
-        return None
+    """The shapes and dtypes that a caller's `like=` stands for. The package can pass a Schema."""
+    if like is None or isinstance(like, Schema):
+        return like
     if not isinstance(like, Buffer):
         return schema_of(like)
     if like._store.schema is None:

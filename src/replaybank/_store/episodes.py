@@ -1,60 +1,30 @@
-"""A buffer's finished episodes, as a sequence."""
+"""A buffer's finished episodes: listing them, choosing among them, and copying them."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from replaybank._batch import Batch
-from replaybank._casting import Ids
-from replaybank._errors import InputTypeError, ReplayError
-from replaybank._native import Gather, Source, follow
-from replaybank._store.store import End, Store
+from replaybank._arguments import seed_sequence, whole_number
+from replaybank._batch import Batch, adopt
+from replaybank._callbacks import call_back
+from replaybank._casting import Ids, as_ids, as_numbers, require_shape
+from replaybank._errors import InputError, InputTypeError, ReplayError
+from replaybank._store.schema import Steps
+from replaybank._store.store import Store
+from replaybank._store.writing import copy_in
 
 
 class EpisodeIndexError(ReplayError, IndexError):
     """There is no episode at that position."""
 
 
-class EpisodeIndex:
-    """The first ids and lengths of the finished episodes held whole, redone only after a write."""
+class EpisodeList(Sequence[Batch]):
+    """Buffer.episodes. It follows the buffer, and reads an episode only when asked for it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._state: tuple[int, ...] = ()
-        self._starts = self._lengths = np.empty(0, np.int64)
-
-    def current(self) -> tuple[Ids, Ids]:
-        ring = self._store.ring
-        with ring:
-            state = (ring.first_id, ring.next_id, ring.cuts, self._store.version)
-            if state != self._state:
-                table = self._store.episode_table()
-                whole = np.flatnonzero((table.end != End.OPEN) & (table.held == table.length))
-                whole = whole[np.argsort(table.oldest_id[whole])]
-                self._starts, self._lengths = table.oldest_id[whole], table.length[whole]
-                self._state = state
-            return self._starts, self._lengths
-
-
-def step_ids(store: Store, start: int, length: int) -> Ids:
-    ids: Ids = follow(store.ring, np.array([start], np.int64), length, False)[0][0]
-    return ids
-
-
-def extent_reader(store: Store) -> Callable[[Ids], tuple[Ids, Ids]]:
-    """A function from steps to their episodes' oldest held ids and lengths."""
-    sources = (Source.EPISODE_START, Source.EPISODE_LENGTH)
-    gather = Gather(store.ring, [(source, 0, np.empty(0, np.int64)) for source in sources], (0, 1))
-    return lambda ids: gather.run(ids, ids)
-
-
-class Episodes(Sequence[Batch]):
-    """A live view: it follows the buffer, and reads an episode only when asked for it."""
-
-    def __init__(self, store: Store, index: EpisodeIndex, read: Callable[[Ids], Batch]) -> None:
-        self._store, self._index, self._read = store, index, read
 
     def __len__(self) -> int:
         return self._store.ring.whole_episodes
@@ -64,8 +34,8 @@ class Episodes(Sequence[Batch]):
     @overload
     def __getitem__(self, position: slice) -> list[Batch]: ...
     def __getitem__(self, position: int | slice) -> Batch | list[Batch]:
-        with self._store.ring:
-            starts, lengths = self._index.current()
+        with self._store.lock:
+            starts, lengths = self._store.whole_episodes()
             if isinstance(position, slice):
                 return list(map(self._episode, starts[position], lengths[position]))
             if not hasattr(position, "__index__"):
@@ -77,15 +47,89 @@ class Episodes(Sequence[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         """The episodes held when iteration began, less any that are evicted on the way."""
-        for start, length in zip(*self._index.current(), strict=True):
-            with self._store.ring:
-                if start < self._store.ring.first_id:
-                    continue
-                episode = self._episode(start, length)
+        for _, episode in _still_held(self._store, *self._store.whole_episodes()):
             yield episode
 
     def __repr__(self) -> str:
         return f"<{len(self)} episodes>"
 
-    def _episode(self, start: int, length: int) -> Batch:
-        return self._read(step_ids(self._store, int(start), int(length)))
+    def _episode(self, start: Any, length: Any) -> Batch:
+        return adopt(self._store.read(self._store.episode_ids(start, length)))
+
+
+def _still_held(store: Store, starts: Ids, lengths: Ids) -> Iterator[tuple[int, Batch]]:
+    """Each of these episodes, with its first id, if it is whole when its turn comes."""
+    for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+        with store.lock:
+            if start < store.first_id:
+                continue
+            episode = store.read(store.episode_ids(start, length))
+        yield start, adopt(episode)
+
+
+class Accepted(NamedTuple):
+    """The first ids of the episodes that a `where` function accepted."""
+
+    starts: Ids
+
+
+def episode_positions(indices: Any, held: int) -> Ids:
+    """A caller's indices into `buffer.episodes` as positions; all of them for None."""
+    if indices is None or isinstance(indices, slice):
+        return np.arange(held)[slice(None) if indices is None else indices]
+    positions = as_ids(indices, "indices").reshape(-1)
+    outside = positions[(positions >= held) | (positions < -held)]
+    if len(outside):
+        raise InputError(f"indices has {outside[0]}, but the buffer holds {held} whole episodes")
+    return positions % max(held, 1)
+
+
+def accepted_by(where: Callable[[Batch], Any], store: Store, indices: Any) -> Accepted:
+    """The episodes that `where` accepts. It runs with the lock free, so some may be evicted."""
+    starts, lengths = store.whole_episodes()
+    positions, accepted = episode_positions(indices, len(starts)), []
+    for start, episode in _still_held(store, starts[positions], lengths[positions]):
+        verdict = call_back("where", where, episode)
+        if np.size(verdict) != 1:
+            raise InputError("the where function must give one True or False for an episode")
+        if verdict:
+            accepted.append(start)
+    return Accepted(np.array(accepted, np.int64))
+
+
+def choose_episodes(starts: Ids, count: Any, indices: Any, where: Any, seed: Any) -> Ids:
+    """The positions that Buffer.subset takes among `starts`, the whole episodes' first ids."""
+    held = len(starts)
+    positions = episode_positions(None if isinstance(where, Accepted) else indices, held)
+    if isinstance(where, Accepted):
+        positions = np.searchsorted(starts, where.starts[np.isin(where.starts, starts)])
+    elif where is not None:
+        mask = require_shape("where", as_numbers("where", where), (held,))
+        if mask.dtype != bool:
+            raise InputTypeError("where must be a function, or a mask with an entry an episode")
+        positions = positions[mask[positions]]
+    wanted = 1 if count is None else whole_number("count", count)
+    if wanted > len(positions):
+        raise InputError(
+            f"{len(positions)} of the buffer's {held} whole episodes qualify, "
+            f"but the subset needs {wanted}"
+        )
+    if count is None:
+        return positions
+    rng = np.random.default_rng(seed_sequence(seed))
+    return positions[np.sort(rng.choice(len(positions), wanted, replace=False))]
+
+
+def copy_episodes(source: Store, starts: Ids, lengths: Ids, target: Store) -> None:
+    """Copy episodes, with their streams and annotations. The caller holds the source's lock."""
+    assert source.schema is not None
+    names = (*source.written_names, "next_known", "stream")
+    for name, column in source.annotations.items():
+        target.set_annotation(name, target.new_annotation(name, column.specs))
+    for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+        for chunk in source.chunks(source.episode_ids(start, length), names):
+            steps = Steps.from_fields(chunk, source.schema.extras)
+            new_ids = copy_in(target, steps, chunk["stream"][0], chunk["next_known"])
+            for name, column in source.annotations.items():
+                covered, values = column.state(chunk["id"])
+                target.update(new_ids if covered is None else new_ids[covered], {name: values})

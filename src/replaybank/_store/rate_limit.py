@@ -1,8 +1,9 @@
-"""Holds draws and writes near a ratio. native/store/pace.h keeps the account; here calls wait."""
+"""Holds draws and writes near a ratio. The ring keeps the account, and calls wait here."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from replaybank._arguments import real_number, whole_number
 from replaybank._errors import InputError, RateLimitTimeoutError, ShutdownError
@@ -10,6 +11,7 @@ from replaybank._native import Ring
 
 # Polling needs no waker, which could die, and lets Ctrl-C through.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2e-5, 2e-3
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class RateLimit:
         vars(self).update(checked)
 
 
-class Pacer:
+class RateLimiter:
+    """Makes a store's calls wait for its RateLimit, if it has one, and ends them at shutdown."""
+
     def __init__(self, ring: Ring, capacity: int, limit: RateLimit | None) -> None:
         self._ring, self.limit = ring, limit
         if limit is None:
@@ -56,26 +60,31 @@ class Pacer:
         self._ring.limit(0, 0, 0)
         self.limit = None
 
-    def cold(self) -> bool:
+    @property
+    def below_min_size(self) -> bool:
         return self.limit is not None and self._ring.size < self.limit.min_size
 
-    def why_cold(self) -> str:
-        assert self.limit is not None
-        return f"it holds {self._ring.size:,} steps, below min_size={self.limit.min_size:,}"
+    def note_nothing_eligible(self) -> None:
+        """Say that a sampler is waiting for steps, so that the writers do not wait for it."""
+        self._ring.note_nothing_eligible()
 
     def require_open(self) -> None:
         if self._ring.closed:
             raise ShutdownError("the buffer has been shut down; it can still be read and saved")
 
-    def attempts(self, waiting_for: Callable[[], str]) -> Iterator[None]:
-        """Yields at once, and again after each pause, until the timeout. No lock may be held."""
+    def wait_for(self, attempt: Callable[[], _Result | None], goal: Callable[[], str]) -> _Result:
+        """The first result of `attempt` that is not None. No lock may be held while it waits.
+
+        `goal` gives the words that follow "waited 5 s" in the error of a timeout.
+        """
         timeout = self.limit.timeout if self.limit else None
         start, pause = time.monotonic(), _FIRST_PAUSE
         while True:
             self.require_open()
-            yield
+            if (result := attempt()) is not None:
+                return result
             if timeout is not None and time.monotonic() - start >= timeout:
                 self.require_open()
-                raise RateLimitTimeoutError(f"the rate limit waited {timeout:g} s {waiting_for()}")
+                raise RateLimitTimeoutError(f"the rate limit waited {timeout:g} s {goal()}")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

@@ -1,87 +1,59 @@
 """Reads a fixed choice of fields for any ids."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from replaybank._casting import BOOL, FLOAT32, INT64, Ids
+from replaybank._casting import Ids
 from replaybank._errors import InputError, InputTypeError
-from replaybank._native import Gather, Source
-from replaybank._nested import Fields, find_path, get_at, map_leaves, take_rows, with_value_at
-from replaybank._store.schema import STEP_FIELDS, Spec
-from replaybank._store.store import Store
+from replaybank._native import Gather, Ring
+from replaybank._nested import Fields, Nested, find_path, get_at, take_rows, with_value_at
+from replaybank._store.columns import Column, RingColumn
 
-
-class _Output:
-    """A leaf of the result, and where the ring finds it."""
-
-    def __init__(self, source: Source, spec: Spec, field: int = 0) -> None:
-        self.description = (source, field, spec.no_rows())
-
-
-_SCALARS = {
-    "reward": _Output(Source.REWARD, Spec((), FLOAT32)),
-    "terminated": _Output(Source.TERMINATED, Spec((), BOOL)),
-    "truncated": _Output(Source.TRUNCATED, Spec((), BOOL)),
-    "next_known": _Output(Source.NEXT_KNOWN, Spec((), BOOL)),
-    "episode": _Output(Source.EPISODE, Spec((), INT64)),
-    "t": _Output(Source.TIME, Spec((), INT64)),
-    "stream": _Output(Source.STREAM, Spec((), INT64)),
-}
+OF_LAST_STEP = frozenset(("next_obs", "next_action", "next_known", "terminated", "truncated"))
 
 
 class Reader:
-    """Valid while `store.version` stays the same.
+    """Reads the named fields, dotted when nested, until the store's `version` changes.
 
-    `read(firsts, lasts)` takes the ids of each row's first and last step, in any shape, with -1
-    for rows of zeros. `next_obs`, `next_action`, `next_known` and the flags are the last step's;
-    everything else is the first's.
+    `fetch(firsts, lasts)` needs the lock. It takes the ids of each row's first and last step, in
+    any shape, with -1 for a row of zeros. The fields in OF_LAST_STEP are the last step's, and all
+    others the first's. `finish` completes its result, and needs no lock.
     """
 
-    def __init__(self, store: Store, names: Iterable[str], next_action: bool = False) -> None:
-        names = tuple(names)
-        self.nesting = _choose(_outputs(store), names)
-        if next_action:
-            self.nesting["next_action"] = _leaf_outputs(store, "action", Source.NEXT_VALUE)
-        descriptions: list[tuple[Source, int, np.ndarray]] = []
+    def __init__(self, ring: Ring, columns: Mapping[str, Column], names: tuple[str, ...]) -> None:
+        self.specs = _choose({name: column.specs for name, column in columns.items()}, names)
+        self._in_part = self.specs.keys() - names
+        chosen = [(columns[name], wanted) for name, wanted in self.specs.items()]
+        described: list[Any] = []
+        places = {
+            column.name: column.outputs(wanted, described)
+            for column, wanted in chosen
+            if isinstance(column, RingColumn)
+        }
+        self.fetch: Callable[[Ids, Ids], Fields] = Gather(ring, described, places).run
+        if apart := [pair for pair in chosen if type(pair[0]).fetch is not RingColumn.fetch]:
+            self.fetch = functools.partial(_fetch_with, apart, self.fetch)
+        self._unfinished = [
+            column for column, _ in chosen if type(column).finish is not Column.finish
+        ]
 
-        def number(output: _Output) -> int:
-            descriptions.append(output.description)
-            return len(descriptions) - 1
-
-        derived = {name: own for name, own in self.nesting.items() if name in store.annotations}
-        in_ring = {name: own for name, own in self.nesting.items() if name not in derived}
-        numbers = map_leaves(number, in_ring)
-        gather = Gather(store.ring, descriptions, numbers)
-        self.read: Callable[[Ids, Ids], Fields] = gather.run
-        if derived or "stream" in in_ring:
-            self.read = functools.partial(_read_beyond_ring, store, gather, derived)
-        self._in_part = self.nesting.keys() - {*names, "next_action"}
+    def finish(self, fetched: Fields) -> Fields:
+        """The values of the fields that were fetched. Any others in the dict are left alone."""
+        for column in self._unfinished:
+            fetched[column.name] = column.finish(fetched[column.name])
+        return fetched
 
     def pick(self, fields: Fields) -> Fields:
         """This reader's fields among those of one that reads more, without copying."""
-        picked = {name: fields[name] for name in self.nesting}
+        picked = {name: fields[name] for name in self.specs}
         for name in self._in_part:
-            picked[name] = take_rows(self.nesting[name], fields[name], None)
+            picked[name] = take_rows(self.specs[name], fields[name], None)
         return picked
 
 
-def _read_beyond_ring(
-    store: Store, gather: Gather, derived: Fields, firsts: Ids, lasts: Ids
-) -> Fields:
-    with store.ring:
-        fields: Fields = gather.run(firsts, lasts)
-        if "stream" in fields:
-            fields["stream"] = store.streams.names(fields["stream"])
-        for name, wanted in derived.items():
-            fields[name] = take_rows(wanted, store.annotations[name].read(firsts), None)
-    return fields
-
-
 def field_names(fields: Any) -> tuple[str, ...] | None:
-    """A caller's `fields=` argument. Every batch has `id`, so asking for it changes nothing."""
+    """A caller's `fields=` as a tuple, without `id`, which every batch has."""
     if fields is None:
         return None
     names = (
@@ -92,33 +64,13 @@ def field_names(fields: Any) -> tuple[str, ...] | None:
     return tuple(name for name in names if name != "id")
 
 
-def written_names(store: Store) -> tuple[str, ...]:
-    if store.schema is None:
-        return ("reward", "terminated", "truncated")
-    return (*STEP_FIELDS, *store.schema.extras)
-
-
-def all_names(store: Store) -> tuple[str, ...]:
-    """The fields that are read unless others are asked for."""
-    return (*written_names(store), *store.annotations)
-
-
-def _leaf_outputs(store: Store, name: str, source: Source) -> Any:
-    assert store.schema is not None
-    return map_leaves(
-        lambda spec, number: _Output(source, spec, number),
-        store.schema.stored[name],
-        store.field_numbers[name],
-    )
-
-
-def _outputs(store: Store) -> Fields:
-    if store.schema is None:
-        return dict(_SCALARS)
-    stored = {name: _leaf_outputs(store, name, Source.VALUE) for name in store.schema.stored}
-    derived = {name: annotation.specs for name, annotation in store.annotations.items()}
-    next_obs = _leaf_outputs(store, "obs", Source.NEXT_OBS)
-    return {**stored, "next_obs": next_obs, **_SCALARS, **derived}
+def _fetch_with(
+    apart: list[tuple[Column, Nested]], gather: Callable[..., Fields], firsts: Ids, lasts: Ids
+) -> Fields:
+    fields = gather(firsts, lasts)
+    for column, wanted in apart:
+        fields[column.name] = take_rows(wanted, column.fetch(firsts), None)
+    return fields
 
 
 def _choose(available: Fields, names: Iterable[str]) -> Fields:

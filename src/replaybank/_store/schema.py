@@ -1,15 +1,16 @@
 """The shapes, types and nesting of a buffer's fields."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank._casting import as_numbers, cast, require_shape
 from replaybank._errors import InputError
-from replaybank._nested import Nested, children, dotted, leaves, map_named
+from replaybank._nested import Fields, Nested, children, dotted, leaves, map_leaves, map_named
 
 STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 RESERVED_NAMES = frozenset(
@@ -58,8 +59,40 @@ class Schema:
         return {"obs": self.obs, "action": self.action, **self.extras}
 
     @property
+    def numbers(self) -> Fields:
+        """Each leaf's number in the ring, nested like `stored`."""
+        counter = itertools.count()
+        numbers: Fields = map_leaves(lambda _: next(counter), self.stored)
+        return numbers
+
+    @property
     def step_bytes(self) -> int:
         return sum(spec.nbytes for spec in leaves(self.stored))
+
+    def is_laid_out_as(self, other: "Schema | None") -> bool:
+        """Whether the two are equal, and have their keys in the same order."""
+        return other is not None and self == other and self.numbers == other.numbers
+
+
+class Steps(NamedTuple):
+    """The values of a write, in the order in which the ring takes them."""
+
+    obs: Nested
+    action: Nested
+    reward: Any
+    next_obs: Nested
+    terminated: Any
+    truncated: Any
+    extras: Fields
+
+    @classmethod
+    def from_fields(cls, fields: Fields, extra_names: Iterable[str]) -> "Steps":
+        extras = {name: fields[name] for name in extra_names}
+        return cls._make((*(fields[name] for name in STEP_FIELDS), extras))
+
+    def rows(self, picked: Any) -> "Steps":
+        """The steps that a slice, indices or a mask pick from arrays."""
+        return Steps(*map_leaves(lambda leaf: leaf[picked], tuple(self)))
 
 
 def is_reserved(name: str) -> bool:

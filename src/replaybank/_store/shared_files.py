@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from replaybank._errors import FileAccessError, InputError
 from replaybank._native import Ring
-from replaybank._store.scratch import disk_errors
+from replaybank._store.backing import disk_errors
 
 _IN_MEMORY = ("control", "log", "catalog0", "catalog1")
 _IN_FOLDER = ("steps", "episodes", "frames", "annotations")  # if there is a folder
@@ -35,6 +35,8 @@ class Handle(NamedTuple):
 
 
 class SharedFiles:
+    """This process's descriptors of a shared buffer's files, by role."""
+
     def __init__(self, token: str, holders: list[tuple[int, list[int]]]) -> None:
         self.token, self._earlier_holders = token, holders
         self._descriptors: list[int] = []
@@ -58,7 +60,7 @@ class SharedFiles:
         holders = handle.holders
         if handle.inherited is not None:
             # They stay open, since one start can bring several handles, but reach no program run.
-            given = [own.detach() for own in handle.inherited]
+            given = [lent.detach() for lent in handle.inherited]
             for descriptor in given:
                 os.set_inheritable(descriptor, False)
             holders = [(os.getpid(), given), *holders]
@@ -91,7 +93,7 @@ class SharedFiles:
         return sum(os.fstat(self[role]).st_size for role in roles)
 
     def _open_from(self, pid: int, numbers: list[int], identities: list[tuple[int, int]]) -> None:
-        """The pid or the numbers may have been reused, so each file is checked before it opens."""
+        """Open another process's files, checking each, since pids and descriptors are reused."""
         paths = [f"/proc/{pid}/fd/{number}" for number in numbers]
         gone = FileNotFoundError(0, "it no longer has the buffer")
         if not os.path.exists(paths[0]) or self.token not in os.readlink(paths[0]):

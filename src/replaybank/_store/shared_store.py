@@ -6,26 +6,33 @@ when they next take the lock.
 """
 
 import collections
+import contextlib
 import functools
+import math
+import mmap
 import os
 import pickle
 import secrets
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from replaybank._errors import FileAccessError, InputError, OutOfMemoryError
-from replaybank._nested import Nested
-from replaybank._store.annotations import Annotation
+from replaybank._nested import Nested, leaves
+from replaybank._store.annotations import STAMP, Annotation
+from replaybank._store.backing import available_memory
+from replaybank._store.columns import Column
 from replaybank._store.rate_limit import RateLimit
-from replaybank._store.schema import Schema
-from replaybank._store.shared_annotation import SharedAnnotation, stretch_bytes
+from replaybank._store.schema import Schema, Spec
 from replaybank._store.shared_files import Handle, SharedFiles
-from replaybank._store.storage import KeptLeaf, Storage, available_memory
+from replaybank._store.storage import Storage
 from replaybank._store.store import FILE_ROLES, Store
 from replaybank._store.streams import StreamNames
+
+_ARRAY_ALIGNMENT = 64
 
 
 class _Catalog(NamedTuple):
@@ -34,6 +41,8 @@ class _Catalog(NamedTuple):
 
 
 class SharedStore(Store):
+    """A new shared store, or with `files` an attachment to one that exists."""
+
     def __init__(
         self,
         capacity: int,
@@ -42,58 +51,43 @@ class SharedStore(Store):
         limit: RateLimit | None,
         files: SharedFiles | None = None,
     ) -> None:
-        """Without `files` it is a new store."""
         self._shared = shared = files or SharedFiles.create(storage.folder)
         super().__init__(capacity, like, storage, limit, _STREAMS[shared.token])
         self._listed_from: int | None = None
-        self.lock_order, self._seen_updates = shared.token, 0
+        self.lock_order, self._updates_here = shared.token, 0
         follow = functools.partial(SharedStore._follow, weakref.proxy(self))  # without a cycle
         self.ring.set_writer(_writer_of(os.getpid()))
         self.ring.share(shared["control"], shared["log"], self._ring_files(), not files, follow)
         _ATTACHED[shared.token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = (self.capacity, self.like, self.storage, self.pacer.limit)
-        return _attached, (settings, self._shared.handle(), self.ring.sealed)
-
-    @property
-    def revisions(self) -> dict[str, int]:
-        """Which field another process has updated is not known, so all count as changed."""
-        with self.ring:
-            if self._seen_updates != self.ring.updates:
-                self._revisions = {name: self._next_revision() for name in self._revisions}
-                self._seen_updates = self.ring.updates
-            return self._revisions
-
-    def note_change(self, name: str) -> int:
-        revision = super().note_change(name)
-        self.ring.count_update()
-        self._seen_updates += 1
-        return revision
+        settings = (self.capacity, self.like, self.storage, self.limiter.limit)
+        return _attached, (settings, self._shared.handle(), self.sealed)
 
     def define(self, schema: Schema) -> None:
         with self._changing_catalog():
             super().define(schema)
 
     def new_annotation(self, name: str, specs: Nested) -> Annotation:
-        size = stretch_bytes(specs, self.capacity)
+        size, file = _region_bytes(specs, self.capacity), self._shared["annotations"]
         needs = f"the annotation {name!r} needs {size:,} bytes"
         if self.storage.folder is None and size > available_memory():
             raise OutOfMemoryError(f"{needs} of shared memory, which are not free")
         try:
-            with self.ring:
-                file = self._shared["annotations"]
-                return SharedAnnotation.appended(name, specs, self.capacity, file)
+            with self.lock:
+                offset = _aligned(os.fstat(file).st_size, mmap.ALLOCATIONGRANULARITY)
+                os.posix_fallocate(file, offset, size)
+                return _SharedAnnotation(name, specs, self.capacity, file, offset)
         except OSError as error:
             kind = FileAccessError if self.storage.folder else OutOfMemoryError
             raise kind(f"{needs}: {error.strerror}") from error
 
-    def set_annotation(self, name: str, annotation: Annotation | None) -> None:
-        with self.ring:
+    def set_annotation(self, name: str, column: Column | None) -> None:
+        with self.lock:
             replaced = self.annotations.get(name)
             with self._changing_catalog():
-                super().set_annotation(name, annotation)
-            if replaced is not None:
+                super().set_annotation(name, column)
+            if isinstance(replaced, Annotation):
                 replaced.discard()
 
     def list_from(self) -> int:
@@ -101,62 +95,93 @@ class SharedStore(Store):
         return self._listed_from
 
     def require_as_listed(self, name: str) -> None:
-        if self._listed_from not in (None, self.ring.first_id):
+        if self._listed_from not in (None, self.first_id):
             raise InputError(
                 "steps have been evicted since this process last read them all, so the values of "
                 f"{name!r} may not line up with them; pass their ids=, or annotate with a function"
             )
 
-    def require_room(self, plan: list[KeptLeaf]) -> None:
-        self.storage.require_room(self.capacity, plan, self._shared.reserved_bytes(FILE_ROLES))
+    def require_room(self, schema: Schema) -> None:
+        self.storage.require_room(self.capacity, schema, self._shared.reserved_bytes(FILE_ROLES))
 
     def after_fork(self) -> None:
         self.ring.after_fork()
         self.ring.set_writer(_writer_of(os.getpid()))
 
+    def _count_update(self, column: Column) -> None:
+        super()._count_update(column)
+        self.ring.count_update()
+        self._updates_here += 1
+
+    def _updates_elsewhere(self) -> int:
+        """How many updates other processes have made. Each may have been to any field."""
+        return self.ring.updates - self._updates_here
+
     def _ring_files(self) -> list[int]:
         return [self._shared[role] for role in FILE_ROLES]
 
-    @contextmanager
+    @contextlib.contextmanager
     def _changing_catalog(self) -> Iterator[None]:
-        """Editions take turns in two files, so a process that dies here spoils only the next."""
-        with self.ring:
+        """Publishes the block's changes. Editions take turns in two files, in case it dies."""
+        with self.lock:
             self.ring.draft()
             yield
             annotations: dict[str, Any] = self._annotations
-            places = {name: (own.specs, own.offset) for name, own in annotations.items()}
+            places = {name: (column.specs, column.offset) for name, column in annotations.items()}
             file = self._catalog_file(self.ring.edition + 1)
             os.pwrite(file, pickle.dumps(_Catalog(self._schema, places)), 0)
             self.ring.publish()
 
     def _follow(self) -> None:
-        """The catalog lies in memory that only this buffer's own processes can write."""
+        """Take on the newest catalog, which only this buffer's own processes can have written."""
         catalog = _Catalog(None, {})
         if edition := self.ring.edition:
             file = self._catalog_file(edition)
             catalog = pickle.loads(os.pread(file, os.fstat(file).st_size, 0))
         if catalog.schema is None:
             self._undefine()
-        elif not self._is_laid_out(catalog.schema):
+        elif not catalog.schema.is_laid_out_as(self._laid_out):
             super().define(catalog.schema)
-        self._annotations = {
-            name: self._mapped(name, *place) for name, place in catalog.annotations.items()
-        }
-        extras = catalog.schema.extras if catalog.schema else {}
-        names = ("reward", *extras, *self._annotations) if catalog.schema else ()
-        self._revisions = {name: self._next_revision() for name in names}
-        self.version += 1
+        self._set_annotations(
+            {name: self._mapped(name, *place) for name, place in catalog.annotations.items()}
+        )
 
-    def _mapped(self, name: str, specs: Nested, offset: int) -> Annotation:
+    def _mapped(self, name: str, specs: Nested, offset: int) -> Column:
         known = self._annotations.get(name)
-        if isinstance(known, SharedAnnotation) and known.offset == offset:
+        if isinstance(known, _SharedAnnotation) and known.offset == offset:
             return known
-        new = SharedAnnotation(name, specs, self.capacity, self._shared["annotations"], offset)
-        new.first_revision = self._next_revision()
-        return new
+        return _SharedAnnotation(name, specs, self.capacity, self._shared["annotations"], offset)
 
     def _catalog_file(self, edition: int) -> int:
         return self._shared[f"catalog{edition % 2}"]
+
+
+class _SharedAnnotation(Annotation):
+    """An annotation in a region of a shared file. No offset is used twice, so it names one."""
+
+    def __init__(self, name: str, specs: Nested, capacity: int, file: int, offset: int) -> None:
+        self.offset, self._used = offset, 0
+        self._mapping = mmap.mmap(file, _region_bytes(specs, capacity), offset=offset)
+        super().__init__(name, specs, capacity, None)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):  # some file systems cannot free part of a file
+            self._mapping.madvise(mmap.MADV_REMOVE)
+
+    def _allocate(self, spec: Spec) -> np.ndarray:
+        shape = (self._capacity, *spec.shape)
+        array = np.frombuffer(self._mapping, spec.dtype, math.prod(shape), self._used)
+        self._used += _aligned(array.nbytes, _ARRAY_ALIGNMENT)
+        return array.reshape(shape)
+
+
+def _region_bytes(specs: Nested, capacity: int) -> int:
+    sizes = (_aligned(capacity * spec.nbytes, _ARRAY_ALIGNMENT) for spec in leaves((specs, STAMP)))
+    return _aligned(sum(sizes), mmap.ALLOCATIONGRANULARITY)
+
+
+def _aligned(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 _ATTACHED: weakref.WeakValueDictionary[str, SharedStore] = weakref.WeakValueDictionary()
@@ -166,17 +191,17 @@ _attaching = threading.Lock()
 
 
 def _attached(settings: tuple[Any, ...], handle: Handle, sealed: bool) -> SharedStore:
-    """A process has one store for each buffer, since its streams are one set."""
+    """This process's store for the buffer. It has only one, since its streams are one set."""
     with _attaching:
         store = _ATTACHED.get(handle.token)
         if store is None:
             capacity, like, storage, limit = settings
             store = SharedStore(capacity, like, storage, limit, SharedFiles.attach(handle))
-            store.ring.sealed = sealed
+            store.sealed = sealed
         return store
 
 
 @functools.lru_cache(1)
 def _writer_of(pid: int) -> int:
-    """Pids are reused, so a process's name has random bits too."""
+    """A name for this process: its pid, and random bits since pids are reused."""
     return secrets.randbits(31) << 32 | pid

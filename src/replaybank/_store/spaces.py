@@ -59,8 +59,8 @@ def _shared_by_agents(env: Any) -> tuple[Any, ...]:
         for agent in env.possible_agents
     }
     (first, pair), *others = pairs.items()
-    for agent, own in others:
-        if schema_of(own) != schema_of(pair):
+    for agent, other in others:
+        if schema_of(other) != schema_of(pair):
             raise InputError(
                 f"the agents {first!r} and {agent!r} differ in shapes or dtypes, so one buffer "
                 "cannot hold both; pad their spaces to match, or give each kind a buffer"

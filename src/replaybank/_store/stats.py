@@ -9,7 +9,6 @@ import numpy as np
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError
 from replaybank._nested import Nested, children, dotted, find_path, get_at, leaves, map_leaves
-from replaybank._store.chunks import in_chunks
 from replaybank._store.store import Store
 
 
@@ -54,7 +53,7 @@ def _backward(values: np.ndarray, origin: np.ndarray, scale: np.ndarray) -> Any:
 def _rescale(
     change: Callable[..., Any], values: Nested, origin: Nested, scale: Nested, name: str = "values"
 ) -> Nested:
-    """`values` may have only some of the keys, as after `fields=`."""
+    """`change` applied to each leaf of `values`, which may lack keys, as after `fields=`."""
     if children(origin) is None:
         array = as_numbers(name, values)
         if array.shape[max(0, array.ndim - origin.ndim) :] != origin.shape:
@@ -73,7 +72,7 @@ def _rescale(
 
 
 class _Moments:
-    """Merges each chunk's own mean and squares, which stays exact far from zero."""
+    """Running statistics. Merging each chunk's mean and squares stays exact far from zero."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -96,11 +95,11 @@ class _Moments:
 
 def stats_of(store: Store, field: str) -> Stats:
     moments = None
-    for chunk in in_chunks(store, store.ids(), [field]):
+    for chunk in store.chunks(store.list_ids(), [field]):
         values = get_at(chunk, find_path(chunk, field) or ())
         moments = map_leaves(lambda _: _Moments(), values) if moments is None else moments
-        for own, rows in zip(leaves(moments), leaves(values), strict=True):
-            own.include(rows)
+        for leaf, rows in zip(leaves(moments), leaves(values), strict=True):
+            leaf.include(rows)
     if moments is None:
         raise InputError(f"the buffer is empty, so {field!r} has no statistics")
     # Rounding must not give a constant dimension a tiny spread to be divided by.

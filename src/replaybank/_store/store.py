@@ -1,57 +1,59 @@
-"""What a Buffer is made of, shared with the package's samplers, loaders and targets."""
+"""A buffer's steps and fields, as the rest of the package sees them."""
 
-import enum
-import itertools
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank._casting import Ids
-from replaybank._errors import FileAccessError, OutOfMemoryError
-from replaybank._native import Ring
+from replaybank._casting import Ids, as_ids, pick_rows
+from replaybank._errors import FileAccessError, InputError, OutOfMemoryError, warn
+from replaybank._native import End, Gather, Quantity, Ring
 from replaybank._nested import Fields, Nested, leaves, map_leaves
 from replaybank._store.annotations import Annotation
-from replaybank._store.codec import lz4_functions
-from replaybank._store.mistakes import warn_of_mistakes
-from replaybank._store.rate_limit import Pacer, RateLimit
-from replaybank._store.schema import Schema
-from replaybank._store.scratch import ScratchFile
-from replaybank._store.storage import KeptLeaf, Storage
+from replaybank._store.backing import ScratchFile
+from replaybank._store.columns import Column, next_action_column, ring_columns
+from replaybank._store.rate_limit import RateLimit, RateLimiter
+from replaybank._store.reading import Reader
+from replaybank._store.schema import STEP_FIELDS, Schema, Steps
+from replaybank._store.storage import Storage, lz4_functions
 from replaybank._store.streams import Stream, StreamNames
 
 FILE_ROLES = ("steps", "episodes", "frames")
 _NO_FILES, _NO_CODEC = (-1, -1, -1), (0, 0)
-
-
-class End(enum.IntEnum):
-    """Mirrors native/store/layout.h. "Blind" means that the final observation is unknown."""
-
-    OPEN = 0
-    TRUNCATED = -1
-    TERMINATED = -2
-    TRUNCATED_BLIND = -3
-    TERMINATED_BLIND = -4
+_CHUNK_BYTES, _CHUNK_ROWS = 32 << 20, 1 << 16
+_MOST_READERS = 32
 
 
 class EpisodeTable(NamedTuple):
-    """One entry for each episode that the ring remembers, in no order."""
+    """Arrays with an entry for each episode that the ring remembers, in no order."""
 
     oldest_id: Ids
     last_id: Ids
-    held: Ids
+    held: Ids  # how many of its steps
     length: Ids
-    end: Ids
-    stream: Ids
-    serial: Ids
+    end: Ids  # of End
+    stream: Ids  # its code in StreamNames
+    serial: Ids  # the `episode` field
     record: Ids
 
 
+class FieldVersion(NamedTuple):
+    """Differs from any earlier one if the field's values may have changed since."""
+
+    column: int  # its serial
+    updates: int
+
+
 class Store:
-    """Whatever spans several calls holds the lock, with `with store.ring:`."""
+    """The ring of steps and the columns beside it. Only this package touches `ring`.
+
+    Each method is atomic. Whatever spans several calls does so `with store.lock:`, which is
+    recursive. `selection`, `timeline`, `follow`, `fold` and `scan` are the ring's own methods, so
+    that a draw pays for no Python frame; _native.pyi describes them.
+    """
 
     def __init__(
         self,
@@ -61,36 +63,47 @@ class Store:
         limit: RateLimit | None,
         streams: StreamNames | None = None,
     ) -> None:
-        self.capacity = capacity
-        self.like, self.storage = like, storage
+        self.capacity, self.like, self.storage = capacity, like, storage
         self.streams = streams or StreamNames()
-        self.ring = Ring(capacity, self.streams.codes, warn_of_mistakes)
-        self.pacer = Pacer(self.ring, capacity, limit)
-        self.field_numbers: Fields = {}
-        self.version = 0  # changes whenever the set of fields does
-        self._schema: Schema | None = None
-        self._annotations: dict[str, Annotation] = {}
-        self._revisions: dict[str, int] = {}
-        self._next_revision = itertools.count(1).__next__
-        self._files: list[ScratchFile] = []
+        self.ring = ring = Ring(capacity, self.streams.codes, warn)
+        self.lock: AbstractContextManager[None, None] = ring
         self.lock_order = f"~{id(self)}"  # several are locked in this order, against deadlock
+        self.limiter = RateLimiter(ring, capacity, limit)
+        self.selection, self.timeline = ring.selection, ring.timeline
+        self.follow, self.fold, self.scan = ring.follow, ring.fold, ring.scan
+        self.version = 0  # changes whenever the set of fields does; read it with the lock
+        self._files: list[ScratchFile] = []
+        self._laid_out: Schema | None = None
+        self._whole: tuple[Any, Ids, Ids] = (None, np.empty(0, np.int64), np.empty(0, np.int64))
+        extents = (Quantity.EPISODE_START, Quantity.EPISODE_LENGTH)
+        self._extents = Gather(ring, [(kind, 0, np.empty(0, np.int64)) for kind in extents], (0, 1))
+        self._set_annotations({})
+        self._set_schema(None)
         _STORES.add(self)
 
-    # Taking the lock is what brings a shared store up to date.
-    @property
-    def schema(self) -> Schema | None:
-        with self.ring:
-            return self._schema
+    # The steps held.
 
     @property
-    def annotations(self) -> dict[str, Annotation]:
-        with self.ring:
-            return self._annotations
+    def first_id(self) -> int:
+        return self.ring.first_id
 
     @property
-    def revisions(self) -> dict[str, int]:
-        """By field that can change after it is written: a number that rises whenever it does."""
-        return self._revisions
+    def next_id(self) -> int:
+        return self.ring.next_id
+
+    @property
+    def size(self) -> int:
+        return self.ring.size
+
+    @property
+    def history(self) -> int:
+        """A number that changes when a restore lets the same ids stand for other steps."""
+        return self.ring.history
+
+    @property
+    def next_serial(self) -> int:
+        """The number that the next episode will get."""
+        return self.ring.next_serial
 
     @property
     def started(self) -> bool:
@@ -98,31 +111,79 @@ class Store:
         return self.ring.next_id > 0
 
     @property
+    def sealed(self) -> bool:
+        """Whether it refuses further steps."""
+        return self.ring.sealed
+
+    @sealed.setter
+    def sealed(self, sealed: bool) -> None:
+        self.ring.sealed = sealed
+
+    @property
     def step_bytes(self) -> int:
         """About the size of one step when read."""
-        derived = sum(annotation.step_bytes for annotation in self.annotations.values())
-        return derived + (2 * self.schema.step_bytes if self.schema else 0)
+        return self._annotation_bytes() + (2 * self.schema.step_bytes if self.schema else 0)
 
     @property
     def nbytes(self) -> int:
-        derived = sum(annotation.step_bytes for annotation in self.annotations.values())
-        return self.ring.nbytes + derived * min(self.ring.next_id, self.capacity)
+        return self.ring.nbytes + self._annotation_bytes() * min(self.next_id, self.capacity)
 
-    def new_annotation(self, name: str, specs: Nested) -> Annotation:
-        return Annotation(name, specs, self.capacity, self.storage.folder)
+    def list_ids(self) -> Ids:
+        """The ids held, for a result that will be aligned with them."""
+        with self.lock:
+            return np.arange(self.list_from(), self.next_id, dtype=np.int64)
 
-    def set_annotation(self, name: str, annotation: Annotation | None) -> None:
-        with self.ring:
-            self._annotations = {key: own for key, own in self.annotations.items() if key != name}
-            self._revisions = {key: own for key, own in self.revisions.items() if key != name}
-            if annotation is not None:
-                self._annotations = {**self._annotations, name: annotation}
-                annotation.first_revision = self.note_change(name)
-            self.version += 1
+    def list_from(self) -> int:
+        """The first id, for a result that will be aligned with all the steps held."""
+        return self.ring.first_id
 
-    def note_change(self, name: str) -> int:
-        self._revisions = {**self.revisions, name: self._next_revision()}
-        return self._revisions[name]
+    def require_as_listed(self, name: str) -> None:
+        """Raise if an array that was aligned with the steps may no longer be."""
+
+    def require_held(self, ids: Ids) -> None:
+        self.ring.require_held(ids)
+
+    # Episodes.
+
+    def episode_table(self, only_open: bool = False) -> EpisodeTable:
+        return EpisodeTable(**self.ring.episode_table(only_open))
+
+    def whole_episodes(self) -> tuple[Ids, Ids]:
+        """The first ids, in order, and the lengths of the finished episodes that are held whole."""
+        ring = self.ring
+        with ring:
+            state = (ring.first_id, ring.next_id, ring.cuts, ring.history)
+            if state != self._whole[0]:
+                table = self.episode_table()
+                whole = np.flatnonzero((table.end != End.OPEN) & (table.held == table.length))
+                whole = whole[np.argsort(table.oldest_id[whole])]
+                self._whole = (state, table.oldest_id[whole], table.length[whole])
+            return self._whole[1:]
+
+    def episode_extents(self, ids: Ids) -> tuple[Ids, Ids]:
+        """The oldest held id and the length of each of these steps' episodes."""
+        extents: tuple[Ids, Ids] = self._extents.run(ids, ids)
+        return extents
+
+    def episode_ids(self, start: Any, length: Any) -> Ids:
+        """The ids of a step and its successors."""
+        ids: Ids = self.follow(np.array([start], np.int64), int(length), False)[0][0]
+        return ids
+
+    def newest_observations(self, records: Ids) -> list[np.ndarray]:
+        """By leaf, the latest next_obs of these open episodes, which may have no step held."""
+        assert self.schema is not None
+        found = [np.empty((len(records), *s.shape), s.dtype) for s in leaves(self.schema.obs)]
+        for number, rows in enumerate(found):
+            self.ring.read_tails(number, records, rows)
+        return found
+
+    def cut(self, stream: Stream | None = None) -> None:
+        """End the open episode of a stream, named or given by its code, or those of all."""
+        with self.lock:
+            code = None if stream is None else self.streams.code(stream)
+            if stream is None or code is not None:
+                self.ring.cut(code)
 
     def name_streams(self, streams: Iterable[Stream]) -> None:
         """Give each a code, first forgetting unused names if there are many."""
@@ -130,108 +191,247 @@ class Store:
             self.streams.keep_only(self.episode_table().stream)
         self.streams.register(streams)
 
-    @contextmanager
-    def mistakes_muted(self) -> Iterator[None]:
-        """For the library's own writes, which neither the warnings nor the rate limit concern."""
-        self.ring.mute_mistakes(True)
-        try:
-            yield
-        finally:
-            self.ring.mute_mistakes(False)
+    # Fields. Taking the lock is what brings a shared store's up to date.
+
+    @property
+    def schema(self) -> Schema | None:
+        with self.lock:
+            return self._schema
+
+    @property
+    def annotations(self) -> Mapping[str, Column]:
+        """The columns outside the ring, by name."""
+        with self.lock:
+            return self._annotations
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        with self.lock:
+            return {**self._ring_columns, **self._annotations}
+
+    @property
+    def written_names(self) -> tuple[str, ...]:
+        """The fields that a write gives."""
+        schema = self.schema
+        return (*STEP_FIELDS, *schema.extras) if schema else ("reward", "terminated", "truncated")
+
+    @property
+    def usual_names(self) -> tuple[str, ...]:
+        """The fields that are read unless others are asked for."""
+        return (*self.written_names, *self.annotations)
+
+    @property
+    def field_versions(self) -> dict[str, FieldVersion]:
+        """By field that can be updated."""
+        with self.lock:
+            unknown = self._updates_elsewhere()
+            return {
+                name: FieldVersion(column.serial, column.updates + unknown)
+                for name, column in self.columns.items()
+                if column.updatable
+            }
+
+    def define(self, schema: Schema) -> None:
+        """Fix the fields, which can be done again until the first step is written."""
+        if not schema.is_laid_out_as(self._laid_out):
+            self._lay_out(schema)
+        self._set_schema(schema)
+        self._laid_out = schema
+
+    def require_room(self, schema: Schema) -> None:
+        self.storage.require_room(self.capacity, schema)
+
+    def new_annotation(self, name: str, specs: Nested) -> Annotation:
+        """An empty one, stored as the steps are, for `set_annotation`."""
+        return Annotation(name, specs, self.capacity, self.storage.folder)
+
+    def set_annotation(self, name: str, column: Column | None) -> None:
+        with self.lock:
+            others = {key: kept for key, kept in self._annotations.items() if key != name}
+            self._set_annotations(others if column is None else {**others, name: column})
+
+    # Reading.
+
+    def reader(self, names: Iterable[str], next_action: bool = False) -> Reader:
+        key = (tuple(names), next_action)
+        with self.lock:
+            if key not in self._readers:
+                if len(self._readers) >= _MOST_READERS:
+                    self._readers.clear()
+                columns, names = dict(self.columns), key[0]
+                if next_action and self._schema:
+                    columns["next_action"] = next_action_column(self.ring, self._schema)
+                    names += ("next_action",)
+                self._readers[key] = Reader(self.ring, columns, names)
+            return self._readers[key]
+
+    def read(self, ids: Ids | None, names: Iterable[str] | None = None) -> Fields:
+        """These steps, or all, with their `id`. By default: the usual fields and `next_known`."""
+        with self.lock:
+            if ids is None:
+                ids = self.list_ids()
+            else:
+                self.ring.require_held(ids)
+            reader = self.reader((*self.usual_names, "next_known") if names is None else names)
+            fetched = reader.fetch(ids, ids)
+        fetched["id"] = ids
+        return reader.finish(fetched)
+
+    def chunks(self, ids: Ids, names: Iterable[str] | None = None) -> Iterator[Fields]:
+        """The steps in pieces that fit in memory, with their `id`, less any evicted on the way.
+
+        Without `names`, a chunk has the written fields and the annotations that cover all of it.
+        """
+        rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, self.step_bytes)))
+        for start in range(0, len(ids), rows):
+            with self.lock:
+                part = ids[start : start + rows]
+                part = part[part >= self.first_id]
+                if len(part) == 0:
+                    continue
+                reader = self.reader(
+                    names or (*self.written_names, "next_known", *self.annotations_of(part))
+                )
+                fetched = reader.fetch(part, part)
+            yield {**reader.finish(fetched), "id": part}
+
+    def annotations_of(self, ids: Ids) -> list[str]:
+        """The names of the annotations that all these steps have."""
+        covered = {name: column.covers(ids) for name, column in self.annotations.items()}
+        return [name for name, mask in covered.items() if mask is None or mask.all()]
+
+    # Changes to what is held. New steps come through writing.py.
+
+    def prepare_update(self, ids: Any, fields: Mapping[str, Any]) -> Callable[[], int]:
+        """Check a Buffer.update, and return the function that makes it."""
+        if not fields:
+            raise InputError("update needs a field to write, as in update(ids, reward=...)")
+        given = as_ids(ids).reshape(()) if np.isscalar(ids) else as_ids(ids)
+        real = given != -1
+        wanted, columns, rows = given[real], self.columns, {}
+        self.ring.require_issued(wanted)
+        for name, values in fields.items():
+            if name not in columns or not columns[name].updatable:
+                raise InputError(
+                    f"{name!r} cannot be updated; only {', '.join(self.field_versions)} can. "
+                    "annotate adds a new field"
+                )
+            rows[name] = columns[name].conform(pick_rows(name, values, real), wanted.shape)
+        return lambda: self.update(wanted, rows)
+
+    def update(self, ids: Ids, rows: Fields) -> int:
+        """Write conformed values to the steps that are still held, and return their number."""
+        with self.lock:
+            held, columns = ids >= self.first_id, self.columns
+            if not held.all():
+                ids, rows = ids[held], map_leaves(lambda leaf: leaf[held], rows)
+            if len(ids) == 0:
+                return 0
+            for name, values in rows.items():
+                self._count_update(columns[name])
+                columns[name].write(ids, values)
+        return len(ids)
 
     def clear(self) -> None:
-        with self.ring:
+        with self.lock:
             self.ring.clear()
             for name in self.annotations:
                 self.set_annotation(name, None)
 
-    def define(self, schema: Schema) -> None:
-        plan = self.storage.plan(schema)
-        if not self._is_laid_out(schema):
-            self._lay_out(plan, _numbered(schema), len(leaves(schema.obs)))
-        self._schema, self.field_numbers = schema, _numbered(schema)
-        self._revisions = {name: self._next_revision() for name in ("reward", *schema.extras)}
-        self.version += 1
+    @contextmanager
+    def warnings_muted(self) -> Iterator[None]:
+        """Holds the lock for writes that are no environment's loop, and so get no advice on one."""
+        with self.lock:
+            before = self.ring.mute_warnings(True)
+            try:
+                yield
+            finally:
+                self.ring.mute_warnings(before)
 
-    def require_room(self, plan: list[KeptLeaf]) -> None:
-        self.storage.require_room(self.capacity, plan)
+    # Restoring.
+
+    @contextmanager
+    def refilling(self, schema: Schema | None) -> Iterator[None]:
+        """Starts a new history from id 0, for the block to fill with `skip_to` and `replay`.
+
+        If this process dies on the way, others find the store empty and not half-filled.
+        """
+        with self.warnings_muted():
+            self.clear()
+            self.ring.reset()
+            if schema is not None:
+                self.define(schema)
+            self.ring.set_refilling(True)
+            try:
+                yield
+            finally:
+                self.ring.set_refilling(False)
+
+    def skip_to(self, first_id: int, next_serial: int) -> None:
+        """Evict every step, and set the numbers of the next step and episode."""
+        self.ring.skip_to(first_id, next_serial)
+
+    def replay(
+        self, steps: Steps, next_known: np.ndarray, stream_codes: Ids, serials: Ids, times: Ids
+    ) -> None:
+        """Add saved steps, each with its own episode and time, even if the store is sealed."""
+        self.ring.replay(*steps, next_known, stream_codes, serials, times)
 
     def after_fork(self) -> None:
-        """In the child, whose copy no writer or learner of the parent's can release."""
+        """Make a child's copy usable: no thread of the parent's can release it or its limit."""
         self.ring.after_fork()
-        self.pacer.lift()
+        self.limiter.lift()
         # It shares its parent's files but not its counters, so would read them half-changed.
-        if self.storage.folder is not None and not self.ring.sealed:
+        if self.storage.folder is not None and not self.sealed:
             self.ring.disown()
 
-    def _is_laid_out(self, schema: Schema) -> bool:
-        return schema == self._schema and _numbered(schema) == self.field_numbers
+    def _annotation_bytes(self) -> int:
+        return sum(column.step_bytes for column in self.annotations.values())
+
+    def _count_update(self, column: Column) -> None:
+        column.updates += 1
+
+    def _updates_elsewhere(self) -> int:
+        return 0
+
+    def _set_schema(self, schema: Schema | None) -> None:
+        self._schema, self._ring_columns = schema, ring_columns(self.ring, schema, self.streams)
+        self._set_annotations(self._annotations)
+
+    def _set_annotations(self, annotations: dict[str, Column]) -> None:
+        self._annotations: dict[str, Column] = annotations
+        self._readers: dict[tuple[tuple[str, ...], bool], Reader] = {}
+        self.version += 1
 
     def _undefine(self) -> None:
         self.ring.define([], 0, (), (), {"": ()}, _NO_CODEC, _NO_FILES)  # declines every write
-        self._schema, self._files, self.version = None, [], self.version + 1
+        self._files, self._laid_out = [], None
+        self._set_schema(None)
 
     def _ring_files(self) -> Sequence[int]:
         folder = self.storage.folder
         self._files = [ScratchFile(folder, role) for role in FILE_ROLES] if folder else []
         return [file.descriptor for file in self._files] or _NO_FILES
 
-    def _lay_out(self, plan: list[KeptLeaf], numbers: Fields, obs_count: int) -> None:
-        storage = self.storage
+    def _lay_out(self, schema: Schema) -> None:
+        plan, numbers = self.storage.plan(schema), schema.numbers
         if self._files:  # the old files' space may be needed for the new ones
             self._undefine()
-        self.require_room(plan)
-        self.field_numbers = {}  # until the ring and the schema agree again
+        self.require_room(schema)
+        self._laid_out = None  # until the ring and the schema agree again
         try:
             self.ring.define(
-                [
-                    (
-                        leaf.spec.no_rows(),
-                        leaf.stack.frames,
-                        leaf.stack.pieces(leaf.spec),
-                        leaf.compress,
-                    )
-                    for leaf in plan
-                ],
-                obs_count,
-                numbers["obs"],
-                numbers["action"],
-                {name: own for name, own in numbers.items() if name not in ("obs", "action")},
-                lz4_functions() if storage.compress else _NO_CODEC,
+                [leaf.description() for leaf in plan],
+                len(leaves(schema.obs)),
+                numbers.pop("obs"),
+                numbers.pop("action"),
+                numbers,
+                lz4_functions() if self.storage.compress else _NO_CODEC,
                 self._ring_files(),
             )
         except (OutOfMemoryError, FileAccessError) as error:
             self._undefine()
-            raise storage.no_room(self.capacity, plan, str(error)) from None
-
-    def list_from(self) -> int:
-        """The first id, for a result that is aligned with all the steps held."""
-        return self.ring.first_id
-
-    def require_as_listed(self, name: str) -> None:
-        """Raise if an array that was aligned with the steps may no longer be."""
-
-    @contextmanager
-    def refilling(self) -> Iterator[None]:
-        """If this process dies on the way, others find the store empty and not half-filled."""
-        self.ring.set_refilling(True)
-        try:
-            yield
-        finally:
-            self.ring.set_refilling(False)
-
-    def ids(self) -> Ids:
-        with self.ring:
-            return np.arange(self.list_from(), self.ring.next_id, dtype=np.int64)
-
-    def episode_table(self, only_open: bool = False) -> EpisodeTable:
-        return EpisodeTable(*self.ring.episode_table(only_open).T)
-
-
-def _numbered(schema: Schema) -> Fields:
-    counter = itertools.count()
-    numbers: Fields = map_leaves(lambda _: next(counter), schema.stored)
-    return numbers
+            raise self.storage.no_room(self.capacity, schema, str(error)) from None
 
 
 _STORES: weakref.WeakSet[Store] = weakref.WeakSet()

@@ -9,33 +9,33 @@ import numpy as np
 
 from replaybank._casting import Ids
 from replaybank._errors import InputError, InputTypeError
+from replaybank._native import LOWEST_INT_STREAM
 
 Stream: TypeAlias = int | str
 
-# An int is its own code. Strings get the codes below this, which ints may not use.
-LOWEST_INT = -(2**62)
 _FEWEST_TO_PRUNE = 1024
 
 
 def as_stream(name: Any) -> Stream:
+    """A caller's name for a stream, as a plain int or str."""
     if isinstance(name, str):
         return name if type(name) is str else "".join(name)  # plain, even from NumPy or an enum
     try:
         number = operator.index(name)
     except TypeError:
         raise InputTypeError(f"a stream is named by an int or a string, not {name!r}") from None
-    if not LOWEST_INT <= number < 2**63:
+    if not LOWEST_INT_STREAM <= number < 2**63:
         raise InputError(f"stream {number} is out of range; name it with a string")
     return number
 
 
 class StreamNames:
-    """Used under the ring's lock."""
+    """The code of each stream: an int is its own, and strings get lower ones. It needs the lock."""
 
     def __init__(self) -> None:
         self.codes: dict[str, int] = {}  # the ring reads this very dict
         self._names: dict[int, str] = {}
-        self._next_code = LOWEST_INT - 1
+        self._next_code = LOWEST_INT_STREAM - 1
         self._prune_at = _FEWEST_TO_PRUNE
         self.new_recorder_number = itertools.count().__next__
 
@@ -61,7 +61,7 @@ class StreamNames:
 
     def names(self, codes: Ids) -> np.ndarray:
         """The codes themselves if only ints were ever used, and otherwise an array of objects."""
-        if self._next_code == LOWEST_INT - 1:
+        if self._next_code == LOWEST_INT_STREAM - 1:
             return codes
         names = [self._names.get(code, code) for code in codes.ravel().tolist()]
         return np.array(names, dtype=object).reshape(codes.shape)

@@ -1,128 +1,129 @@
-"""The careful path of a write.
+"""Converts the writes that the ring declines, and offers them again or says what is wrong.
 
-The ring takes values that are already as stored, and declines everything else. What it declines
-comes here, to be converted and offered again, or refused with the reason.
+The ring takes only values that are already as stored, so it needs no messages, and this path need
+not be fast.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from replaybank._casting import Ids, as_flags, as_numbers, as_rewards, pick_rows, require_shape
 from replaybank._errors import InputError, InputTypeError
-from replaybank._nested import Fields, Nested, leaves, map_leaves
-from replaybank._store.schema import STEP_FIELDS, Schema, conform, infer_specs, require_free_name
+from replaybank._native import Declined
+from replaybank._nested import Nested, leaves, map_leaves
+from replaybank._store.schema import Schema, Steps, conform, infer_specs, require_free_name
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream, as_stream
 
-_Result = TypeVar("_Result")
-
-
-class Steps(NamedTuple):
-    """The values of a write, in the order in which the ring takes them."""
-
-    obs: Nested
-    action: Nested
-    reward: Any
-    next_obs: Nested
-    terminated: Any
-    truncated: Any
-    extras: Fields
-
-    @classmethod
-    def from_fields(cls, fields: Fields, extra_names: Iterable[str]) -> "Steps":
-        extras = {name: fields[name] for name in extra_names}
-        return cls._make((*(fields[name] for name in STEP_FIELDS), extras))
+_Ids = TypeVar("_Ids")
+_REFUSALS = {
+    Declined.SEALED: "this buffer is exactly as large as its data, so each new step would evict "
+    "one; to add steps, load it with a capacity=",
+    Declined.NEEDS_CONVERTING: "the step does not fit the fields that another writer just fixed",
+}
 
 
 def add(store: Store, given: Steps, stream: Any) -> int:
+    """Buffer.add, for a call that the ring has declined."""
     name = as_stream(stream)
-    schema, steps = _checked(store, given, ())
-    return _write(store, schema, given, [name], lambda: store.ring.add(*steps, name))
+    schema, steps = _converted(store, given, ())
+    return _write(store, schema, [name], lambda: store.ring.add(*steps, name))
 
 
 def add_vector(store: Store, given: Steps, streams: Any, where: Any) -> Ids:
+    """Buffer.add_vector, for a call that the ring has declined."""
     count = _count_rows(given.reward)
     names = _stream_names(streams, count)
-    chosen = given
     if where is not None:
         mask = require_shape("where", _as_mask(where), (count,))
         names = [name for name, wanted in zip(names, mask, strict=True) if wanted]
-        chosen = _rows_of(given, mask)
-    schema, steps = _checked(store, chosen, (len(names),))
+        given = _rows_under(mask, given)
+    schema, steps = _converted(store, given, (len(names),))
     known = None
     if steps.next_obs is None:
         steps, known = steps._replace(next_obs=steps.obs), np.zeros(len(names), bool)
     if not names:
         return np.empty(0, np.int64)
-    return _write(
-        store, schema, given, names, lambda: store.ring.add_vector(*steps, known, names, None)
-    )
+    return _write(store, schema, names, lambda: store.ring.add_vector(*steps, known, names))
 
 
-def extend(store: Store, given: Steps, stream: Any, next_known: np.ndarray | None = None) -> Ids:
+def extend(
+    store: Store,
+    given: Steps,
+    stream: Any,
+    next_known: np.ndarray | None = None,
+    limited: bool = True,
+) -> Ids:
+    """Buffer.extend. Unless `limited`, the rate limit neither delays the steps nor counts them."""
+    ids = store.ring.extend(*given, next_known, stream, limited)
+    if not isinstance(ids, Declined):
+        return ids
     name = as_stream(stream)
     count = _count_rows(given.reward)
     if count == 0 and not any(np.size(leaf) for leaf in leaves(given.obs)):
         return np.empty(0, np.int64)
-    schema, steps = _checked(store, given, (count,), in_sequence=True)
+    schema, steps = _converted(store, given, (count,), in_sequence=True)
     if steps.next_obs is None:
         next_known = ~(steps.terminated | steps.truncated)
         steps = steps._replace(next_obs=map_leaves(lambda obs: np.roll(obs, -1, 0), steps.obs))
-    return _write(store, schema, given, [name], lambda: store.ring.extend(*steps, next_known, name))
+    return _write(
+        store, schema, [name], lambda: store.ring.extend(*steps, next_known, name, limited)
+    )
+
+
+def copy_in(store: Store, steps: Steps, stream: Stream, next_known: np.ndarray | None) -> Ids:
+    """As `extend`, for steps from a file or another buffer: with no warnings and no rate limit."""
+    with store.warnings_muted():
+        return extend(store, steps, stream, next_known, limited=False)
 
 
 def _write(
-    store: Store,
-    schema: Schema,
-    given: Steps,
-    streams: Iterable[Stream],
-    offer: Callable[[], _Result | None],
-) -> _Result:
-    for _ in store.pacer.attempts(lambda: "to add, but too few samples were drawn"):
-        with store.ring:
-            if not store.ring.admits_write:
-                continue
+    store: Store, schema: Schema, streams: list[Stream], offer: Callable[[], _Ids | Declined]
+) -> _Ids:
+    def attempt() -> _Ids | None:
+        with store.lock:
             if not store.started and schema is not store.schema:
                 store.define(schema)
             store.name_streams(streams)
-            if _same_arrays(given.obs, given.next_obs):
-                store.ring.note_aliasing()
             result = offer()
-            break
-    if result is None:
-        raise InputError("the step does not fit the fields that another writer has just fixed")
-    return result
+        if not isinstance(result, Declined):
+            return result
+        if result in _REFUSALS:
+            raise InputError(_REFUSALS[result])
+        return None
+
+    return store.limiter.wait_for(attempt, lambda: "to add, but too few samples were drawn")
 
 
-def _checked(
+def _converted(
     store: Store, given: Steps, leading: tuple[int, ...], in_sequence: bool = False
 ) -> tuple[Schema, Steps]:
-    if store.ring.sealed:
-        raise InputError(
-            "this buffer is exactly as large as its data, so each new step would evict one; "
-            "to add steps, load it with a capacity="
-        )
+    """The steps exactly as they will be stored, and the schema that says how."""
+    if store.sealed:  # no conversion would help
+        raise InputError(_REFUSALS[Declined.SEALED])
     schema = _schema_for(store, given, len(leading))
-    blind = given.next_obs is None
-    steps = Steps(
-        conform("obs", given.obs, schema.obs, leading),
-        conform("action", given.action, schema.action, leading),
-        require_shape("reward", as_rewards("reward", given.reward), leading),
-        None if blind else conform("next_obs", given.next_obs, schema.obs, leading),
-        require_shape("terminated", as_flags("terminated", given.terminated), leading),
-        require_shape("truncated", as_flags("truncated", given.truncated), leading),
-        conform("", given.extras, schema.extras, leading),
-    )
-    if blind:
-        ends = steps.terminated | steps.truncated
+    obs = conform("obs", given.obs, schema.obs, leading)
+    action = conform("action", given.action, schema.action, leading)
+    reward = require_shape("reward", as_rewards("reward", given.reward), leading)
+    next_obs = given.next_obs
+    if _same_arrays(given.obs, next_obs):
+        next_obs = obs  # still the same after converting, so that the ring warns of it
+    elif next_obs is not None:
+        next_obs = conform("next_obs", next_obs, schema.obs, leading)
+    terminated = require_shape("terminated", as_flags("terminated", given.terminated), leading)
+    truncated = require_shape("truncated", as_flags("truncated", given.truncated), leading)
+    extras = conform("", given.extras, schema.extras, leading)
+    if next_obs is None:
+        ends = terminated | truncated
         if not (ends[-1:] if in_sequence else ends).all():
             raise InputError(
                 "next_obs=None says that an episode's final observation is unknown, so "
                 f"{'the last' if in_sequence else 'the'} step must be terminated or truncated"
             )
-    return schema, steps
+    return schema, Steps(obs, action, reward, next_obs, terminated, truncated, extras)
 
 
 def _schema_for(store: Store, given: Steps, leading_axes: int) -> Schema:
@@ -166,17 +167,19 @@ def _stream_names(streams: Any, count: int) -> list[Stream]:
     if len(names) != count:
         raise InputError(f"streams has {len(names)} names for {count} steps")
     if len(set(names)) != count:
-        repeated = next(name for name in names if names.count(name) > 1)
+        repeated = Counter(names).most_common(1)[0][0]
         raise InputError(f"streams names {repeated!r} twice; use extend for consecutive steps")
     return names
 
 
-def _rows_of(given: Steps, mask: np.ndarray) -> Steps:
-    """The other rows may hold anything, such as a filler step's NaN."""
+def _rows_under(mask: np.ndarray, given: Steps) -> Steps:
+    """The steps that the mask picks. The others may hold anything, such as a filler step's NaN."""
     pairs = zip((*Steps._fields[:-1], ""), given, strict=True)
-    return Steps._make(
+    picked = Steps._make(
         None if value is None else pick_rows(name, value, mask) for name, value in pairs
     )
+    aliased = _same_arrays(given.obs, given.next_obs)
+    return picked._replace(next_obs=picked.obs) if aliased else picked
 
 
 def _same_arrays(obs: Nested, next_obs: Nested) -> bool:

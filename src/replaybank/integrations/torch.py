@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 from replaybank._arguments import instance_of, whole_number
-from replaybank._batch import Batch
+from replaybank._batch import Batch, converted
 from replaybank._errors import warn
 from replaybank._optional import require
-from replaybank._sampling.mix import Mix, sources_of
-from replaybank._sampling.sampler import Sampler
-from replaybank._sampling.source import Source
+from replaybank._sampling.mix import Mix, mixer_of, samplers_of
+from replaybank._sampling.sampler import BaseSampler, Sampler, source_of
+from replaybank._store.buffer import store_of
 
 torch = require("torch", extra="torch", purpose="replaybank.integrations.torch")
 
@@ -32,28 +32,29 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
 
     def __init__(
         self,
-        source: Source | Mix,
+        source: BaseSampler[Any] | Mix,
         batch_size: int,
         *,
         batches: int | None = None,
         device: Any = None,
     ) -> None:
-        if not isinstance(source, Source):  # as a sharded replay is
-            instance_of("source", source, Sampler, Mix)
+        instance_of("source", source, BaseSampler, Mix, wanted="Sampler, Mix or ShardedReplay")
         self._source, self._batch_size = source, whole_number("batch_size", batch_size)
         self._batches = None if batches is None else whole_number("batches", batches, 0, 2**62)
         self._device, self._passes = device, 0
 
     def __iter__(self) -> Iterator[Batch]:
         worker, first, step = torch.utils.data.get_worker_info(), 0, 1
+        source = self._source
         if worker is not None:
             first, step = worker.id, worker.num_workers
             self._passes += 1  # a persistent worker keeps its seed from one pass to the next
-            self._source._reseed(np.random.SeedSequence([worker.seed, self._passes]))
+            inner = mixer_of(source) if isinstance(source, Mix) else source_of(source)
+            inner.reseed(np.random.SeedSequence([worker.seed, self._passes]))
             if worker.id == 0:
-                _warn_of_frozen_priorities(self._source)
+                _warn_of_frozen_priorities(source)
         for _ in itertools.count() if self._batches is None else range(first, self._batches, step):
-            yield _on_device(self._source.sample(self._batch_size), self._device)
+            yield _on_device(source.sample(self._batch_size), self._device)
 
 
 class Prefetcher(Iterator[Batch]):
@@ -64,7 +65,7 @@ class Prefetcher(Iterator[Batch]):
     """
 
     def __init__(
-        self, source: Source | Mix, batch_size: int, *, depth: int = 2, device: Any = None
+        self, source: BaseSampler[Any] | Mix, batch_size: int, *, depth: int = 2, device: Any = None
     ) -> None:
         batches = ReplayDataset(source, batch_size, device=device)
         self._ready: queue.Queue[Batch | BaseException] = queue.Queue(whole_number("depth", depth))
@@ -99,9 +100,9 @@ class Prefetcher(Iterator[Batch]):
         self.close()
 
 
-def _warn_of_frozen_priorities(source: Source | Mix) -> None:
-    samplers = [own for own in sources_of(source) if isinstance(own, Sampler)]
-    if any(own._prioritized and own._store.storage.shared for own in samplers):
+def _warn_of_frozen_priorities(source: BaseSampler[Any] | Mix) -> None:
+    samplers = [sampler for sampler in samplers_of(source) if isinstance(sampler, Sampler)]
+    if any(source_of(s).prioritized and store_of(s.buffer).storage.shared for s in samplers):
         warn(
             "a DataLoader worker sees a shared buffer's new steps, but not the learner's priority "
             "updates; use Prefetcher, or num_workers=0, with Prioritized"
@@ -111,8 +112,8 @@ def _warn_of_frozen_priorities(source: Source | Mix) -> None:
 def _on_device(batch: Batch, device: Any) -> Batch:
     if device is None or torch.device(device).type != "cuda":
         return batch.to_torch(device)
-    return batch._converted(
-        lambda array: torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
+    return converted(
+        batch, lambda array: torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
     )
 
 

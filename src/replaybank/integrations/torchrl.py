@@ -8,14 +8,14 @@ import numpy as np
 
 from replaybank._arguments import instance_of
 from replaybank._casting import as_numbers
-from replaybank._checkpoint.in_memory import from_files, to_files
+from replaybank._checkpoint.pickling import from_files, to_files
 from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Fields, get_at, map_leaves
 from replaybank._optional import require
-from replaybank._sampling.mix import Mix, sources_of
+from replaybank._sampling.mix import Mix, samplers_of
 from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.views import Transition
-from replaybank._store.buffer import Buffer
+from replaybank._store.buffer import Buffer, store_of
 
 tensordict = require("tensordict", extra="torchrl", purpose="replaybank.integrations.torchrl")
 torch = require("torch", extra="torchrl", purpose="replaybank.integrations.torchrl")
@@ -132,7 +132,7 @@ class TensorDictReplay:
     @property
     def write_count(self) -> int:
         """The number of steps ever added."""
-        return self.buffer._ring.next_id
+        return store_of(self.buffer).next_id
 
     def state_dict(self) -> dict[str, Any]:
         """The source's checkpoint, as a tensor of bytes for each file."""
@@ -146,17 +146,17 @@ class TensorDictReplay:
         )
 
     def _views(self) -> list[Any]:
-        source = self.source
-        samplers = sources_of(source)
-        return [sampler.view for sampler in samplers]
+        return [sampler.view for sampler in samplers_of(self.source)]
 
     def _has_time_axis(self) -> bool:
         view = self._views()[0]
         return not isinstance(view, Transition) and getattr(view, "obs_steps", None) is None
 
     def _steps_taken(self, fields: Fields) -> np.ndarray:
-        """Loss modules raise their own gamma to this. Where the discount does not tell it, as after
-        a termination, it has no effect on their targets."""
+        """Each row's number of steps, to which loss modules raise their own gamma.
+
+        Where the discount does not tell it, as after a termination, it has no effect on a target.
+        """
         rows = fields.get("source", np.zeros(len(fields["id"]), int))
         gammas, most = np.array([(view.gamma, view.n_step) for view in self._views()]).T[:, rows]
         with np.errstate(all="ignore"):

@@ -22,7 +22,7 @@ from replaybank._formats.writers.layout import Rules, lay_out
 from replaybank._formats.writers.steps import ExportedSteps, common_fields
 from replaybank._formats.writers.target import Target
 from replaybank._paths import as_path
-from replaybank._store.buffer import Buffer
+from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.store import Store
 
 _FLAT_WRITERS = {
@@ -90,14 +90,14 @@ def format_by_name(path: Path) -> str | None:
 
 def export_merged(buffers: Mapping[str, Buffer], request: Request) -> tuple[int, int]:
     """Writes buffers, keyed by names for messages, as one. Returns the steps and episodes."""
-    stores = {source: buffer._store for source, buffer in buffers.items()}
+    stores = {source: store_of(buffer) for source, buffer in buffers.items()}
     losses: list[str] = []
     with request.target.staged() as path:
         # A writer would otherwise evict the oldest steps before they were reached.
         with ExitStack() as locks:
             for source, store in stores.items():
-                locks.enter_context(store.ring)
-                if store.ring.size == 0:
+                locks.enter_context(store.lock)
+                if store.size == 0:
                     raise InputError(f"{source} holds no steps to export")
             steps = _write(path, stores, request, losses)
         for loss in dict.fromkeys(losses):  # where warnings are errors, the path stays as it was

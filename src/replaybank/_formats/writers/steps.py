@@ -11,6 +11,7 @@ import numpy as np
 
 from replaybank._casting import Ids, cast
 from replaybank._errors import InputError
+from replaybank._native import End
 from replaybank._nested import (
     Fields,
     Nested,
@@ -22,11 +23,10 @@ from replaybank._nested import (
     map_leaves,
     named_leaves,
 )
-from replaybank._store.chunks import in_chunks
 from replaybank._store.schema import Spec
-from replaybank._store.store import End, Store
+from replaybank._store.store import Store
 
-_UNKNOWN_FINALS = (End.TRUNCATED_BLIND, End.TERMINATED_BLIND)
+_UNKNOWN_FINALS = (End.TRUNCATED_NEXT_UNKNOWN, End.TERMINATED_NEXT_UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class ExportedSteps:
         ids, *by_episode = zip(*map(_by_episode, stores), strict=True)
         held, ends, partial = map(np.concatenate, by_episode)
         _note_partial_episodes(ends, partial, losses)
-        dropped = (ends == End.TRUNCATED_BLIND) & drop_unknown
+        dropped = (ends == End.TRUNCATED_NEXT_UNKNOWN) & drop_unknown
         wanted = np.ones(held.sum(), bool)
         wanted[np.cumsum(held)[dropped] - 1] = False
         masks = np.split(wanted, np.cumsum(list(map(len, ids)))[:-1])
@@ -66,7 +66,7 @@ class ExportedSteps:
         left = held > dropped
         self.dropped, self.count = int(dropped.sum()), int(wanted.sum())
         self.lengths: Ids = (held - dropped)[left]
-        self.terminated = np.isin(ends, (End.TERMINATED, End.TERMINATED_BLIND))[left]
+        self.terminated = np.isin(ends, (End.TERMINATED, End.TERMINATED_NEXT_UNKNOWN))[left]
         self.final_known = (~np.isin(ends, _UNKNOWN_FINALS) | dropped)[left]
         if self.count == 0:
             raise InputError("no step has a known successor, so none is left to export")
@@ -76,7 +76,7 @@ class ExportedSteps:
         stops, done = np.cumsum(self.lengths), 0
         for store, ids in self._parts:
             names = _field_names(store, leaves(columns))
-            for chunk in in_chunks(store, ids, names):
+            for chunk in store.chunks(ids, names):
                 rows = np.arange(done, done + len(chunk["id"]))
                 episode = np.searchsorted(stops, rows, "right")
                 last = rows + 1 == stops[episode]
@@ -93,8 +93,8 @@ def _field_specs(store: Store) -> Fields:
 
 def _by_episode(store: Store) -> tuple[Ids, Ids, Ids, np.ndarray]:
     """The ids in that order, then each episode's steps held, End, and whether its start is gone."""
-    ids, table = store.ids(), store.episode_table()
-    serials = np.concatenate([chunk["episode"] for chunk in in_chunks(store, ids, ["episode"])])
+    ids, table = store.list_ids(), store.episode_table()
+    serials = np.concatenate([chunk["episode"] for chunk in store.chunks(ids, ["episode"])])
     order = np.argsort(table.serial)
     order = order[table.held[order] > 0]
     held = table.held[order]
@@ -143,7 +143,7 @@ def common_fields(stores: Mapping[str, Store], losses: list[str]) -> Fields:
 def _complete_fields(store: Store, losses: list[str]) -> Fields:
     specs, complete = _field_specs(store), {}
     for name, field in specs.items():
-        if name in store.annotations and not store.annotations[name].covers(store.ids()).all():
+        if name in store.annotations and name not in store.annotations_of(store.list_ids()):
             losses.append(f"skipped the annotation {name!r}, which some steps lack; annotate again")
         elif find_path({"next_obs": specs["obs"], **specs}, name) != (name,):
             losses.append(f"skipped {name!r}, whose name also stands for a part of another field")

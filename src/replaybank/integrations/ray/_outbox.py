@@ -8,7 +8,7 @@ import ray
 
 from replaybank._casting import Ids
 from replaybank._errors import InputError, warn
-from replaybank._store.buffer import Buffer
+from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.streams import Stream
 from replaybank.integrations.ray._cluster import is_ready, require_cluster
 from replaybank.integrations.ray._parcels import Parcel, Run, read_steps
@@ -25,7 +25,7 @@ class Post:
 
 class Outbox:
     def __init__(self, stage: Buffer, post: Post) -> None:
-        self._stage, self._post = stage, post
+        self._stage, self._store, self._post = stage, store_of(stage), post
         self._sent = 0  # the id of the first step not yet sent
         self._news: list[str | InputError] = []
         self._routes = [self._route_home()]  # new episodes take the last
@@ -34,7 +34,7 @@ class Outbox:
 
     @property
     def unsent(self) -> int:
-        return self._stage._ring.next_id - self._sent
+        return self._store.next_id - self._sent
 
     @property
     def in_vain(self) -> bool:
@@ -45,9 +45,9 @@ class Outbox:
         for route in self._routes:
             route.settle(self._post.max_pending - 1)
         self._return_home()
-        ids = np.arange(self._sent, self._stage._ring.next_id, dtype=np.int64)
+        ids = np.arange(self._sent, self._store.next_id, dtype=np.int64)
         episodes = self._episodes_among(ids)
-        still_open = set(self._stage._store.episode_table(only_open=True).serial.tolist())
+        still_open = set(self._store.episode_table(only_open=True).serial.tolist())
         for serial, (stream, _) in episodes.items():
             self._open.setdefault(serial, (self._routes[-1], stream))
         for route in self._routes:

@@ -6,12 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank._casting import Ids
-from replaybank._nested import map_leaves
 from replaybank._store import writing
-from replaybank._store.buffer import Buffer
-from replaybank._store.schema import STEP_FIELDS, conform
+from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.schema import Steps, conform
 from replaybank._store.streams import Stream
-from replaybank._store.writing import Steps
 
 
 class Run(NamedTuple):
@@ -35,20 +33,14 @@ class Parcel(NamedTuple):
 
 def read_steps(buffer: Buffer, ids: Ids) -> tuple[Steps, np.ndarray]:
     """These steps as a write would take them, and whether each one's next_obs is known."""
-    assert buffer._store.schema is not None
-    rows = dict(buffer.read(ids, (*STEP_FIELDS, *buffer._store.schema.extras, "next_known")))
-    return Steps.from_fields(rows, buffer._store.schema.extras), rows["next_known"]
-
-
-def rows_of(steps: Steps, rows: slice) -> Steps:
-    return Steps._make(map_leaves(lambda leaf: leaf[rows], tuple(steps)))
+    store = store_of(buffer)
+    assert store.schema is not None
+    rows = store.read(ids, (*store.written_names, "next_known"))
+    return Steps.from_fields(rows, store.schema.extras), rows["next_known"]
 
 
 def extend(buffer: Buffer, steps: Steps, next_known: np.ndarray, stream: Stream) -> None:
-    if next_known.all():
-        buffer.extend(*steps[:-1], stream=stream, **steps.extras)
-    else:
-        writing.extend(buffer._store, steps, stream, next_known)
+    writing.extend(store_of(buffer), steps, stream, None if next_known.all() else next_known)
 
 
 def unpack(parcel: Parcel, buffer: Buffer, route: str) -> None:
@@ -56,7 +48,7 @@ def unpack(parcel: Parcel, buffer: Buffer, route: str) -> None:
     for stream in parcel.cuts:
         buffer.cut(_private(route, stream))
     try:
-        with buffer._store.mistakes_muted():  # the writer has warned of them
+        with store_of(buffer).warnings_muted():  # the writer has warned of them
             for stream, steps, next_known in _checked_runs(parcel, buffer):
                 extend(buffer, steps, next_known, _private(route, stream))
     except Exception:
@@ -66,10 +58,10 @@ def unpack(parcel: Parcel, buffer: Buffer, route: str) -> None:
 
 
 def _checked_runs(parcel: Parcel, buffer: Buffer) -> Iterator[tuple[Stream, Steps, np.ndarray]]:
-    steps, schema, leading = parcel.steps, buffer._store.schema, (parcel.size,)
+    steps, schema, leading = parcel.steps, store_of(buffer).schema, (parcel.size,)
     if steps is None or parcel.next_known is None:
         return
-    if schema is not None and buffer._store.started:
+    if schema is not None and store_of(buffer).started:
         steps = steps._replace(
             obs=conform("obs", steps.obs, schema.obs, leading),
             action=conform("action", steps.action, schema.action, leading),
@@ -77,7 +69,7 @@ def _checked_runs(parcel: Parcel, buffer: Buffer) -> Iterator[tuple[Stream, Step
             extras=conform("", steps.extras, schema.extras, leading),
         )
     for stream, start, stop in parcel.runs:
-        yield stream, rows_of(steps, slice(start, stop)), parcel.next_known[start:stop]
+        yield stream, steps.rows(slice(start, stop)), parcel.next_known[start:stop]
 
 
 def _private(route: str, stream: Stream) -> str:

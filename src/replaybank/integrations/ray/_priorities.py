@@ -1,32 +1,28 @@
 """Refuses errors that no shard could take as priorities, before they are sent."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
 from replaybank._casting import as_numbers, pick_rows
 from replaybank._errors import InputError
+from replaybank._native import check_errors
 from replaybank._nested import Fields, children, find_path, get_at
-from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.selectors import Prioritized
-from replaybank._store.buffer import Buffer
 
 _SURELY_USABLE = 1e6
 
 
 class ErrorCheck:
-    """It asks a sampler of one step, so that the rule and its message are the shards' own."""
+    """Checks errors by the shards' own rule."""
 
     def __init__(self, select: Prioritized | None) -> None:
-        buffer = Buffer(1)
-        buffer.add(0, 0, 0, 1, True, False)
-        self._sampler = Sampler(buffer, select and dataclasses.replace(select, initial=None))
+        self._formula = (select.alpha, select.epsilon) if select else (0, 0)
         self._field = select and select.initial
         self._small_is_usable = self._accepts(np.array([_SURELY_USABLE]))
 
     def require_usable(self, errors: np.ndarray) -> None:
-        self._sampler._update(np.zeros(errors.shape, np.int64), errors, False)
+        check_errors(errors, *self._formula)
 
     def require_initial(self, fields: Fields, rows: tuple[int, ...], where: Any = None) -> None:
         """One step without a usable initial priority would stop every draw from its shard."""

@@ -15,13 +15,5 @@ class Recipe:
     sampler_options: dict[str, Any]
 
     def sampler(self, capacity: int) -> Sampler:
-        buffer = buffer_with(self.schema, capacity, **self.buffer_options)
+        buffer = Buffer(capacity, like=self.schema, **self.buffer_options)
         return Sampler(buffer, **self.sampler_options)
-
-
-def buffer_with(schema: Schema | None, capacity: int, **options: Any) -> Buffer:
-    if schema is None:
-        return Buffer(capacity, **options)
-    like = Buffer(1)
-    like._store.define(schema)
-    return Buffer(capacity, like=like, **options)

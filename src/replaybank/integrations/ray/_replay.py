@@ -1,43 +1,33 @@
 """The learner's side: one sampler over all the shards."""
 
 import itertools
-import math
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from replaybank._arguments import real_number, seed_sequence, truth_value, whole_number
-from replaybank._batch import Batch, adopt
-from replaybank._casting import Ids, as_ids, pick_rows
-from replaybank._errors import InputError, InputTypeError, NothingToSampleError
-from replaybank._native import Random
-from replaybank._nested import Fields
-from replaybank._sampling.generators import random_from
+from replaybank._batch import Batch
+from replaybank._casting import as_ids
+from replaybank._errors import InputError, InputTypeError
 from replaybank._sampling.hindsight import Hindsight
-from replaybank._sampling.priorities import ids_and_errors
 from replaybank._sampling.rewards import Reward
-from replaybank._sampling.sampler import Sampler, row_ids
+from replaybank._sampling.rng import Rng
+from replaybank._sampling.sampler import BaseSampler, Sampler, source_of
 from replaybank._sampling.selectors import Earliest, Recent, Selector
-from replaybank._sampling.source import Census, Source, Template
+from replaybank._sampling.source import SourceState
 from replaybank._sampling.views import View
-from replaybank._store.buffer import schema_like
+from replaybank._store.buffer import Buffer, schema_like
 from replaybank._store.reading import field_names
-from replaybank._store.stacking import FrameStack
+from replaybank._store.storage import FrameStack
 from replaybank.integrations.ray import _launch
-from replaybank.integrations.ray._addressing import Addresses
-from replaybank.integrations.ray._ids import IdLayout
-from replaybank.integrations.ray._joining import Joiner
 from replaybank.integrations.ray._outbox import Post
-from replaybank.integrations.ray._priorities import ErrorCheck
-from replaybank.integrations.ray._recipe import Recipe, buffer_with
-from replaybank.integrations.ray._supply import Supply
+from replaybank.integrations.ray._recipe import Recipe
+from replaybank.integrations.ray._source import ShardedSource
 from replaybank.integrations.ray._writer import Settings, Writer
 
 PathLike = str | os.PathLike[str]
-_MOST_WAITING_UPDATES = 8
 
 
 class ShardStatus(NamedTuple):
@@ -50,7 +40,7 @@ class ShardStatus(NamedTuple):
     pid: int
 
 
-class ShardedReplay(Source):
+class ShardedReplay(BaseSampler[ShardedSource]):
     """A Buffer and a Sampler in each of several Ray actors, drawn from as if they were one.
 
     It has a Sampler's methods, can be a source of a Mix, and is thread-safe. Steps come from
@@ -96,7 +86,7 @@ class ShardedReplay(Source):
                 "Mix in a second replay that holds only those steps"
             )
         capacities = _launch.capacities(capacity, shards)
-        storage = {"frame_stack": frame_stack, "compress": compress}
+        storage: dict[str, Any] = {"frame_stack": frame_stack, "compress": compress}
         options: dict[str, Any] = {"select": select, "view": view, "fields": field_names(fields)}
         options.update(reward=reward, hindsight=hindsight, transform=transform)
         self._recipe = Recipe(
@@ -105,11 +95,9 @@ class ShardedReplay(Source):
             options,
         )
         # A small local twin checks the settings, and knows the fields before any shard does.
-        self._twin = twin = Sampler(buffer_with(self._recipe.schema, 1, **storage), **options)
-        self._prioritized, self._burn_in = twin._prioritized, twin._burn_in
-        self._ragged = twin._ragged
+        twin = source_of(Sampler(Buffer(1, like=self._recipe.schema, **storage), **options))
         self._prefetch = whole_number("prefetch", prefetch, 0, 1024)
-        random, self._seeded = random_from(seed_sequence(seed)), seed is not None
+        rng = Rng(seed_sequence(seed), seeded=seed is not None)
         self._checkpoints = _launch.absolute("checkpoints", checkpoints)
         self._fleet = _launch.launch(
             self._recipe,
@@ -119,12 +107,8 @@ class ShardedReplay(Source):
             truth_value("resume", resume),
             actor_options,
         )
-        layout, self._errors = IdLayout(len(capacities)), ErrorCheck(self._prioritized)
-        joiner = Joiner(layout, self._ragged)
-        self._addresses = Addresses(self._fleet, layout, joiner)
-        self._supply = Supply(self._fleet, joiner, self._prefetch, random)
-        self._lock, self._homes = threading.RLock(), itertools.cycle(range(len(capacities)))
-        self._known_template: Template | None = None
+        self._source = ShardedSource(self._fleet, twin, self._prefetch, rng)
+        self._lock, self._homes = self._source.lock, itertools.cycle(range(len(capacities)))
 
     def writer(
         self,
@@ -158,17 +142,15 @@ class ShardedReplay(Source):
             max_delay=real_number("max_delay", max_delay, 0),
             schema=self._recipe.schema,
             frame_stack=self._recipe.buffer_options["frame_stack"],
-            prioritized=self._prioritized,
+            prioritized=self._source.prioritized,
         )
         return Writer(settings)
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         """Draw rows independently, with replacement. `beta` overrides the selector's."""
-        batch_size = whole_number("batch_size", batch_size)
-        beta = None if beta is None else real_number("beta", beta, 0)
         with self._lock:
-            self._supply.begin_turn()
-            return adopt(self._draw(batch_size, beta)[0])
+            self._source.poll()
+            return super().sample(batch_size, beta=beta)
 
     def can_sample(self) -> bool:
         """Whether any step can be drawn."""
@@ -177,35 +159,19 @@ class ShardedReplay(Source):
                 self._fleet.refresh()
             return any(self._fleet.masses())
 
-    def epoch(self, batch_size: int) -> Iterator[Batch]:
-        """As Sampler.epoch. The steps of a shard that goes down on the way are left out."""
-        batch_size = whole_number("batch_size", batch_size)
-        if self._prioritized:
-            raise InputError("epoch visits every step alike, so it cannot be Prioritized")
-        with self._lock:
-            ids = self._addresses.listed()
-            if len(ids) == 0:
-                raise NothingToSampleError(f"nothing to go through: {self._why_empty()}")
-            self._supply.random.shuffle(ids)
-        return self._batches_of(ids, batch_size)
-
-    def read(self, ids: Any) -> Batch:
-        """The rows that drawing these ids would give, without importance weights."""
-        return adopt(self._rows_for(row_ids(ids)))
-
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As Sampler.update_priorities. With `prefetch` it does not wait for the shards.
 
         Ids from before their shard's restart count as evicted, as do those of a shard that is down.
         """
-        return self._update(*ids_and_errors(ids, errors), True)
+        return super().update_priorities(ids, errors)
 
     def update(self, ids: Any, **fields: Any) -> int:
         """As Buffer.update, for `id` or `step_id` from this replay's batches."""
         if not fields:
             raise InputError("update needs a field to write, as in update(ids, reward=...)")
         given = as_ids(ids).reshape(()) if np.isscalar(ids) else as_ids(ids)
-        return self._checked_write_back(given, fields)()
+        return self._source.prepare_update(given, fields)()
 
     def status(self) -> tuple[ShardStatus, ...]:
         """How each shard stands now."""
@@ -229,7 +195,7 @@ class ShardedReplay(Source):
         if folder is None and self._checkpoints is None:
             raise InputError("save needs a path, since this replay has no checkpoints= folder")
         with self._lock:
-            self._fleet.ask_all(("_save", folder, self._supply.random.state), "save")
+            self._fleet.ask_all(("_save", folder, self._source.rng.random.state), "save")
 
     def restore(self, path: PathLike) -> None:
         """Replace every shard's contents with what `save` wrote, from a replay built like this one.
@@ -241,8 +207,7 @@ class ShardedReplay(Source):
             raise InputTypeError("path must be a path, not None")
         with self._lock:
             generator = self._fleet.restore(_launch.absolute("path", path))
-            self._supply.start_over(Random(generator))
-            self._seeded, self._known_template = True, None
+            self._source.load_state(SourceState(generator, None))
 
     def shutdown(self) -> None:
         """End the shards, without saving. Later calls, and writers' later batches, raise."""
@@ -262,102 +227,4 @@ class ShardedReplay(Source):
 
     def __repr__(self) -> str:
         shards = len(self._fleet.members)
-        return f"ShardedReplay({shards} shards, {self._twin.select}, {self._twin.view})"
-
-    def _total_mass(self) -> float:
-        with self._lock:
-            return self._supply.begin_turn()
-
-    def _why_empty(self) -> str:
-        with self._lock:
-            reasons = self._fleet.ask({own.number: ("_why_empty",) for own in self._fleet.up})
-        return "; ".join(sorted(set(reasons.values()))) or "every shard is down"
-
-    def _census(self) -> Census:
-        with self._lock:
-            each = [member.report.census for member in self._fleet.up]
-        least = min((own.least_mass for own in each), default=math.inf)
-        return Census(sum(own.steps for own in each), sum(own.total_mass for own in each), least)
-
-    def _draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
-        with self._lock:
-            fields = self._supply.take(count)
-            if fields is None:
-                raise NothingToSampleError(f"nothing to sample: {self._why_empty()}")
-            if not (select := self._prioritized):
-                return fields, 1.0
-            masses = fields["weight"]
-            least = min(float(masses.min()), self._census().least_mass)
-        fields["weight"] = (least / masses) ** (select.beta if beta is None else beta)
-        return fields, least
-
-    def _rows_for(self, ids: Ids) -> Fields:
-        if len(ids) == 0:
-            return {**self._template().fields, "id": ids.copy()}
-        with self._lock:
-            return self._addresses.rows(ids)
-
-    def _batches_of(self, ids: Ids, batch_size: int) -> Iterator[Batch]:
-        for start in range(0, len(ids), batch_size):
-            with self._lock:
-                rows = self._addresses.rows_still_served(ids[start : start + batch_size])
-            if rows:
-                yield adopt(rows)
-
-    def _template(self) -> Template:
-        with self._lock:
-            started = [own.number for own in self._fleet.up if own.report.next_id]
-            if self._known_template is None and started:
-                found = self._fleet.ask({started[0]: ("_template",)}).get(started[0])
-                self._known_template = found if found and found.unknown is not None else None
-            return self._known_template or self._twin._template()
-
-    def _update(self, ids: Ids, errors: np.ndarray, apply: bool) -> int:
-        self._errors.require_usable(errors)
-        with self._lock:
-            self._fleet.require_running()
-            groups = self._addresses.grouped(ids)
-            for member, _, mask, own in groups if apply and self._prioritized else ():
-                if member.up:
-                    member.updates.append((own, errors[mask]))
-            waiting = max(len(member.updates) for member in self._fleet.members)
-            if apply and (not self._prefetch or waiting >= _MOST_WAITING_UPDATES):
-                highest = self._fleet.highest
-                self._fleet.refresh()
-                if self._fleet.highest > highest:  # the other shards' new steps start there too
-                    self._fleet.refresh()
-            return sum(group.held() for group in groups)
-
-    def _checked_write_back(self, ids: Ids, fields: Fields) -> Callable[[], int]:
-        with self._lock:
-            groups = self._addresses.grouped(ids, padding=True)
-        rows = [pick_rows("", fields, np.asarray(group.mask)) for group in groups]
-
-        def write_back(apply: bool) -> int:
-            with self._lock:
-                jobs = {
-                    group.member.number: ("_write_back", group.own, own, apply)
-                    for group, own in zip(groups, rows, strict=True)
-                    if group.current
-                }
-                return sum(self._fleet.ask(jobs).values())
-
-        write_back(False)
-        return lambda: write_back(True)
-
-    def _raise_highest(self, mass: float) -> float:
-        with self._lock:
-            if mass > self._fleet.highest:
-                self._fleet.highest = mass
-                if not self._prefetch:
-                    self._fleet.refresh()
-            return self._fleet.highest
-
-    def _reseed(self, seed: np.random.SeedSequence) -> None:
-        with self._lock:
-            self._supply.start_over(random_from(seed))
-            self._seeded = True
-
-    def _seed_if_unseeded(self, seed: np.random.SeedSequence) -> None:
-        if not self._seeded:
-            self._reseed(seed)
+        return f"ShardedReplay({shards} shards, {self._source.select}, {self._source.view})"

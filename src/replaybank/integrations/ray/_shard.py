@@ -13,10 +13,9 @@ from replaybank._casting import Ids
 from replaybank._checkpoint.checkpoint import restore, save
 from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import InputError, NothingToSampleError, ReplayError
-from replaybank._native import Random, masses
 from replaybank._nested import Fields
-from replaybank._sampling.sampler import Sampler
-from replaybank._sampling.source import Census, Template
+from replaybank._sampling.sampler import Sampler, source_of
+from replaybank._sampling.source import PriorityStats, Template
 from replaybank.integrations.ray._ids import IdLayout
 from replaybank.integrations.ray._keeper import Keeper, place_in
 from replaybank.integrations.ray._parcels import Parcel, unpack
@@ -45,7 +44,7 @@ class Report(NamedTuple):
     process: int
     first_id: int
     next_id: int
-    census: Census
+    census: PriorityStats
     highest: float
     born_with: int  # the next id when this life began
     lost: int  # over all lives, as far as the shard can tell
@@ -87,7 +86,7 @@ class Shard:
                         "on from it, or name a new folder"
                     )
                 self._go_on_from(keeper.place)
-            keeper.claim(self._ring.next_id)
+            keeper.claim(self._store.next_id)
             self._keeper, self._trouble = keeper, None
         return self._report()
 
@@ -99,12 +98,12 @@ class Shard:
         if self._turns.get(route, 0) != turn:
             return False
         self._turns[route] = turn + 1
-        if self._ring.next_id + parcel.size > self._most_steps:
+        if self._store.next_id + parcel.size > self._most_steps:
             raise InputError(f"its ids are used up, after {self._most_steps:,} steps")
         unpack(parcel, self._sampler.buffer, route)
         self._changes += 1
         if self._keeper:
-            self._keeper.note(self._lost + self._ring.next_id)
+            self._keeper.note(self._lost + self._store.next_id)
         return True
 
     def forget(self, route: str) -> None:
@@ -116,48 +115,47 @@ class Shard:
         if self._failure is not None:
             raise self._failure
         for ids, errors in updates if life == self._life else ():
-            self._sampler._update(ids, errors, True)
+            self._source.update_priorities(ids, errors, True)
             self._changes += 1
-        if self._sampler._prioritized:
-            self._sampler._raise_highest(highest)
+        if self._source.prioritized:
+            self._source.raise_highest(highest)
         result = getattr(self, job[0])(*job[1:]) if job and life == self._life else None
         return self._report(), result
 
     def _draw(self, count: int, seed: list[int]) -> Fields | None:
         """`weight` holds each row's mass, since only the client can turn that into a weight."""
-        self._sampler._reseed(np.random.SeedSequence([*seed, self._plan.number]))
+        self._source.reseed(np.random.SeedSequence([*seed, self._plan.number]))
         try:
-            fields = self._sampler._draw(count, None)[0]
+            fields = self._source.draw(count, None)[0]
         except NothingToSampleError:
             return None
-        if self._sampler._prioritized:
-            fields["weight"] = masses(self._sampler._selection, fields["id"])
+        if self._source.prioritized:
+            fields["weight"] = self._source.masses(fields["id"])
         return fields
 
     def _read(self, ids: Ids) -> Fields:
-        return self._sampler._rows_for(ids.copy())
+        return self._source.read(ids)
 
     def _read_served(self, ids: Ids) -> Fields | None:
-        served = ids[self._sampler._selection.serves(ids.copy())]
-        return self._sampler._rows_for(served) if len(served) else None
+        return self._source.read_served(ids.copy())
 
     def _list(self) -> Ids:
-        return self._sampler._selection.list()
+        return self._source.list_ids()
 
     def _template(self) -> Template:
-        return self._sampler._template()
+        return self._source.template()
 
     def _why_empty(self) -> str:
-        return self._sampler._why_empty()
+        return self._source.why_empty()
 
     def _write_back(self, ids: Ids, fields: Fields, apply: bool) -> int:
-        write = self._sampler._checked_write_back(ids, fields)
+        write = self._source.prepare_update(ids, fields)
         self._changes += apply
         return write() if apply else 0
 
     def _save(self, folder: Path | None, generator: list[int]) -> bool:
         """The sampler's generator is seeded for each draw, so its place can keep the client's."""
-        self._sampler._random = Random(generator)
+        self._source.rng.restore(generator)
         if folder is not None:
             with self._saving:
                 save(self._sampler, self._place_in(folder))
@@ -170,7 +168,7 @@ class Shard:
     def _prepare_restore(self, folder: Path) -> list[int]:
         restore(sampler := self._new_sampler(), self._place_in(folder))
         self._restored = sampler
-        return sampler._random.state
+        return source_of(sampler).state().generator
 
     def _finish_restore(self, commit: bool) -> bool:
         restored, self._restored = self._restored, None
@@ -178,14 +176,14 @@ class Shard:
             with self._saving:
                 self._begin_life(restored)
                 if self._keeper:  # or a crash would undo the restore
-                    self._keeper.note(self._lost + self._ring.next_id)
+                    self._keeper.note(self._lost + self._store.next_id)
                     self._try_saving(self._keeper)
         return True
 
     def _report(self) -> Report:
-        sampler, ring = self._sampler, self._ring
-        highest = sampler._raise_highest(0.0) if sampler._prioritized else 0.0
-        standing = (ring.first_id, ring.next_id, sampler._census(), highest)
+        source, store = self._source, self._store
+        highest = source.highest_mass() if source.prioritized else 0.0
+        standing = (store.first_id, store.next_id, source.priority_stats(), highest)
         return Report(
             self._life, os.getpid(), *standing, self._born_with, self._lost, self._trouble
         )
@@ -202,8 +200,9 @@ class Shard:
 
     def _begin_life(self, sampler: Sampler) -> None:
         sampler.buffer.cut()  # what followed these episodes is not here
-        self._sampler, self._ring = sampler, sampler.buffer._ring
-        self._life, self._born_with = os.urandom(8), self._ring.next_id
+        self._sampler, self._source = sampler, source_of(sampler)
+        self._store = self._source.store
+        self._life, self._born_with = os.urandom(8), self._store.next_id
         self._turns: dict[str, int] = {}  # by route, the number of the parcel that comes next
         self._changes = self._changes_saved = 0
 
@@ -217,8 +216,8 @@ class Shard:
                 self._go_on_from(keeper.place)
             except ReplayError as error:
                 self._trouble = f"started empty: {error}. That is now {keeper.set_aside()}"
-        self._lost = max(0, (taken or 0) - self._ring.next_id)
-        keeper.claim(self._lost + self._ring.next_id)
+        self._lost = max(0, (taken or 0) - self._store.next_id)
+        keeper.claim(self._lost + self._store.next_id)
         self._keeper = keeper
 
     def _save_now_and_then(self) -> None:

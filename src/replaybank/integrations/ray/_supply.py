@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from replaybank._casting import Ids
-from replaybank._native import Random, choose
+from replaybank._native import choose
 from replaybank._nested import Fields, map_leaves
+from replaybank._sampling.rng import Rng
 from replaybank.integrations.ray._fleet import Call, Fleet
 from replaybank.integrations.ray._joining import Joiner
 
@@ -26,12 +27,13 @@ class _Block:
 
 
 class Supply:
-    def __init__(self, fleet: Fleet, joiner: Joiner, prefetch: int, random: Random) -> None:
+    def __init__(self, fleet: Fleet, joiner: Joiner, prefetch: int, rng: Rng) -> None:
         self._fleet, self._joiner, self._prefetch = fleet, joiner, prefetch
-        self.start_over(random)
+        self._rng = rng
+        self.start_over()
 
-    def start_over(self, random: Random) -> None:
-        self.random, self._turn = random, 0
+    def start_over(self) -> None:
+        self._turn = 0
         self._blocks: deque[_Block] = deque()
         self._drew = False
 
@@ -65,8 +67,8 @@ class Supply:
         masses = self._fleet.masses()
         if not any(masses):
             return False
-        shards, counts = choose(self.random, masses, count)
-        seed = self.random.state
+        shards, counts = choose(self._rng.random, masses, count)
+        seed = self._rng.random.state
         calls = self._fleet.send({n: ("_draw", own, seed) for n, own in enumerate(counts) if own})
         self._blocks.append(_Block(self._turn, count, shards, calls))
         return True

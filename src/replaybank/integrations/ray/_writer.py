@@ -6,20 +6,20 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError, warn
 from replaybank._recording.record import record
 from replaybank._sampling.selectors import Prioritized
-from replaybank._store.buffer import Buffer
+from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.schema import Schema
-from replaybank._store.stacking import FrameStack
+from replaybank._store.storage import FrameStack
 from replaybank._store.streams import Stream
 from replaybank.integrations.ray import _parcels
 from replaybank.integrations.ray._outbox import Outbox, Post
 from replaybank.integrations.ray._priorities import ErrorCheck
-from replaybank.integrations.ray._recipe import buffer_with
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,8 @@ class Writer:
             self._errors.require_initial(_named(obs, action, reward, extras), (count,), where)
             target = self._buffer_for(count)
             steps = (obs, action, reward, next_obs, terminated, truncated)
-            ids = target.add_vector(*steps, streams=streams, where=where, **extras)
+            with self._unwarned(target):
+                ids = target.add_vector(*steps, streams=streams, where=where, **extras)
             for rows in self._pieces(target):
                 own = _parcels.read_steps(target, ids[rows])[0]
                 own = own._replace(next_obs=None) if next_obs is None else own
@@ -116,7 +117,8 @@ class Writer:
                 self._errors.require_initial(_named(obs, action, reward, extras), (count,))
             target = self._buffer_for(count)
             steps = (obs, action, reward, next_obs, terminated, truncated)
-            ids = target.extend(*steps, stream=stream, **extras)
+            with self._unwarned(target):
+                ids = target.extend(*steps, stream=stream, **extras)
             for rows in self._pieces(target):
                 _parcels.extend(self._stage, *_parcels.read_steps(target, ids[rows]), stream)
             self._send_if_due()
@@ -173,17 +175,19 @@ class Writer:
         return f"<Writer to shard {self._settings.post.home}>"
 
     def _new_stage(self, schema: Schema | None, capacity: int) -> Buffer:
-        return buffer_with(schema, capacity, frame_stack=self._settings.frame_stack)
+        return Buffer(capacity, like=schema, frame_stack=self._settings.frame_stack)
 
     def _buffer_for(self, count: int) -> Buffer:
         """A write too large for the stage is checked whole in a buffer of its own first."""
         if count <= self._stage.capacity:
             self._make_room(count)
             return self._stage
-        store = self._stage._store
-        whole = self._new_stage(store.schema if store.started else store.like, count)
-        whole._ring.mute_mistakes(True)
-        return whole
+        store = store_of(self._stage)
+        return self._new_stage(store.schema if store.started else store.like, count)
+
+    def _unwarned(self, target: Buffer) -> AbstractContextManager[None]:
+        """Only the stage warns of mistakes, since every step comes to it in the end."""
+        return nullcontext() if target is self._stage else store_of(target).warnings_muted()
 
     def _pieces(self, checked: Buffer) -> Iterable[slice]:
         """The rows still to be staged, making room for each piece in turn."""
@@ -212,7 +216,7 @@ class _AsBuffer(Buffer):
     """As much of a buffer as a recorder uses."""
 
     def __init__(self, writer: Writer) -> None:
-        self._store = writer._stage._store
+        self._store = store_of(writer._stage)
         vars(self).update(add=writer.add, add_vector=writer.add_vector, cut=writer.cut)
 
 

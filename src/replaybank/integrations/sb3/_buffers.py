@@ -14,19 +14,19 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 
 from replaybank._arguments import real_number, whole_number
 from replaybank._batch import Batch
-from replaybank._checkpoint.in_memory import from_files, options_of, to_files
+from replaybank._checkpoint.pickling import from_files, options_of, to_files
 from replaybank._errors import InputError, ReplayWarning
 from replaybank._nested import map_leaves
-from replaybank._sampling.mix import Mix, sources_of
+from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.selectors import Prioritized
-from replaybank._sampling.views import CountedTransition
-from replaybank._store.buffer import Buffer
-from replaybank._store.stacking import FrameStack
+from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.storage import FrameStack
 from replaybank.integrations.sb3 import _conventions as conventions
+from replaybank.integrations.sb3._rows import CountedTransition, normalize_rewards
 
 _FIELDS = ("obs", "action", "reward", "next_obs", "terminated")
-_REBUILT = ("steps", "demos", "source", "_normalizer", "_normalizes_each_reward")
+_REBUILT = ("steps", "demos", "source")
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -47,7 +47,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     pos: int
     full: bool
-    _normalizes_each_reward: bool
 
     def __init__(
         self,
@@ -128,15 +127,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def draw(self, batch_size: int, env: Any = None, beta: float | None = None) -> Batch:
         """The rows with their ids and weights, for `as_samples`. `env` is a VecNormalize."""
-        self._normalizer = env
-        # SB3 normalises and clips each reward before it sums them, which takes a callback.
-        if self.n_steps > 1 and self._normalizes_rewards(env) and not self._normalizes_each_reward:
-            self._normalizes_each_reward = True
-            for sampler in self._samplers:
-                sampler._replace_reward(lambda steps: self._normalized(steps.reward))
         batch = self.source.sample(batch_size, beta=beta)
-        if self._normalizes_rewards(env) and not self._normalizes_each_reward:
-            batch.reward = self._normalized(batch.reward)
+        if self._normalizes_rewards(env):
+            normalize = functools.partial(self._normalize_reward, env=env)
+            normalize_rewards(batch, normalize, self.gamma or 0.0)
+        vars(batch).pop("_rewards", None)
         return batch
 
     def as_samples(self, batch: Batch, env: Any = None) -> Any:
@@ -173,11 +168,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.steps.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: own for name, own in vars(self).items() if name not in _REBUILT}
+        state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
         demos = self.demos
         state["_saved"] = {
             "steps": options_of(self.steps),
-            "demos": None if demos is None else (options_of(demos), demos._ring.sealed),
+            "demos": None if demos is None else (options_of(demos), store_of(demos).sealed),
             "files": to_files(self.source),
         }
         return state
@@ -187,18 +182,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         saved, demos = self.__dict__.pop("_saved"), None
         if saved["demos"] is not None:
             demos = Buffer(**saved["demos"][0])
-            demos._ring.sealed = saved["demos"][1]
+            store_of(demos).sealed = saved["demos"][1]
         self._build(saved["steps"], demos, 0)
         from_files(self.source, saved["files"])
-
-    @property
-    def _samplers(self) -> list[Sampler]:
-        return sources_of(self.source)
 
     def _build(self, options: dict[str, Any], demos: Buffer | None, seed: int) -> None:
         like = (self.observation_space, conventions.stored_action_space(self.action_space))
         self.steps, self.demos = Buffer(like=like, **options), demos
-        self._normalizer, self._normalizes_each_reward = None, False
         self.source: Sampler | Mix
         if demos is None:
             self.source = self._sampler(self.steps, False, seed)
@@ -245,10 +235,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _normalizes_rewards(self, env: Any) -> bool:
         return env is not None and bool(env.norm_reward)
-
-    def _normalized(self, rewards: np.ndarray) -> np.ndarray:
-        normalized: np.ndarray = self._normalize_reward(rewards, self._normalizer)
-        return normalized
 
 
 class SQILReplayBuffer(ReplayBuffer):

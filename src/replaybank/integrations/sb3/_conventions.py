@@ -12,12 +12,12 @@ from replaybank._errors import FormatError, InputError, warn
 from replaybank._formats.load import load
 from replaybank._formats.load_checks import tolerant_bounds
 from replaybank._nested import named_leaves
-from replaybank._store.buffer import Buffer
+from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.spaces import schema_of
 
 
 def stored_action_space(space: Any) -> Any:
-    """Box actions reach a buffer scaled to [-1, 1], and leave it as float32."""
+    """The space of the actions that reach a buffer: a Box is scaled to [-1, 1], in float32."""
     if not isinstance(space, spaces.Box):
         return space
     return spaces.Box(-1, 1, space.shape, np.float32 if space.dtype == np.float64 else space.dtype)
@@ -37,7 +37,7 @@ def in_shape(values: Any, space: Any) -> Any:
 
 
 def as_columns(values: Any) -> Any:
-    """The reverse, for observations."""
+    """Observations with an axis of 1 for discrete values, as SB3 gives them."""
     if isinstance(values, dict):
         return {key: as_columns(member) for key, member in values.items()}
     return values[:, None] if values.ndim == 1 else values
@@ -50,7 +50,7 @@ def channels_first(images: np.ndarray) -> np.ndarray:
 def demonstrations(
     demos: Any, observation_space: Any, action_space: Any, options: Mapping[str, Any]
 ) -> tuple[Buffer, list[str]]:
-    """Them, as the environment gave them, and the names of their images that have channels last.
+    """The demonstrations as they were recorded, and the names of their images with channels last.
 
     SB3 transposes such images on their way from the environment, so these must be transposed too.
     """
@@ -59,19 +59,19 @@ def demonstrations(
         (_channels_last(observation_space), action_space),
     )
     buffer = demos if isinstance(demos, Buffer) else _loaded(demos, like, last, options)
-    schema = buffer._store.schema
+    schema = store_of(buffer).schema
     if schema is None:
         raise InputError("demos is a Buffer with no steps and no like=, so it cannot be checked")
     found = dict(named_leaves({"obs": schema.obs, "action": schema.action}))
-    wanted, untransposed = (dict(named_leaves(schema_of(own).stored)) for own in (like, last))
+    wanted, untransposed = (dict(named_leaves(schema_of(pair).stored)) for pair in (like, last))
     transposed = []
     for name in {**wanted, **found}:
-        own, needed = found.get(name), wanted.get(name)
-        if _fits(own, needed):
+        spec, needed = found.get(name), wanted.get(name)
+        if _fits(spec, needed):
             continue
-        if not _fits(own, untransposed.get(name)):
+        if not _fits(spec, untransposed.get(name)):
             raise InputError(
-                f"{name} is {own or 'absent'} in the demonstrations, "
+                f"{name} is {spec or 'absent'} in the demonstrations, "
                 f"but {needed or 'absent'} in the environment"
             )
         transposed.append(name)
@@ -95,10 +95,12 @@ def _channels_last(space: Any) -> Any:
     return spaces.Box(0, 255, (*space.shape[1:], space.shape[0]), space.dtype)
 
 
-def _fits(own: Any, needed: Any) -> bool:
-    if own is None or needed is None:
+def _fits(spec: Any, needed: Any) -> bool:
+    if spec is None or needed is None:
         return False
-    return bool(own.shape == needed.shape and (own.dtype.kind == "f") == (needed.dtype.kind == "f"))
+    return bool(
+        spec.shape == needed.shape and (spec.dtype.kind == "f") == (needed.dtype.kind == "f")
+    )
 
 
 def _check_actions(buffer: Buffer, space: Any) -> None:

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from replaybank._batch import Batch
 from replaybank._errors import InputError, InputTypeError
+from replaybank._sampling.mix import samplers_of
+from replaybank._sampling.selectors import Prioritized
 from replaybank.integrations.sb3._buffers import ReplayBuffer
 
 
@@ -77,7 +79,7 @@ class PrioritizedDQN(DQN):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take these gradient steps, and write each batch's errors back as priorities."""
-        if self.replay_buffer._priorities is None:
+        if not isinstance(samplers_of(self.replay_buffer.source)[0].select, Prioritized):
             raise InputError("this replay buffer was made without priorities, by another algorithm")
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
@@ -100,7 +102,7 @@ class PrioritizedDQN(DQN):
         taken = values.gather(1, actions)
         targets = [self._target(samples) for samples in horizons]
         losses: Any = sum(
-            functional.smooth_l1_loss(taken, own, reduction="none") for own in targets
+            functional.smooth_l1_loss(taken, target, reduction="none") for target in targets
         )
         if replay.demos is not None:
             margins = torch.full_like(values, self.margin).scatter(1, actions, 0)

@@ -39,8 +39,10 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
         **options: Any,
     ) -> None:
         keys = getattr(observation_space, "spaces", {})
-        for key in {"achieved_goal", "desired_goal"} - set(keys):
-            raise InputError(f"hindsight needs a Dict observation space with the key {key!r}")
+        if missing := {"achieved_goal", "desired_goal"} - set(keys):
+            raise InputError(
+                f"hindsight needs a Dict observation space with the key {min(missing)!r}"
+            )
         self.env, self.n_sampled_goal, self.copy_info_dict = env, n_sampled_goal, copy_info_dict
         self._strategy = str(
             getattr(goal_selection_strategy, "name", goal_selection_strategy)
@@ -85,8 +87,10 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
         if self._info_keys is None:
             kept = (key for key in infos[0] if key not in _ADDED_BY_SB3)
             self._info_keys = [key for key in kept if _is_numeric(infos[0][key])]
-        for key in (key for key in self._info_keys for info in infos if key not in info):
-            raise InputError(f"copy_info_dict needs {key!r} in every step's info, as in the first")
+        if missing := [key for key in self._info_keys for info in infos if key not in info]:
+            raise InputError(
+                f"copy_info_dict needs {missing[0]!r} in every step's info, as in the first"
+            )
         rows = [
             map_named(_as_stored, {key: info[key] for key in self._info_keys}) for info in infos
         ]
@@ -94,7 +98,7 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
 
 
 def _as_stored(name: str, value: Any) -> np.ndarray:
-    """A Python 0 in the first info must not make later fractions an error."""
+    """An info's value as an array. A Python int becomes a float, since fractions may follow."""
     array = as_numbers(name, value)
     return (
         array.astype(np.float64)

@@ -10,11 +10,9 @@ from replaybank._batch import Batch
 from replaybank._callbacks import finite_numbers
 from replaybank._casting import FLOAT32, Ids, as_numbers, as_rewards, cast, one_per_row
 from replaybank._errors import InputError, InputTypeError, UnknownIdError
-from replaybank._native import scan
-from replaybank._sampling.rewards import Reward, checked_reward, stored_overwrite
-from replaybank._store.buffer import Buffer
-from replaybank._store.chunks import in_chunks
-from replaybank._store.store import End
+from replaybank._native import End
+from replaybank._sampling.rewards import Reward, checked_reward, reward_override
+from replaybank._store.buffer import Buffer, store_of
 
 Value: TypeAlias = Callable[[Any], Any] | tuple[Any, Any]
 
@@ -51,24 +49,22 @@ def advantages(
 
 
 class _Targets:
-    """Of the steps held when it is made, so that others can be written during the callbacks."""
+    """Returns or advantages of the steps held when it is made. Others may be added meanwhile."""
 
     def __init__(self, buffer: Buffer) -> None:
         instance_of("buffer", buffer, Buffer)
-        self._store = buffer._store
-        with self._store.ring:
-            self._first, self._count = self._store.list_from(), self._store.ring.size
+        self._store = store_of(buffer)
+        with self._store.lock:
+            self._first, self._count = self._store.list_from(), self._store.size
             self._episodes = self._store.episode_table()
 
     def scan(self, gamma: float, lam: float | None, value: Value | None, reward: Any) -> np.ndarray:
         gamma = real_number("gamma", gamma, 0, 1)
         rewards = self._rewards(checked_reward(reward))
         values, next_values = self._values(value, every_step=lam is not None)
-        ring, chained = self._store.ring, callable(value)
+        first, count, chained = self._first, self._count, callable(value)
         try:
-            out = scan(
-                ring, self._first, self._count, gamma, rewards, values, next_values, lam, chained
-            )
+            out = self._store.scan(first, count, gamma, rewards, values, next_values, lam, chained)
         except UnknownIdError:
             raise InputError("steps were evicted meanwhile; pause the writers first") from None
         if not np.isfinite(out).all():
@@ -83,10 +79,11 @@ class _Targets:
         if reward is None or self._count == 0:
             return None
         rewards = np.zeros(self._count, np.float32)
-        if overwrite := stored_overwrite(self._store, reward):
-            overwrite(rewards, self._ids())
+        if override := reward_override(self._store, reward):
+            with self._store.lock:
+                override(rewards, self._ids())
         elif callable(reward):
-            for chunk in in_chunks(self._store, self._ids()):
+            for chunk in self._store.chunks(self._ids()):
                 rows = chunk["id"] - self._first
                 rewards[rows] = finite_numbers("reward", reward, len(rows), Batch(chunk))
         return rewards
@@ -97,7 +94,9 @@ class _Targets:
         if callable(value):
             # Inside an episode a step's next value is its successor's, so few need their own.
             table = self._episodes
-            goes_on = ~np.isin(table.end, (End.TERMINATED, End.TERMINATED_BLIND)) & (table.held > 0)
+            goes_on = ~np.isin(table.end, (End.TERMINATED, End.TERMINATED_NEXT_UNKNOWN)) & (
+                table.held > 0
+            )
             at_ends = self._evaluated(value, "next_obs", np.sort(table.last_id[goes_on]))
             return self._evaluated(value, "obs", self._ids()) if every_step else at_ends, at_ends
         if not isinstance(value, tuple | list) or len(value) != 2:
@@ -106,7 +105,7 @@ class _Targets:
 
     def _evaluated(self, value: Callable[[Any], Any], field: str, ids: Ids) -> np.ndarray:
         values = np.zeros(self._count, np.float32)
-        for chunk in in_chunks(self._store, ids, [field]):
+        for chunk in self._store.chunks(ids, [field]):
             rows = chunk["id"] - self._first
             values[rows] = finite_numbers("value", value, len(rows), chunk[field])
         return values

@@ -1,8 +1,9 @@
-"""Files that hold a buffer's steps for as long as it lives."""
+"""What backs a buffer: its scratch files, and how much memory and disk there is."""
 
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -13,6 +14,9 @@ import numpy as np
 
 from replaybank._errors import FileAccessError
 from replaybank._paths import as_path
+
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CONTAINER_USE = "/sys/fs/cgroup/memory.stat"
 
 
 class ScratchFile:
@@ -58,3 +62,29 @@ def prepared_folder(directory: str | os.PathLike[str]) -> Path:
 def free_bytes(folder: Path) -> int:
     with disk_errors(folder):
         return shutil.disk_usage(folder).free
+
+
+def memory_limit() -> int:
+    """The machine's memory, or its container's if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _MEMORY_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def available_memory() -> int:
+    """On Linux: what can be had now, without swapping or passing the container's limit."""
+    machine = _figures("/proc/meminfo").get("MemAvailable:", sys.maxsize) * 1024
+    container = _figures(_CONTAINER_USE)
+    return max(
+        0, min(machine, memory_limit() - container.get("anon", 0) - container.get("shmem", 0))
+    )
+
+
+def _figures(path: str) -> dict[str, int]:
+    try:
+        lines = Path(path).read_text().splitlines()
+        return {name: int(figure) for name, figure, *_ in map(str.split, lines)}
+    except (OSError, ValueError):
+        return {}

@@ -1,59 +1,41 @@
 """Reads one buffer's part of a checkpoint: first checking all of it, then filling a store."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from replaybank._arguments import LARGEST_COUNT
 from replaybank._casting import BOOL, Ids, as_rewards
-from replaybank._checkpoint import chunks
-from replaybank._checkpoint.chunks import SavedSteps
+from replaybank._checkpoint import format1
 from replaybank._checkpoint.folder import Folder
-from replaybank._checkpoint.ledger import Chunk, Column, Ledger, remember
-from replaybank._checkpoint.manifest import MANIFEST, count, specs_from_json
-from replaybank._checkpoint.parts import Arrays
-from replaybank._errors import FormatError, InputError, ReplayError
-from replaybank._native import replay, reset, skip_to
+from replaybank._checkpoint.format1 import (
+    MANIFEST,
+    Arrays,
+    SavedSteps,
+    count,
+    specs_from_json,
+    validating,
+)
+from replaybank._checkpoint.saved_chunks import Chunk, SavedChunks, SavedColumn, note_saved
+from replaybank._errors import FormatError, InputError
 from replaybank._nested import Fields, Nested, map_leaves, named_leaves
-from replaybank._store.revising import write_back
-from replaybank._store.schema import Schema, Spec, require_free_name
-from replaybank._store.stacking import FrameStack
+from replaybank._store.schema import Schema, Spec, Steps, require_free_name
+from replaybank._store.storage import FrameStack
 from replaybank._store.store import Store
-from replaybank._store.writing import Steps
-
-
-@contextlib.contextmanager
-def making_sense_of(file: str) -> Iterator[None]:
-    """For a file whose checksum holds, but whose contents are not what a release would write."""
-    try:
-        yield
-    except (
-        KeyError,
-        IndexError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        MemoryError,
-    ) as error:
-        if isinstance(error, ReplayError) and not isinstance(error, InputError):
-            raise
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise FormatError(f"{file} is not valid: {cause}") from error
 
 
 class BufferReader:
+    """A buffer's entry in a manifest, and the parts that it names."""
+
     def __init__(self, folder: Folder, entry: dict[str, Any]) -> None:
         self._folder = folder
-        with making_sense_of(MANIFEST):
+        with validating(MANIFEST):
             self.capacity = count(entry["capacity"], LARGEST_COUNT)
             self.first_id, self.next_id = count(entry["first_id"]), count(entry["next_id"])
             self._next_episode = count(entry["next_episode"])
             self.schema = _schema_from(entry["fields"])
             self._annotations = {
-                name: specs_from_json(own) for name, own in entry["annotations"].items()
+                name: specs_from_json(specs) for name, specs in entry["annotations"].items()
             }
             self.compress, self._open_part = bool(entry["compress"]), entry["open_episodes"]
             self.frame_stack = _frame_stack_from(entry["frame_stacks"], self.schema)
@@ -61,18 +43,20 @@ class BufferReader:
             self._check_consistent()
 
     def require_same_fields(self, store: Store, whose: str) -> None:
-        """A target with no steps yet has only the fields that its `like` gave it."""
+        """Raise if the fields differ. A store with no steps has only those of its `like`."""
         if self.schema is None or store.schema is None or not (store.started or store.like):
             return
-        saved, own = self.schema.stored, store.schema.stored
+        saved, given = self.schema.stored, store.schema.stored
         if not (store.started and self.next_id > 0):
-            saved, own = ({name: side[name] for name in ("obs", "action")} for side in (saved, own))
-        saved_leaves, own_leaves = dict(named_leaves(saved)), dict(named_leaves(own))
-        for name in {**saved_leaves, **own_leaves}:
-            there, here = saved_leaves.get(name, "absent"), own_leaves.get(name, "absent")
+            saved, given = (
+                {name: side[name] for name in ("obs", "action")} for side in (saved, given)
+            )
+        saved_leaves, given_leaves = dict(named_leaves(saved)), dict(named_leaves(given))
+        for name in {**saved_leaves, **given_leaves}:
+            there, here = saved_leaves.get(name, "absent"), given_leaves.get(name, "absent")
             if there != here:
                 raise InputError(f"{name} is {there} in the checkpoint, but {here} in {whose}")
-        if saved != own:
+        if saved != given:
             raise InputError(f"the fields are nested differently in the checkpoint and in {whose}")
 
     def check(self, first_id: int) -> None:
@@ -85,29 +69,22 @@ class BufferReader:
                 self._column(chunk, name, first_id)
 
     def fill(self, store: Store, first_id: int) -> None:
-        """Replace the store's contents. The caller holds the lock.
+        """Replace the store's contents with the steps from `first_id` on.
 
         A bad part raises midway, so a store whose steps must survive that needs check() first.
         """
-        store.clear()
-        reset(store.ring)
-        store.version += 1
-        if self.schema is None:
-            return
-        store.define(self.schema)
-        with store.mistakes_muted(), store.refilling():
-            self._fill_steps(store, first_id)
-
-    def remember(self, store: Store) -> None:
-        """Lets the next save to this folder leave out what was just read from it."""
-        for chunk in self.chunks:
-            for name, revision in store.revisions.items():
-                part = chunk.columns[name].part if name in chunk.columns else None
-                chunk.columns[name] = Column(revision, part)
-        ledger = Ledger(
-            store.ring.history, self._chunks_from(store.ring.first_id), self._folder.stamps
-        )
-        remember(store, self._folder.path, ledger)
+        with store.refilling(self.schema):
+            if self.schema is not None:
+                self._fill_steps(store, first_id)
+            # The next save to this folder can leave out what was just read from it.
+            for chunk in self.chunks:
+                for name, version in store.field_versions.items():
+                    part = chunk.columns[name].part if name in chunk.columns else None
+                    chunk.columns[name] = SavedColumn(version, part)
+            held = self._chunks_from(store.first_id)
+            note_saved(
+                store, self._folder.path, SavedChunks(store.history, held, self._folder.stamps)
+            )
 
     def column_arrays(self, chunk: Chunk, name: str) -> tuple[str, Arrays]:
         if name not in chunk.columns:
@@ -116,7 +93,7 @@ class BufferReader:
         return f"parts/{part}", self._folder.get(part)
 
     def column_ids(self, chunk: Chunk, rows: int) -> Ids:
-        """A column ends where its chunk does, and must cover the steps held."""
+        """The ids of a column's rows. It ends where its chunk does, and covers the steps held."""
         if not chunk.stop - max(chunk.first, self.first_id) <= rows <= chunk.stop - chunk.first:
             raise ValueError(f"it has {rows} rows, which do not match its chunk")
         return np.arange(chunk.stop - rows, chunk.stop, dtype=np.int64)
@@ -150,49 +127,49 @@ class BufferReader:
 
     def _field_columns(self, chunk: Chunk) -> list[str]:
         assert self.schema is not None
-        fields = {**chunks.written_specs(self.schema), **self._annotations}
+        fields = {**format1.written_specs(self.schema), **self._annotations}
         return [name for name in chunk.columns if name in fields]
 
     def _steps(self, chunk: Chunk, first_id: int) -> SavedSteps:
         assert self.schema is not None
         arrays = self._folder.get(chunk.part)
-        with making_sense_of(f"parts/{chunk.part}"):
-            saved = chunks.from_arrays(arrays, self.schema, chunk.stop - chunk.first)
+        with validating(f"parts/{chunk.part}"):
+            saved = format1.decode_chunk(arrays, self.schema, chunk.stop - chunk.first)
             if saved.serials.max() >= self._next_episode:
                 raise ValueError("it has an episode that the manifest does not count")
         kept = slice(max(0, first_id - chunk.first), None)
-        steps = Steps._make(map_leaves(lambda leaf: leaf[kept], tuple(saved.steps)))
+        steps = saved.steps.rows(kept)
         known, serials, times = (rows[kept] for rows in saved[1:4])
         return SavedSteps(steps, known, serials, times, saved.streams, saved.stream_places[kept])
 
     def _column(self, chunk: Chunk, name: str, first_id: int) -> tuple[Ids, Nested]:
         assert self.schema is not None
         file, arrays = self.column_arrays(chunk, name)
-        with making_sense_of(file):
+        with validating(file):
             if name in self._annotations:
                 specs, ids = self._annotations[name], self.column_ids(chunk, len(arrays["covered"]))
-                ids = ids[chunks.checked(arrays, "covered", Spec((), BOOL), len(ids))]
+                ids = ids[format1.checked(arrays, "covered", Spec((), BOOL), len(ids))]
             else:
-                specs = chunks.written_specs(self.schema)[name]
+                specs = format1.written_specs(self.schema)[name]
                 ids = self.column_ids(chunk, len(next(iter(arrays.values()), ())))
-            values = chunks.nested_arrays(name, specs, arrays, len(ids))
+            values = format1.nested_arrays(name, specs, arrays, len(ids))
             values = as_rewards(name, values) if name == "reward" else values
         kept = ids >= first_id
         return ids[kept], map_leaves(lambda leaf: leaf[kept], values)
 
     def _open_episodes(self) -> tuple[Ids, SavedSteps]:
-        """Their numbers, and a stand-in last step for each of those with no step held."""
+        """The open episodes' numbers, and a stand-in last step for each with no step held."""
         assert self.schema is not None
         arrays = self._folder.get(self._open_part)
-        with making_sense_of(f"parts/{self._open_part}"):
+        with validating(f"parts/{self._open_part}"):
             total, rows = len(arrays["episode_number"]), len(arrays["evicted_last_t"])
             if rows > total:
                 raise ValueError("it has more evicted episodes than open ones")
-            serials = chunks.counted(arrays, "episode_number", total, most=self._next_episode - 1)
-            streams = chunks.stream_names(arrays["streams"])
-            places = chunks.counted(arrays, "episode_stream", total, most=len(streams) - 1)
-            times = chunks.counted(arrays, "evicted_last_t", rows)
-            obs = chunks.nested_arrays("obs", self.schema.obs, arrays, rows)
+            serials = format1.counted(arrays, "episode_number", total, most=self._next_episode - 1)
+            streams = format1.stream_names(arrays["streams"])
+            places = format1.counted(arrays, "episode_stream", total, most=len(streams) - 1)
+            times = format1.counted(arrays, "evicted_last_t", rows)
+            obs = format1.nested_arrays("obs", self.schema.obs, arrays, rows)
         others = (self.schema.action, self.schema.extras)
         action, extras = map_leaves(lambda spec: np.zeros((rows, *spec.shape), spec.dtype), others)
         no = np.zeros(rows, bool)
@@ -202,30 +179,25 @@ class BufferReader:
     def _fill_steps(self, store: Store, first_id: int) -> None:
         open_serials, evicted = self._open_episodes()
         _replay(store, evicted)
-        skip_to(store.ring, first_id, self._next_episode)
+        store.skip_to(first_id, self._next_episode)
         for name, specs in self._annotations.items():
             store.set_annotation(name, store.new_annotation(name, specs))
         for chunk in self._chunks_from(first_id):
             _replay(store, self._steps(chunk, first_id))
             for name in self._field_columns(chunk):
                 ids, values = self._column(chunk, name, first_id)
-                write_back(store, ids, {name: values})
+                store.update(ids, {name: values})
         # A chunk cannot know of the cuts that came after it was written.
         table = store.episode_table(only_open=True)
         for stream in table.stream[~np.isin(table.serial, open_serials)].tolist():
-            store.ring.cut(stream)
+            store.cut(stream)
 
 
 def _replay(store: Store, saved: SavedSteps) -> None:
     store.name_streams(saved.streams)
     codes = np.array([store.streams.code(name) for name in saved.streams], np.int64)
-    replay(
-        store.ring,
-        *saved.steps,
-        saved.next_known,
-        codes[saved.stream_places],
-        saved.serials,
-        saved.times,
+    store.replay(
+        saved.steps, saved.next_known, codes[saved.stream_places], saved.serials, saved.times
     )
 
 
@@ -244,5 +216,5 @@ def _frame_stack_from(stacks: list[list[int]], schema: Schema | None) -> FrameSt
 
 
 def _chunk_from(entry: dict[str, Any]) -> Chunk:
-    columns = {name: Column(0, str(part)) for name, part in entry["columns"].items()}
+    columns = {name: SavedColumn(None, str(part)) for name, part in entry["columns"].items()}
     return Chunk(count(entry["first_id"]), count(entry["next_id"]), str(entry["part"]), columns)

@@ -1,0 +1,232 @@
+"""The source of rows behind a Sampler: a selection of one store's steps, and a view's rows."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from replaybank._casting import Ids
+from replaybank._errors import InputError, NothingToSampleError
+from replaybank._native import Random, Selection
+from replaybank._nested import Fields
+from replaybank._sampling.hindsight import Goals, Hindsight
+from replaybank._sampling.rewards import checked_reward
+from replaybank._sampling.rng import Rng
+from replaybank._sampling.rows import RowOptions, Rows
+from replaybank._sampling.selectors import Scores, Selector
+from replaybank._sampling.source import PriorityStats, RowSource, Template
+from replaybank._sampling.transforms import Transforms
+from replaybank._sampling.views import View
+from replaybank._store.rate_limit import RateLimiter
+from replaybank._store.store import Store
+
+
+class Options(NamedTuple):
+    """The keyword arguments of Sampler that shape its rows."""
+
+    reward: Any
+    hindsight: Hindsight | None
+    transform: Any
+    fields: tuple[str, ...] | None
+
+
+class StoreSource(RowSource):
+    """It catches up with the store when it is asked, so writers never pay for it."""
+
+    limiter: RateLimiter
+
+    def __init__(
+        self, store: Store, select: Selector, view: View, options: Options, rng: Rng
+    ) -> None:
+        super().__init__(select, view, rng)
+        self.store, self.options, self.limiter = store, options, store.limiter
+        self._lock, self._beta = store.lock, self.prioritized.beta if self.prioritized else None
+        hindsight, timeline = options.hindsight, store.timeline()
+        goals = None if hindsight is None else Goals(hindsight, store, timeline)
+        reward = checked_reward(options.reward)
+        self._row_options = RowOptions(store, options.fields, reward, goals, timeline)
+        self._transforms = None if options.transform is None else Transforms(options.transform)
+        self._rows: Rows
+        self._no_rows: Fields
+        self._rows_version = self._template_version = -1
+
+        self._rule = view._rule() if hindsight is None else hindsight._filter(view._rule())
+        self._selection = self._unscored = select._filter(self._rule).selection(store)
+        self._tracks_least = bool(self.prioritized and self.prioritized.weights == "buffer")
+        if (masses := select._masses()) is not None:
+            self._unscored.prioritize(masses.alpha, masses.epsilon, self._tracks_least)
+            if masses.scores is not None:
+                self._selection = cast(Selection, _Scoring(store, self._unscored, masses.scores))
+        self._draw_ids = self._selection.draw_limited
+
+    def poll(self) -> float:
+        if self.limiter.limit is None:
+            return self._selection.total_mass()
+        mass = 0.0 if self.limiter.below_min_size else self._selection.total_mass()
+        if mass == 0:
+            self.limiter.note_nothing_eligible()
+        return mass
+
+    def why_empty(self) -> str:
+        if self.limiter.limit and self.limiter.below_min_size:
+            least = self.limiter.limit.min_size
+            return f"it holds {self.store.size:,} steps, below min_size={least:,}"
+        if self.store.size == 0:
+            return "the buffer is empty"
+        if self._selection.count() > 0:
+            cure = "; give Prioritized an epsilon above 0" if self.prioritized else ""
+            return f"every eligible step has priority 0{cure}"
+        if self._rule.selection(self.store).count() == 0:
+            return f"{self._needs()}, and the buffer has none"
+        return f"{self.select} covers none of the steps that {self.view} can serve"
+
+    def draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
+        if beta is None or self._beta is None:
+            beta = self._beta
+        return self._make_rows(self._draw_ids, count, beta) or self._draw_later(count, beta)
+
+    def read(self, ids: Ids) -> Fields:
+        made = self._make_rows(self._all_served, ids.copy(), None)
+        return {"id": ids.copy()} if made is None else made[0]
+
+    def read_served(self, ids: Ids) -> Fields | None:
+        made = self._make_rows(self._those_served, ids, None)
+        return made and made[0]
+
+    def list_ids(self) -> Ids:
+        """The eligible ids, oldest first."""
+        return self._selection.list()
+
+    def shuffled_ids(self) -> Ids:
+        with self._lock:
+            ids = self._selection.list()
+            self.rng.random.shuffle(ids)
+        return ids
+
+    def template(self) -> Template:
+        with self._lock:
+            if self._template_version != self.store.version:
+                self._no_rows, self._template_version = self._without_rows(), self.store.version
+            fields, started = self._no_rows, self.store.started
+        changed = frozenset(filter(self._transforms.touches, fields) if self._transforms else ())
+        known = {name: value for name, value in fields.items() if name not in changed}
+        return Template(known, changed if started and fields else None)
+
+    def priority_stats(self) -> PriorityStats:
+        selection = self._selection
+        with self._lock:
+            has_least = self._tracks_least and not self.limiter.below_min_size
+            least = selection.least_mass() if has_least else math.inf
+            return PriorityStats(selection.count(), selection.total_mass(), least)
+
+    def update_priorities(self, ids: Ids, errors: np.ndarray, apply: bool = True) -> int:
+        return self._selection.update(ids, errors, apply and self.prioritized is not None)
+
+    def highest_mass(self) -> float:
+        return self._selection.highest_mass()
+
+    def raise_highest(self, mass: float) -> None:
+        self._selection.raise_highest(mass)
+
+    def masses(self, ids: Ids) -> np.ndarray:
+        """The masses of held steps, eligible or not. The source must be prioritized."""
+        return self._selection.masses(ids)
+
+    def set_masses(self, ids: Ids, masses: np.ndarray, score_others: bool = False) -> None:
+        """Put back saved masses. With `score_others`, other new steps first get their own."""
+        (self._selection if score_others else self._unscored).set_masses(ids, masses)
+
+    def prepare_update(self, ids: Ids, fields: Fields) -> Callable[[], int]:
+        return self.store.prepare_update(ids, fields)
+
+    def _make_rows(
+        self, pick: Callable[[Random, Any], Ids | None], wanted: Any, beta: float | None
+    ) -> tuple[Fields, float] | None:
+        """Every row's path: its id is picked and its steps fetched under the lock, then finished.
+
+        With `beta` the rows get weights. The result is as for `draw`, or None if no id was picked.
+        """
+        with self._lock:
+            random = self.rng.random
+            ids = pick(random, wanted)
+            if ids is None:
+                return None
+            rows = self._rows if self._rows_version == self.store.version else self._current_rows()
+            fetched = rows.fetch(ids, random)
+            if beta is not None:
+                weights, least = self._unscored.weigh(ids, beta)
+        fields = rows.finish(fetched)
+        fields["id"] = ids
+        if self._transforms:
+            fields = self._transforms.apply(fields)
+        if beta is None:
+            return fields, 1.0
+        fields["weight"] = weights
+        return fields, least
+
+    def _current_rows(self) -> Rows:
+        if self._rows_version != self.store.version:
+            self._rows, self._rows_version = self.view._rows(self._row_options), self.store.version
+        return self._rows
+
+    def _draw_later(self, count: int, beta: float | None) -> tuple[Fields, float]:
+        def attempt() -> tuple[Fields, float] | None:
+            with self._lock:
+                ready = self.poll() > 0
+                if not ready and self.limiter.limit is None:
+                    raise NothingToSampleError(f"nothing to sample: {self.why_empty()}")
+            return self._make_rows(self._draw_ids, count, beta) if ready else None
+
+        def goal() -> str:
+            return (
+                f"to sample, but {'too few steps were added' if self.poll() else self.why_empty()}"
+            )
+
+        return self.limiter.wait_for(attempt, goal)
+
+    def _all_served(self, _: Random, ids: Ids) -> Ids | None:
+        self.store.require_held(ids)
+        served = self._unscored.serves(ids)
+        if not served.all():
+            raise InputError(f"step {ids[~served][0]} has no row: {self._needs()}")
+        return None if self.store.schema is None else ids
+
+    def _those_served(self, _: Random, ids: Ids) -> Ids | None:
+        served: Ids = ids[self._unscored.serves(ids)]
+        return served if len(served) else None
+
+    def _without_rows(self) -> Fields:
+        if self.store.schema is None:
+            return {}
+        ids = np.empty(0, np.int64)
+        try:
+            rows = self._current_rows()
+            return {**rows.finish(rows.fetch(ids, self.rng.random)), "id": ids}
+        except InputError:  # a field that the options name may be yet to come
+            return {}
+
+    def _needs(self) -> str:
+        waits = self._rule != self.view._rule()
+        finished = ', in a finished episode for strategy="final"' if waits else ""
+        return f"{self.view} needs {self.view._needs()}{finished}"
+
+
+class _Scoring:
+    """A Selection whose every method first gives the steps that it has not seen their masses."""
+
+    def __init__(self, store: Store, selection: Selection, scores: Scores) -> None:
+        self._store, self._selection, self._scores = store, selection, scores
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method = getattr(self._selection, name)
+
+        def call(*arguments: Any) -> Any:
+            with self._store.lock:
+                first, stop = self._selection.first_unseen(), self._store.next_id
+                if first < stop:
+                    ids = np.arange(first, stop, dtype=np.int64)
+                    self._selection.update(ids, self._scores(self._store, ids), True)
+                return method(*arguments)
+
+        return call
