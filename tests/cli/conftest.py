@@ -68,8 +68,8 @@ def check(as_json):
 
     def run(*arguments):
         status, result = as_json("check", *arguments)
-        assert status == any(own["severity"] == "error" for own in result["findings"])
-        return {own["kind"]: own for own in reversed(result["findings"])}
+        assert status == any(finding["severity"] == "error" for finding in result["findings"])
+        return {finding["kind"]: finding for finding in reversed(result["findings"])}
 
     return run
 

@@ -12,7 +12,11 @@ PENDULUM = "Pendulum-v1"
 
 
 def alarms(findings):
-    return {kind: own["severity"] for kind, own in findings.items() if own["severity"] != "note"}
+    return {
+        kind: finding["severity"]
+        for kind, finding in findings.items()
+        if finding["severity"] != "note"
+    }
 
 
 @pytest.fixture
@@ -150,7 +154,7 @@ def test_values_that_are_not_finite(assert_cured, rollout, column, field, value)
 
 @pytest.mark.parametrize(("name", "episodes"), [(PENDULUM, 12), ("FrozenLake-v1", 400)])
 def test_a_dataset_merged_with_itself(check, saved, following, rollout, name, episodes):
-    twice = {key: np.concatenate([own, own]) for key, own in rollout(name, episodes).items()}
+    twice = {key: np.concatenate([rows, rows]) for key, rows in rollout(name, episodes).items()}
     path = saved(twice)
     finding = check(path)["duplicate-episodes"]
     assert max(finding["cure"]["episodes"]) < episodes or name != PENDULUM
@@ -207,7 +211,7 @@ def test_images_divided_by_255():
     like = (spaces.Box(0, 255, (16, 16, 3), np.uint8), spaces.Discrete(2))
     for obs, kinds in ((pixels, set()), (pixels / 255, {"wrong-scale", "space-mismatch"})):
         found = findings_of({"obs": obs, **steps}, like=like)
-        assert {own.kind for own in found if own.severity != "note"} == kinds
+        assert {finding.kind for finding in found if finding.severity != "note"} == kinds
 
 
 @pytest.mark.parametrize("name", [PENDULUM, "CartPole-v1", "MountainCar-v0"])
@@ -222,15 +226,17 @@ def test_a_controller_that_gives_its_state_away_is_not_misaligned():
     for t in range(2999):
         state[t + 1] = 0.5 * state[t] + random.normal()
     steps = {"obs": state, "actions": -0.5 * state, "rewards": np.ones(3000)}
-    assert "misaligned-actions" not in [own.kind for own in findings_of(steps)]
+    assert "misaligned-actions" not in [finding.kind for finding in findings_of(steps)]
 
 
 def test_the_findings_do_not_depend_on_how_the_data_is_split(rollout, monkeypatch):
     arrays = rollout(PENDULUM, 6, limit=50)
-    arrays = {name: np.concatenate([own, own[:120]]) for name, own in arrays.items()}
+    arrays = {name: np.concatenate([rows, rows[:120]]) for name, rows in arrays.items()}
     arrays["truncated"][149], arrays["actions"][222] = False, np.nan
     whole = findings_of(arrays, like=gym.make(PENDULUM))
-    assert {"unflagged-jump", "not-finite", "duplicate-episodes"} <= {own.kind for own in whole}
+    assert {"unflagged-jump", "not-finite", "duplicate-episodes"} <= {
+        finding.kind for finding in whole
+    }
     for size in (1, 1000):
         monkeypatch.setattr("replaybank._formats.arrays._CHUNK_BYTES", size)
         monkeypatch.setattr(motion, "_BLOCK_STEPS", 130)
@@ -244,7 +250,7 @@ def test_states_after_actions_are_cured_under_the_files_own_names(rollout, colum
 
     def errors(**options):
         findings = audit(survey_of(AuditedData(arrays, options)))
-        return [own for own in findings if own.severity == "error"]
+        return [finding for finding in findings if finding.severity == "error"]
 
     (finding,) = errors(columns=columns)
     assert finding.kind == "misaligned-actions" and errors(**finding.cure) == []

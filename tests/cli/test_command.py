@@ -29,10 +29,10 @@ def assert_agrees(summary, buffer):
     )
     assert ends["without_final_observation"] == (~steps.next_known).sum()
     for name in ("obs", "action"):
-        own, values = summary["fields"][name], steps[name]
-        assert (own["shape"], own["dtype"]) == (list(values.shape[1:]), values.dtype.name)
+        field, values = summary["fields"][name], steps[name]
+        assert (field["shape"], field["dtype"]) == (list(values.shape[1:]), values.dtype.name)
         expected = [values.min(), values.mean(dtype=np.float64), values.max()]
-        assert [own["min"], own["mean"], own["max"]] == pytest.approx(expected)
+        assert [field["min"], field["mean"], field["max"]] == pytest.approx(expected)
 
 
 @pytest.mark.filterwarnings("ignore::replaybank.ReplayWarning")

@@ -40,8 +40,11 @@ def test_sources_are_not_joined_even_where_one_continues_another(convert):
     save_steps("a.npz", 0)
     save_steps("b.npz", 3)
     assert convert("b.npz a.npz out-v0")[0] == convert("a.npz b.npz out.npz")[0] == 0
-    assert [own.obs[:, 0].tolist() for own in rb.load("out.npz").episodes] == [[0, 1, 2], [3, 4, 5]]
-    assert [own.observations[0, 0] for own in minari.MinariDataset("out-v0/data")] == [3, 0]
+    assert [episode.obs[:, 0].tolist() for episode in rb.load("out.npz").episodes] == [
+        [0, 1, 2],
+        [3, 4, 5],
+    ]
+    assert [episode.observations[0, 0] for episode in minari.MinariDataset("out-v0/data")] == [3, 0]
 
 
 def test_common_extras_are_kept_and_dtypes_widened(convert):
@@ -141,4 +144,4 @@ def test_more_sources_than_files_may_be_open(convert):
         assert convert(f"{' '.join(names)} out.npz")[0] == 0
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert [own.obs[0, 0] for own in rb.load("out.npz").episodes] == list(range(0, 400, 10))
+    assert [episode.obs[0, 0] for episode in rb.load("out.npz").episodes] == list(range(0, 400, 10))

@@ -48,7 +48,7 @@ def test_the_quirks_are_reported(as_json, name):
     columns = ["--columns", "obs=array[0:2]", "action=array[2]"] * ("mountaincar" in name)
     status, result = as_json("check", path, *columns)
     assert (result["steps"], result["episodes"]) == (truth["steps"], truth["episodes"])
-    found = {(own["kind"], own["severity"]) for own in result["findings"]}
+    found = {(finding["kind"], finding["severity"]) for finding in result["findings"]}
     assert found >= QUIRKS[name].items()
     assert {severity for _, severity in found - QUIRKS[name].items()} <= {"note"}
     assert status == ("error" in QUIRKS[name].values())

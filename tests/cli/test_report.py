@@ -25,7 +25,7 @@ class Page(HTMLParser):
 
     @property
     def images(self):
-        return {own["alt"]: own["src"] for tag, own in self.tags if tag == "img"}
+        return {attrs["alt"]: attrs["src"] for tag, attrs in self.tags if tag == "img"}
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     assert page.text.count(HOSTILE) >= 5 and "not-finite" in page.text
     assert all(source.startswith("data:image/png;base64,") for source in page.images.values())
     assert not {"script", "link", "a", "iframe"} & {tag for tag, _ in page.tags}
-    used = {name for _, own in page.tags for name in own}
+    used = {name for _, attrs in page.tags for name in attrs}
     assert used <= {"lang", "charset", "http-equiv", "content", "name", "class", "alt", "src"}
 
 

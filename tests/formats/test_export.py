@@ -52,7 +52,7 @@ def assert_same(ours, theirs):
 
 def by_episode(buffer):
     order = np.argsort(buffer.read(fields=["episode"]).episode, kind="stable")
-    return {name: own for name, own in buffer.read(buffer.ids[order]).items() if name != "id"}
+    return {name: member for name, member in buffer.read(buffer.ids[order]).items() if name != "id"}
 
 
 def one_episode(obs, action=0, **extras):
@@ -71,7 +71,7 @@ templates = st.recursive(
     max_leaves=3,
 )
 ends = st.sampled_from(
-    [None] * 5 + ["terminated", "truncated", "jump", "blind", "blind terminated"]
+    [None] * 5 + ["terminated", "truncated", "jump", "unknown", "unknown terminated"]
 )
 
 
@@ -97,8 +97,8 @@ def buffers(draw):
     with buffer._store.warnings_muted():
         for stream, end in draw(st.lists(st.tuples(st.integers(0, 2), ends), min_size=1)):
             before = current.pop(stream) if stream in current else random(obs)
-            after = None if "blind" in str(end) else random(obs)
-            flags = ("terminated" in str(end), end in ("truncated", "blind"))
+            after = None if "unknown" in str(end) else random(obs)
+            flags = ("terminated" in str(end), end in ("truncated", "unknown"))
             step = (before, random(action), rng.normal(), after, *flags)
             buffer.add(*step, stream=stream, **random(extras))
             if end is None:
@@ -113,8 +113,8 @@ def buffers(draw):
 @given(buffer=buffers(), rows_at_once=st.sampled_from([1, 3, 100]))
 def test_any_buffer_loads_back_equal(format, tmp_path_factory, buffer, rows_at_once):
     steps = buffer.read()
-    blind = not (steps.next_known | steps.terminated).all()
-    if format == "minari" and blind and any(own.dtype.kind != "f" for own in leaves(steps.obs)):
+    unknown = not (steps.next_known | steps.terminated).all()
+    if format == "minari" and unknown and any(leaf.dtype.kind != "f" for leaf in leaves(steps.obs)):
         return  # loses steps; see test_export_minari.py
     whole = sum(episode.size for episode in buffer.episodes) == len(buffer)
     with pytest.MonkeyPatch.context() as patch:
@@ -190,7 +190,7 @@ def test_extras_named_like_another_format_load_back_or_are_warned_of(tmp_path, f
         buffer.annotate(name, np.array([7, 5, 6]) + number)
     loaded, warned = exported(buffer, tmp_path / "out", format)
     kept = {name: f"extra_{name}" if repr(name) in warned else name for name in names}
-    expected = {kept.get(name, name): own for name, own in by_episode(buffer).items()}
+    expected = {kept.get(name, name): member for name, member in by_episode(buffer).items()}
     assert_same(by_episode(loaded), expected)
 
 
@@ -211,7 +211,7 @@ def test_extras_that_clash_only_in_some_formats(tmp_path, format):
     loaded, warned = exported(buffer, tmp_path / "out", format)
     changes = {"minari": {"a": "extra_a"}, "parquet": {"x.y": "x_y"}}.get(format, {})
     assert warned.count("was written as") == len(changes)
-    expected = {changes.get(name, name): own for name, own in by_episode(buffer).items()}
+    expected = {changes.get(name, name): member for name, member in by_episode(buffer).items()}
     assert_same(by_episode(loaded), expected)
 
 

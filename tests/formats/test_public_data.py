@@ -51,8 +51,8 @@ def test_the_counts_equal_the_manifests(name):
     assert truth["terminated"] in (None, steps.terminated.sum())
     assert truth["truncated"] in (None, steps.truncated.sum())
     picked = load(path, episodes=[-1, 0], **OPTIONS.get(name, {})).episodes
-    for own, whole in zip(picked, (buffer.episodes[-1], buffer.episodes[0]), strict=True):
-        assert Batch(own, id=0) == Batch(whole, id=0)
+    for member, whole in zip(picked, (buffer.episodes[-1], buffer.episodes[0]), strict=True):
+        assert Batch(member, id=0) == Batch(whole, id=0)
 
 
 @pytest.mark.parametrize("name", ["sb2-gail/pendulum", "imitation/pendulum-npz"])

@@ -29,7 +29,7 @@ def steps():
 
 
 def without(members, *names):
-    return {name: own for name, own in members.items() if name not in names}
+    return {name: member for name, member in members.items() if name not in names}
 
 
 def prepare(rng, folder, seeds):

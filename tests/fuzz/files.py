@@ -63,9 +63,11 @@ def _npy(rng, file, array):
 
 def _npz(rng, file, members):
     def flat(group, prefix):
-        for name, own in group.items():
+        for name, member in group.items():
             yield from (
-                flat(own, f"{prefix}{name}/") if type(own) is dict else [(prefix + name, own)]
+                flat(member, f"{prefix}{name}/")
+                if type(member) is dict
+                else [(prefix + name, member)]
             )
 
     rng.choice((np.savez, np.savez_compressed))(file, **dict(flat(members, "")))
@@ -75,17 +77,17 @@ def _hdf5(rng, file, members):
     """A name that starts with @ is an attribute's."""
 
     def put(group, members):
-        for name, own in members.items():
+        for name, member in members.items():
             if name.startswith("@"):
-                group.attrs[name[1:]] = own
-            elif isinstance(own, dict):
-                put(group.create_group(name), own)
-            elif isinstance(own, list) and own and isinstance(own[0], bytes):
-                dataset = group.create_dataset(name, len(own), h5py.vlen_dtype(np.uint8))
-                for row, data in enumerate(own):
+                group.attrs[name[1:]] = member
+            elif isinstance(member, dict):
+                put(group.create_group(name), member)
+            elif isinstance(member, list) and member and isinstance(member[0], bytes):
+                dataset = group.create_dataset(name, len(member), h5py.vlen_dtype(np.uint8))
+                for row, data in enumerate(member):
                     dataset[row] = np.frombuffer(data, np.uint8)
             else:
-                group[name] = h5py.Empty("f") if own is None else own
+                group[name] = h5py.Empty("f") if member is None else member
 
     with h5py.File(file, "w") as root:
         put(root, members)
@@ -104,9 +106,9 @@ def _arrow_array(values):
 
 def _table(columns):
     """A table's columns must be equally long, so all are cut to the shortest."""
-    arrays = {name: _arrow_array(own) for name, own in columns.items()}
+    arrays = {name: _arrow_array(member) for name, member in columns.items()}
     rows = min(map(len, arrays.values()))
-    return pa.table({name: own[:rows] for name, own in arrays.items()})
+    return pa.table({name: member[:rows] for name, member in arrays.items()})
 
 
 def _parquet(rng, file, columns):

@@ -68,7 +68,7 @@ def _minari():
     groups = dict.fromkeys(("episode_0", "episode_1"), episode(4, "_index_0"))
     ours = {"replaybank": {"extras": ["cost"], "unknown_finals": [1]}}
     yield {"data/main_data.hdf5": groups, "data/metadata.json": {**metadata, **ours}}
-    yield {"a.hdf5": {**groups, **{f"@{name}": own for name, own in metadata.items()}}}
+    yield {"a.hdf5": {**groups, **{f"@{name}": item for name, item in metadata.items()}}}
     for kind in ("arrow", "parquet"):
         yield {
             "data/metadata.json": {**metadata, "data_format": kind},
@@ -81,8 +81,8 @@ def _robomimic():
     obs = {"a": _OBS[:4], "b": _ROW[:4]}
     demo = {"obs": obs, "next_obs": obs, "actions": _OBS[:4], "dones": _ROW[:4] > 1}
     isaac = {"states": {"a": _OBS[1:5]}, "initial_state": {"a": _OBS[:1]}, "actions": _OBS[:4]}
-    for own in (demo, {**isaac, "@success": True}):
-        data = {"demo_0": own, "demo_1": own, "@env_args": json.dumps({"env_name": "x"})}
+    for member in (demo, {**isaac, "@success": True}):
+        data = {"demo_0": member, "demo_1": member, "@env_args": json.dumps({"env_name": "x"})}
         yield {"a.hdf5": {"data": data, "mask": {"train": np.array([b"demo_1"])}}}
 
 
@@ -91,7 +91,7 @@ def _d3rlpy():
     yield {"a.hdf5": {**flat, "discrete_action": True, "version": "1.0"}}
     yield {"a.hdf5": {**flat, "discrete_action": True, "mask_size": 1}}
     episode = {"observations_%d_0": _OBS, "actions_%d": _ROW[:, None], "terminated_%d": True}
-    members = {name % n: own for name, own in episode.items() for n in range(2)}
+    members = {name % n: member for name, member in episode.items() for n in range(2)}
     yield {"a.hdf5": {**members, "columns": np.array([b"actions"]), "num_episodes": 2}}
 
 

@@ -177,8 +177,8 @@ class _Tables:
         if len(found) != 1 or entry.get("length") not in (None, rows):
             raise FormatError(
                 f"the episode {number} should have {entry.get('length')} rows in {named.name!r}, "
-                f"but {rows:,} were found, in {len(found)} places; fetch it again, or leave it "
-                "out with episodes="
+                f"but {rows:,} were found, in {len(found)} run(s) of rows; fetch it again, or "
+                "leave it out with episodes="
             )
         return found[0]
 

@@ -143,3 +143,22 @@ def test_numpys_own_mapping_is_read_without_its_pickles(tmp_path):
     np.savez(tmp_path / "a.npz", **ARRAYS, infos=np.array([{}] * 50))
     with np.load(tmp_path / "a.npz") as file, pytest.warns(ReplayWarning, match="skipped 'infos'"):
         assert len(load(file)) == 50
+
+
+def test_an_array_that_was_declared_and_never_written_is_refused(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name in ("observations", "actions", "terminals"):
+            file.create_dataset(name, (2_000_000_000,), "f4", chunks=True)
+    with pytest.raises(FormatError, match="declares 8,000,000,000 bytes"):
+        load(tmp_path / "a.h5")
+
+
+def test_links_that_multiply_groups_are_refused(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        below = file.create_group("0")
+        for level in range(1, 15):
+            group = file.create_group(str(level))
+            group.update(dict.fromkeys("abcdefgh", below))
+            below = group
+    with pytest.raises(FormatError, match="more than its size allows"):
+        load(tmp_path / "a.h5")

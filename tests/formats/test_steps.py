@@ -1,4 +1,4 @@
-"""`episodes=`, and the progress bar."""
+"""`episodes=`."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replaybank import Batch, FormatError, InputError, load
-from replaybank._formats.arrays import Forwards
 
 ARRAYS = {"obs": [0, 1, 2], "actions": [0, 1, 2], "rewards": [0, 0, 0], "timeouts": [0, 1, 1]}
 
@@ -33,8 +32,8 @@ def test_picked_episodes_equal_those_of_a_whole_load(lengths, layout, bytes_at_o
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("replaybank._formats.arrays._CHUNK_BYTES", bytes_at_once)
         picked = load(arrays, episodes=pick).episodes
-    assert [Batch(own, id=0) for own in picked] == [Batch(whole[at], id=0) for at in pick]
-    assert [own.size for own in whole] == lengths
+    assert [Batch(episode, id=0) for episode in picked] == [Batch(whole[at], id=0) for at in pick]
+    assert [episode.size for episode in whole] == lengths
 
 
 @pytest.mark.parametrize("pick", [[2], range(10**12), slice(5, None), [], "train"])
@@ -47,27 +46,3 @@ def test_episodes_that_are_not_there_are_refused(pick):
 def test_other_kinds_of_pick_are_refused(pick):
     with pytest.raises(InputError, match="episodes"):
         load(ARRAYS, episodes=pick)
-
-
-def test_only_a_long_read_shows_progress(capsys, monkeypatch):
-    load(ARRAYS)
-    monkeypatch.setattr("replaybank._formats.load._QUIET_SECONDS", 0)
-    load(ARRAYS, progress=False)
-    assert capsys.readouterr() == ("", "")
-    load(ARRAYS)
-    printed = capsys.readouterr()
-    assert "reading" in printed.err and not printed.out
-
-
-def test_an_array_that_reads_only_forwards_is_not_started_again_for_every_episode():
-    class Counting:
-        shape, dtype, reads = (1000,), np.dtype(int), 0
-
-        def __getitem__(self, rows):
-            self.reads += 1
-            return np.arange(1000)[rows]
-
-    array = Forwards(source := Counting())
-    for start in range(990, -1, -10):
-        assert array[start : start + 10].tolist() == list(range(start, start + 10))
-    assert source.reads < 10

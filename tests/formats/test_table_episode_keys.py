@@ -34,7 +34,7 @@ def observations(buffer):
     steps = buffer.read()
     assert (steps.action == steps.obs).all()
     assert (steps.next_obs == steps.obs + 1)[steps.next_known].all()
-    return [own.obs.tolist() for own in buffer.episodes]
+    return [episode.obs.tolist() for episode in buffer.episodes]
 
 
 def final(number, t=3, **others):
@@ -54,17 +54,17 @@ def path(tmp_path):
 @pytest.mark.parametrize(
     "names", ["episode done", "done", "step done", "step next_obs", "next_obs"]
 )
-def test_any_one_clue_finds_the_episodes(path, names):
+def test_any_one_key_finds_the_episodes(path, names):
     assert observations(load(write(path, names, episode(0) + episode(1)))) == TWO
 
 
 def test_a_counter_shows_an_end_that_has_no_flag(path):
     buffer = load(write(path, "step done", episode(0, done=0) + episode(1)))
     assert observations(buffer) == TWO
-    assert [own.terminated[-1] for own in buffer.episodes] == [False, True]
+    assert [member.terminated[-1] for member in buffer.episodes] == [False, True]
 
 
-def test_a_table_with_no_clue_is_one_episode_and_says_so(path):
+def test_a_table_with_no_key_is_one_episode_and_says_so(path):
     with pytest.warns(ReplayWarning, match="nothing marks where episodes end"):
         assert observations(load(write(path, "", episode(0)))) == TWO[:1]
 
