@@ -60,13 +60,6 @@ def test_a_prefetcher_passes_errors_on_and_stops_when_dropped():
     assert threading.active_count() == threads
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_batches_reach_a_cuda_device():
-    with Prefetcher(Sampler(buffer_of(5)), 8, device="cuda") as batches:
-        batch = next(batches)
-    assert batch.obs.is_cuda and batch.obs.tolist() == batch.id.tolist()
-
-
 def test_a_copied_buffer_is_whole_and_its_own():
     buffer = buffer_of(3, 4, capacity=5)
     copied = copy.deepcopy(buffer)

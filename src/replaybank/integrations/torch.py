@@ -1,10 +1,11 @@
 """Batches for PyTorch: as an IterableDataset, or drawn ahead in a background thread."""
 
+import functools
 import itertools
 import queue
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from replaybank._arguments import instance_of, whole_number
 from replaybank._batch import Batch, converted
 from replaybank._errors import warn
+from replaybank._nested import leaves
 from replaybank._optional import require
 from replaybank._sampling.mix import Mix, mixer_of, samplers_of
 from replaybank._sampling.sampler import BaseSampler, Sampler, source_of
@@ -38,14 +40,13 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
         batches: int | None = None,
         device: Any = None,
     ) -> None:
-        instance_of("source", source, BaseSampler, Mix, wanted="Sampler, Mix or ShardedReplay")
+        _require_source(source)
         self._source, self._batch_size = source, whole_number("batch_size", batch_size)
         self._batches = None if batches is None else whole_number("batches", batches, 0, 2**62)
         self._device, self._passes = device, 0
 
     def __iter__(self) -> Iterator[Batch]:
-        worker, first, step = torch.utils.data.get_worker_info(), 0, 1
-        source = self._source
+        source, worker, first, step = self._source, torch.utils.data.get_worker_info(), 0, 1
         if worker is not None:
             first, step = worker.id, worker.num_workers
             self._passes += 1  # a persistent worker keeps its seed from one pass to the next
@@ -62,18 +63,21 @@ class Prefetcher(Iterator[Batch]):
 
     So a batch can predate the last `depth + 1` priority updates. An error in the thread is raised
     by the `next` that would have given its batch. Use it in a `with` block, or call `close`.
+
+    For a CUDA device the copy runs on a stream of its own. A batch is ready for the stream that is
+    current when `next` gives it.
     """
 
     def __init__(
         self, source: BaseSampler[Any] | Mix, batch_size: int, *, depth: int = 2, device: Any = None
     ) -> None:
-        batches = ReplayDataset(source, batch_size, device=device)
-        self._ready: queue.Queue[Batch | BaseException] = queue.Queue(whole_number("depth", depth))
-        self._stop = threading.Event()
+        _require_source(source)
+        draw = functools.partial(source.sample, whole_number("batch_size", batch_size))
+        self._ready: queue.Queue[Any] = queue.Queue(whole_number("depth", depth))
+        self._stop, self._transfer = threading.Event(), _Transfer(device)
         # The thread knows nothing of this object, so dropping the object can stop the thread.
-        thread = threading.Thread(
-            target=_fill, args=(batches, self._ready, self._stop), daemon=True
-        )
+        arguments = (draw, self._transfer, self._ready, self._stop)
+        thread = threading.Thread(target=_fill, args=arguments, daemon=True)
         self._finalizer = weakref.finalize(self, _shut_down, thread, self._ready, self._stop)
         thread.start()
 
@@ -83,8 +87,8 @@ class Prefetcher(Iterator[Batch]):
                 item = self._ready.get(timeout=0.1)
             except queue.Empty:
                 continue
-            if isinstance(item, Batch):
-                return item
+            if not isinstance(item, BaseException):
+                return self._transfer.finish(*item)
             self.close()
             raise item
         raise StopIteration
@@ -100,6 +104,40 @@ class Prefetcher(Iterator[Batch]):
         self.close()
 
 
+class _Transfer:
+    """Takes batches to a device: `start` in one thread, and `finish` in the one that uses them."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._stream = device, None
+        if _is_cuda(device):
+            self._stream = torch.cuda.Stream(device)
+            self._device = self._stream.device  # with its index, since threads differ in theirs
+
+    def start(self, batch: Batch) -> tuple[Batch, Any]:
+        """The batch of tensors, and on CUDA the event of its copy's end."""
+        if self._stream is None:
+            return batch.to_torch(self._device), None
+        with torch.cuda.stream(self._stream):
+            return _on_device(batch, self._device), self._stream.record_event()
+
+    def finish(self, batch: Batch, copied: Any) -> Batch:
+        if copied is not None:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(copied)
+            for leaf in leaves(batch):
+                if isinstance(leaf, torch.Tensor):
+                    leaf.record_stream(stream)  # or a later copy could reuse its memory too soon
+        return batch
+
+
+def _require_source(source: Any) -> None:
+    instance_of("source", source, BaseSampler, Mix, wanted="Sampler, Mix or ShardedReplay")
+
+
+def _is_cuda(device: Any) -> bool:
+    return device is not None and torch.device(device).type == "cuda"
+
+
 def _warn_of_frozen_priorities(source: BaseSampler[Any] | Mix) -> None:
     samplers = [sampler for sampler in samplers_of(source) if isinstance(sampler, Sampler)]
     if any(source_of(s).prioritized and store_of(s.buffer).storage.shared for s in samplers):
@@ -110,19 +148,19 @@ def _warn_of_frozen_priorities(source: BaseSampler[Any] | Mix) -> None:
 
 
 def _on_device(batch: Batch, device: Any) -> Batch:
-    if device is None or torch.device(device).type != "cuda":
+    if not _is_cuda(device):
         return batch.to_torch(device)
     return converted(
         batch, lambda array: torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
     )
 
 
-def _fill(batches: ReplayDataset, ready: queue.Queue[Any], stop: threading.Event) -> None:
+def _fill(
+    draw: Callable[[], Batch], transfer: _Transfer, ready: queue.Queue[Any], stop: threading.Event
+) -> None:
     try:
-        for batch in batches:
-            ready.put(batch)
-            if stop.is_set():
-                return
+        while not stop.is_set():
+            ready.put(transfer.start(draw()))
     except BaseException as error:
         ready.put(error)
 
