@@ -47,3 +47,11 @@ def test_only_a_long_read_shows_progress(capsys, monkeypatch):
     load(ARRAYS)
     printed = capsys.readouterr()
     assert "reading" in printed.err and not printed.out
+
+
+def test_steps_reach_the_store_with_nothing_left_to_convert(monkeypatch):
+    monkeypatch.setattr("replaybank._formats.arrays._CHUNK_BYTES", 100)
+    monkeypatch.setattr("replaybank._store.writing._converted", None)
+    arrays = rows(9, dones=np.arange(9) == 8, cost=np.arange(18, dtype=">i4")[::2])
+    steps = load(arrays, like=(spaces.Box(0, 9, (1,)), spaces.Discrete(9))).read()
+    assert steps.obs.dtype == np.float32 and steps.cost.tolist() == list(range(0, 18, 2))

@@ -85,7 +85,7 @@ def _severity(survey: Survey, diagnostic: Diagnostic, kinds: set[str]) -> Severi
 
 
 def _after_reset(survey: Survey, diagnostic: Diagnostic) -> Finding:
-    """Among few states, an episode may well end where the next begins."""
+    """The finding for finals that seem resets: only a warning among few states, as by chance."""
     episodes = survey.episodes
     diagnostic = diagnostic._replace(
         row=episodes.first_end(episodes.final_known & ~episodes.terminated)

@@ -77,17 +77,18 @@ class AuditedData:
                 }
                 change = {**change, "columns": {**kept, **new}}
             with suppress(ReplayError):
-                if AuditedData(self.path, {**self.options, **change})._ending_at(row) in wanted:
+                if _ending_at(AuditedData(self.path, {**self.options, **change}), row) in wanted:
                     return change
         return None
 
-    def _ending_at(self, row: int) -> int | None:
-        with self.open(Diagnostics(quiet=True)) as dataset:
-            for chunk in dataset.chunks:
-                if row < len(chunk):
-                    return int(chunk.ending[row])
-                row -= len(chunk)
-        return None
+
+def _ending_at(data: AuditedData, row: int) -> int | None:
+    with data.open(Diagnostics(quiet=True)) as dataset:
+        for chunk in dataset.chunks:
+            if row < len(chunk):
+                return int(chunk.ending[row])
+            row -= len(chunk)
+    return None
 
 
 def _chunks_of(buffer: Buffer, diagnostics: Diagnostics) -> Iterator[StepChunk]:

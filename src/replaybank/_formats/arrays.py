@@ -25,8 +25,8 @@ RowFunction = Callable[[np.ndarray], np.ndarray]
 class Array(Protocol):
     """Numbers that are read a range of rows at a time.
 
-    Ranges mostly come in order, and may overlap the last one by a row. An array
-    that holds a file or a cache has a method `release`, after which it can still be read.
+    Ranges mostly come in order, and may overlap the last one by a row. An array that holds a file
+    or a cache has a method `release`, after which it can still be read.
     """
 
     @property

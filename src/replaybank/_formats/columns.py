@@ -1,6 +1,6 @@
 """Finds which of a file's arrays plays which role: the observations, the actions, a flag...
 
-`columns=` is heard first, then the format's own names, and the usual names fill what is left.
+`columns=` comes first, then the format's own names, and the usual names fill what is left.
 """
 
 import re

@@ -40,7 +40,7 @@ class Ends(NamedTuple):
         return np.asarray(self.ending != Ending.NONE)
 
     def truncated_at(self, steps: np.ndarray) -> "Ends":
-        """With truncations at those steps of a mask that end nothing yet."""
+        """These ends, and truncations at those steps of a mask that end nothing yet."""
         ending = self.ending.copy()
         ending[steps & ~self.last] = Ending.TRUNCATED
         return Ends(ending, self.finals)

@@ -8,7 +8,7 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Array, Joined, Unreadable, View, chunk_slices, shape_of
-from replaybank._formats.columns import Columns, Names, find_columns
+from replaybank._formats.columns import Columns, Names, find_columns, role_of
 from replaybank._formats.dataset import ReadOptions, Splits, picked
 from replaybank._formats.episode_ends import Outline
 from replaybank._nested import Fields, Nested, leaves, map_leaves, named_leaves
@@ -110,7 +110,7 @@ def _checked_lengths(columns: Columns, ids: list[str]) -> np.ndarray:
             raise FormatError(f"{columns.label(name)} is a single value, with no rows")
     lengths: np.ndarray = leaves(columns.roles["action"])[0].lengths
     for name, array in needed:
-        spare = (0, 1) if name.partition(".")[0] == "obs" else (0,)
+        spare = (0, 1) if role_of(name) == "obs" else (0,)
         if (wrong := np.flatnonzero(~np.isin(array.lengths - lengths, spare))).size:
             at = wrong[0]
             raise FormatError(

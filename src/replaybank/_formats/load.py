@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._arguments import one_of, truth_value, whole_number
-from replaybank._casting import as_ids
+from replaybank._casting import as_ids, as_rewards
 from replaybank._checkpoint.checkpoint import open_saved
 from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import FormatError, InputError, InputTypeError, warn
@@ -32,7 +32,7 @@ from replaybank._store.reading import field_names
 from replaybank._store.schema import Schema, Spec, Steps, conform, infer_specs
 from replaybank._store.spaces import spaces_of, time_limit_of
 from replaybank._store.store import Store
-from replaybank._store.writing import copy_in
+from replaybank._store.writing import copy_in, schema_for
 
 _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_LOG_LINES = 10.0
@@ -156,20 +156,15 @@ def conformed(chunks: Iterable[StepChunk], schema: Schema | None) -> Iterator[St
     """The chunks cast to `schema`, or to the first one's, so that they compare as stored."""
     first_row = 0
     for chunk in chunks:
-        rows = (len(chunk),)
         with _counting_from(first_row):
             if schema is None:
                 schema = Schema(
                     infer_specs("obs", chunk.obs, 1), infer_specs("action", chunk.action, 1)
                 )
-            obs, action = schema.obs, schema.action
-            chunk.obs = conform("obs", _reshaped("obs", chunk.obs, obs), obs, rows)
-            chunk.next_obs = conform(
-                "next_obs", _reshaped("next_obs", chunk.next_obs, obs), obs, rows
-            )
-            chunk.action = conform(
-                "action", _reshaped("action", chunk.action, action), action, rows
-            )
+            fields = {"obs": schema.obs, "next_obs": schema.obs, "action": schema.action}
+            for name, specs in fields.items():
+                values = _reshaped(name, getattr(chunk, name), specs)
+                setattr(chunk, name, conform(name, values, specs, (len(chunk),)))
         first_row += len(chunk)
         yield chunk
 
@@ -185,11 +180,19 @@ def _require_finite_rewards(chunk: ResolvedChunk, dataset: Dataset) -> None:
 
 
 def _write(store: Store, chunk: ResolvedChunk) -> None:
+    """Casts the rewards and extras too, so that the store has nothing left to convert."""
     reward = np.zeros(len(chunk), np.float32) if chunk.reward is None else chunk.reward
     flags = (chunk.terminated, chunk.last & ~chunk.terminated)
-    steps = Steps(chunk.obs, chunk.action, reward, chunk.next_obs, *flags, chunk.extras)
     with _counting_from(chunk.first_row):
-        copy_in(store, steps, 0, chunk.next_known)
+        reward = as_rewards("reward", reward)
+        steps = Steps(chunk.obs, chunk.action, reward, chunk.next_obs, *flags, chunk.extras)
+        schema = schema_for(store, steps, 1)
+        extras = conform("", chunk.extras, schema.extras, (len(chunk),))
+        if not store.started:
+            with store.lock:
+                store.define(schema)
+                store.name_streams([0])
+        copy_in(store, steps._replace(extras=extras), 0, chunk.next_known)
 
 
 @contextmanager

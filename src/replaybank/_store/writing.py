@@ -104,7 +104,7 @@ def _converted(
     """The steps exactly as they will be stored, and the schema that says how."""
     if store.sealed:  # no conversion would help
         raise InputError(_REFUSALS[Declined.SEALED])
-    schema = _schema_for(store, given, len(leading))
+    schema = schema_for(store, given, len(leading))
     obs = conform("obs", given.obs, schema.obs, leading)
     action = conform("action", given.action, schema.action, leading)
     reward = require_shape("reward", as_rewards("reward", given.reward), leading)
@@ -126,7 +126,7 @@ def _converted(
     return schema, Steps(obs, action, reward, next_obs, terminated, truncated, extras)
 
 
-def _schema_for(store: Store, given: Steps, leading_axes: int) -> Schema:
+def schema_for(store: Store, given: Steps, leading_axes: int) -> Schema:
     """The buffer's schema, or the one that this first write would give it."""
     if store.started and store.schema is not None:
         return store.schema
