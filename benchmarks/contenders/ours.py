@@ -1,5 +1,7 @@
 """replaybank, through its public API."""
 
+from typing import Any
+
 import replaybank as rb
 from benchmarks import atari, goals
 from benchmarks.steps import (
@@ -32,15 +34,31 @@ def filled(steps: Steps, capacity: int = HELD, shared: bool = False) -> rb.Buffe
 def adds(buffer: rb.Buffer, steps: Steps) -> Adds:
     if steps.streams > 1:
         return Adds(buffer.add_vector, map(tuple, steps.feed()))
-    singles = (
+    return Adds(buffer.add, _singles(steps))
+
+
+def _singles(steps: Steps) -> list[tuple[Any, ...]]:
+    return [
         (s.obs[0], s.action[0], float(s.reward[0]), s.next_obs[0], False, bool(s.truncated[0]))
         for s in steps.feed()
-    )
-    return Adds(buffer.add, singles)
+    ]
 
 
 def add(steps: Steps) -> Adds:
     return adds(filled(steps), steps)
+
+
+def add_named(steps: Steps) -> Adds:
+    """Adds with `stream=` and an extra field, called as a program would write them."""
+    buffer = rb.Buffer(HELD, like=SPACES)
+    buffer.extend(*steps.flat(), stream="actor", log_prob=steps.flat().reward)
+
+    def add_one(
+        obs: Any, action: Any, reward: float, next_obs: Any, ended: bool, cut: bool
+    ) -> None:
+        buffer.add(obs, action, reward, next_obs, ended, cut, stream="actor", log_prob=-0.5)
+
+    return Adds(add_one, _singles(steps))
 
 
 def sampled(source: rb.Sampler | rb.Mix, feed: Adds, size: int = BATCH) -> list[Draws]:

@@ -5,7 +5,9 @@ import torch
 from gymnasium import spaces
 from helpers import add_episode, buffer_of
 
-from replaybank import Buffer, InputError, ReplayError, UnknownIdError
+from replaybank import Buffer, InputError, RateLimit, ReplayError, UnknownIdError
+from replaybank._native import Declined
+from replaybank._store.buffer import store_of
 
 SPACES = (spaces.Box(-1, 1, (3,), np.float32), spaces.Discrete(4))
 
@@ -245,3 +247,45 @@ def test_streams_that_vanish_are_forgotten():
         sizes.append(buffer.nbytes)
     assert sizes[0] == sizes[2] and len(buffer._store.streams.codes) < 2500
     assert buffer.read(fields=["stream"]).stream[-1] == "agent 2 4999"
+
+
+def test_keywords_are_taken_as_python_would_take_them():
+    buffer = Buffer(9)
+    step = {
+        "obs": 0,
+        "action": 1,
+        "reward": 2,
+        "next_obs": 3,
+        "terminated": True,
+        "truncated": False,
+    }
+    for stream in ("a", "a", 7):  # the first is converted, and the others go straight to the ring
+        spelt_anew = {"".join(name): value for name, value in {**step, "stream": stream}.items()}
+        buffer.add(bonus=5, **dict(reversed(spelt_anew.items())))
+    buffer.add(0, 1, 2, truncated=False, bonus=5, terminated=True, next_obs=3)
+    held = buffer.read(fields=[*step, "bonus", "stream"])
+    assert held.stream.tolist() == ["a", "a", 7, 0] and held.bonus.tolist() == [5] * 4
+    assert all(held[name].tolist() == [value] * 4 for name, value in step.items())
+    with pytest.raises(TypeError, match="multiple values for argument 'obs'"):
+        buffer.add(*step.values(), obs=0, bonus=5)
+    with pytest.raises(TypeError, match="missing 1 required positional argument: 'truncated'"):
+        buffer.add(0, 1, 2, 3, True, bonus=5)
+    assert len(buffer) == 4
+
+
+def test_the_ring_says_why_it_declines_a_write():
+    buffer = Buffer(9, rate_limit=RateLimit(1, tolerance=0))
+    store = store_of(buffer)
+
+    def offer(obs=0):
+        return store.ring.add(obs, 0, 0, 1, True, False, {}, 0)
+
+    assert offer() is Declined.NEEDS_CONVERTING  # there are no fields yet
+    buffer.add(0, 0, 0, 1, True, False)
+    assert offer([0]) is Declined.NEEDS_CONVERTING and offer() == 1
+    with store.warnings_muted():  # which has no bearing on the limit
+        assert offer() is Declined.RATE_LIMITED
+    buffer.shutdown()
+    assert offer() is Declined.SHUT_DOWN
+    store.sealed = True
+    assert offer() is Declined.SEALED and len(buffer) == 2
