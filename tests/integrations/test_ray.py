@@ -1,5 +1,6 @@
 """Runs the tests in on_ray/, which need a cluster, in a process that reaches only loopback."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from helpers import ROOT
 
 import replaybank as rb
 from replaybank.integrations.ray import ShardedReplay, ShardError
-from replaybank.integrations.ray._ids import MOST_LIVES, IdLayout
+from replaybank.integrations.ray._messages import MAX_GENERATIONS, IdLayout
 
 isolated = runpy.run_path(str(ROOT / "examples" / "local_ray.py"))["isolated"]
 
@@ -19,9 +20,12 @@ isolated = runpy.run_path(str(ROOT / "examples" / "local_ray.py"))["isolated"]
 def test_on_a_local_cluster():
     files = sorted((ROOT / "tests" / "integrations" / "on_ray").glob("check_*.py"))
     assert files
-    command = isolated([sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *map(str, files)])
+    options = ["-p", "no:cacheprovider", "-rfE"]
+    command = isolated([sys.executable, "-m", "pytest", *options, *map(str, files)])
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stdout + result.stderr
+    if result.returncode != 0:
+        failed = re.findall(r"^(?:FAILED|ERROR) \S*/on_ray/(\S+)", result.stdout, re.MULTILINE)
+        pytest.fail(f"{', '.join(failed)}\n{result.stdout}{result.stderr}", pytrace=False)
 
 
 def test_the_library_starts_no_cluster(monkeypatch):
@@ -56,10 +60,10 @@ def test_bad_settings_are_refused_before_any_actor_starts(arguments, message, mo
 @pytest.mark.parametrize("shards", [1, 3, 100, 1024])
 def test_the_largest_id_leaves_a_mix_its_bits(shards):
     layout = IdLayout(shards)
-    ids = layout.joined(np.array([layout.most_steps - 1, -1]), shards - 1, MOST_LIVES)
+    ids = np.array([layout.max_steps - 1, -1]) | layout.prefix(shards - 1, MAX_GENERATIONS)
     assert 0 < ids[0] < 2**52 and ids[1] == -1
-    assert [part[0] for part in layout.parted(ids)] == [
+    assert [part[0] for part in layout.split(ids)] == [
         shards - 1,
-        MOST_LIVES,
-        layout.most_steps - 1,
+        MAX_GENERATIONS,
+        layout.max_steps - 1,
     ]

@@ -80,8 +80,8 @@ def test_rows_and_weights_are_one_buffers(pair):
     mass = np.array([masses(whole)[at] for at in batch.action])
     assert batch.weight == pytest.approx((mass.min() / mass) ** 0.7, rel=1e-5)
     assert batch.weight.dtype == np.float32
-    own_ids = by_action(whole.buffer.read(), "id")
-    expected = whole.read([own_ids[at] for at in batch.action])
+    plain_ids = by_action(whole.buffer.read(), "id")
+    expected = whole.read([plain_ids[at] for at in batch.action])
     expected.id = batch.id
     assert replay.read(batch.id) == expected
     assert {name: batch[name] for name in expected} == expected
@@ -132,7 +132,9 @@ def test_what_cannot_be_done_says_so(pair, tmp_path):
 def test_updates_and_the_highest_priority_reach_every_shard():
     select = rb.Prioritized(alpha=0.8, beta=0.7, weights="buffer")
     replay, whole = filled(select, shards=2)
-    mixes = [rb.Mix({"demo": demos(select), "own": s}, "priority", seed=0) for s in (replay, whole)]
+    mixes = [
+        rb.Mix({"demo": demos(select), "online": s}, "priority", seed=0) for s in (replay, whole)
+    ]
     with replay:
         # First a step of shard 0 becomes the highest, and then a demonstration.
         for start, top, error in ((500, 2, 20.0), (600, 910, 40.0)):

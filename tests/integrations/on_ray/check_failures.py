@@ -32,7 +32,7 @@ def count_up(writer, start, stop):
 def warned():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", rb.ReplayWarning)
-        yield lambda text: [own for own in caught if text in str(own.message)]
+        yield lambda text: [warning for warning in caught if text in str(warning.message)]
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
@@ -62,7 +62,7 @@ def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path, warned, prefetc
         assert len(warned("shard 0 came back from its checkpoint, and lost at least 22 steps")) == 1
         assert replay.status()[0][2:4] == (1, 22) and replay.status()[1][2:4] == (0, 0)
 
-        # The lost steps' own ids are given out again, and late updates must not reach them.
+        # The lost steps' local ids are given out again, and late updates must not reach them.
         count_up(idle, 510, 540)
         late = early[early.action[:, 0] < 1000]
         assert replay.update_priorities(late.id, np.full(late.size, 1e6)) == 0

@@ -63,7 +63,7 @@ def write_at_random(target, seed):
             if kind == 1:
                 target.extend(*steps, stream=streams[at])
             else:
-                target.add(*(None if own is None else own[0] for own in steps), stream=streams[at])
+                target.add(*(None if v is None else v[0] for v in steps), stream=streams[at])
             now[at] += count + flags[:, -1].any()
 
 

@@ -4,8 +4,8 @@ from replaybank._optional import require
 
 require("ray", extra="ray", purpose="replaybank.integrations.ray")
 
-from replaybank.integrations.ray._cluster import ShardError  # noqa: E402
 from replaybank.integrations.ray._replay import ShardedReplay, ShardStatus  # noqa: E402
+from replaybank.integrations.ray._shard_client import ShardError  # noqa: E402
 from replaybank.integrations.ray._writer import Writer  # noqa: E402
 
 __all__ = ["ShardError", "ShardStatus", "ShardedReplay", "Writer"]

@@ -3,14 +3,16 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from replaybank._arguments import real_number, seed_sequence, truth_value, whole_number
-from replaybank._batch import Batch
+from replaybank._batch import Batch, adopt
 from replaybank._casting import as_ids
 from replaybank._errors import InputError, InputTypeError
+from replaybank._paths import as_path
 from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.rewards import Reward
 from replaybank._sampling.rng import Rng
@@ -21,11 +23,12 @@ from replaybank._sampling.views import View
 from replaybank._store.buffer import Buffer, schema_like
 from replaybank._store.reading import field_names
 from replaybank._store.storage import FrameStack
-from replaybank.integrations.ray import _launch
-from replaybank.integrations.ray._outbox import Post
-from replaybank.integrations.ray._recipe import Recipe
+from replaybank.integrations.ray._messages import MAX_SHARDS
+from replaybank.integrations.ray._outbox import Settings
+from replaybank.integrations.ray._shard import ShardConfig
+from replaybank.integrations.ray._shard_client import ShardClient
 from replaybank.integrations.ray._source import ShardedSource
-from replaybank.integrations.ray._writer import Settings, Writer
+from replaybank.integrations.ray._writer import Writer
 
 PathLike = str | os.PathLike[str]
 
@@ -85,29 +88,27 @@ class ShardedReplay(BaseSampler[ShardedSource]):
                 f"{select} needs one order of all the steps, which shards do not have; "
                 "Mix in a second replay that holds only those steps"
             )
-        capacities = _launch.capacities(capacity, shards)
-        storage: dict[str, Any] = {"frame_stack": frame_stack, "compress": compress}
+        capacities = _capacities(capacity, shards)
         options: dict[str, Any] = {"select": select, "view": view, "fields": field_names(fields)}
         options.update(reward=reward, hindsight=hindsight, transform=transform)
-        self._recipe = Recipe(
-            schema_like(like),
-            {**storage, "directory": _launch.absolute("directory", directory)},
-            options,
-        )
-        # A small local twin checks the settings, and knows the fields before any shard does.
-        twin = source_of(Sampler(Buffer(1, like=self._recipe.schema, **storage), **options))
-        self._prefetch = whole_number("prefetch", prefetch, 0, 1024)
+        storage: dict[str, Any] = {"frame_stack": frame_stack, "compress": compress}
+        storage["like"] = schema_like(like)
+        # A local one checks the settings, and knows the fields before any shard does.
+        prototype = source_of(Sampler(Buffer(1, **storage), **options))
+        prefetch = whole_number("prefetch", prefetch, 0, 1024)
         rng = Rng(seed_sequence(seed), seeded=seed is not None)
-        self._checkpoints = _launch.absolute("checkpoints", checkpoints)
-        self._fleet = _launch.launch(
-            self._recipe,
+        self._config = ShardConfig(
             capacities,
-            self._checkpoints,
+            {**storage, "directory": _absolute("directory", directory)},
+            options,
+            _absolute("checkpoints", checkpoints),
             real_number("checkpoint_every", checkpoint_every, 0.01, 1e9),
-            truth_value("resume", resume),
-            actor_options,
+            run_id=os.urandom(16),
         )
-        self._source = ShardedSource(self._fleet, twin, self._prefetch, rng)
+        if (resume := truth_value("resume", resume)) and checkpoints is None:
+            raise InputError("resume=True needs the checkpoints= folder to go on from")
+        self._client = ShardClient(self._config, resume, actor_options)
+        self._source = ShardedSource(self._client, prototype, prefetch, rng)
         self._lock, self._homes = self._source.lock, itertools.cycle(range(len(capacities)))
 
     def writer(
@@ -127,37 +128,37 @@ class ShardedReplay(BaseSampler[ShardedSource]):
             max_pending: a write waits while this many batches are unanswered.
             timeout: a write raises ShardError when every shard has been down for so many seconds.
         """
-        actors = [member.actor for member in self._fleet.members]
+        actors = [state.actor for state in self._client.shards]
         home = None if shard is None else whole_number("shard", shard, 0, len(actors) - 1)
-        post = Post(
-            actors,
-            next(self._homes) if home is None else home,
-            whole_number("max_pending", max_pending),
-            real_number("timeout", timeout, 0),
-        )
         settings = Settings(
-            post,
+            actors,
+            home=next(self._homes) if home is None else home,
             pinned=home is not None,
+            max_pending=whole_number("max_pending", max_pending),
+            timeout=real_number("timeout", timeout, 0),
             batch_steps=whole_number("batch_steps", batch_steps, 1, 2**24),
             max_delay=real_number("max_delay", max_delay, 0),
-            schema=self._recipe.schema,
-            frame_stack=self._recipe.buffer_options["frame_stack"],
+            like=self._config.buffer_options["like"],
+            frame_stack=self._config.buffer_options["frame_stack"],
             prioritized=self._source.prioritized,
         )
         return Writer(settings)
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         """Draw rows independently, with replacement. `beta` overrides the selector's."""
+        # A refused call must not count as a batch, which would age the prefetched rows.
+        batch_size = whole_number("batch_size", batch_size)
+        beta = None if beta is None else real_number("beta", beta, 0)
         with self._lock:
             self._source.poll()
-            return super().sample(batch_size, beta=beta)
+            return adopt(self._source.draw(batch_size, beta)[0])
 
     def can_sample(self) -> bool:
         """Whether any step can be drawn."""
         with self._lock:
-            if not (self._prefetch and any(self._fleet.masses())):
-                self._fleet.refresh()
-            return any(self._fleet.masses())
+            if not (self._source.prefetch and any(self._client.masses())):
+                self._client.refresh()
+            return any(self._client.masses())
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As Sampler.update_priorities. With `prefetch` it does not wait for the shards.
@@ -176,10 +177,12 @@ class ShardedReplay(BaseSampler[ShardedSource]):
     def status(self) -> tuple[ShardStatus, ...]:
         """How each shard stands now."""
         with self._lock:
-            self._fleet.refresh()
+            self._client.refresh()
             return tuple(
-                ShardStatus(own.up, own.steps, own.restarts, own.lost, own.report.process)
-                for own in self._fleet.members
+                ShardStatus(
+                    state.up, state.steps, state.restarts, state.steps_lost, state.report.pid
+                )
+                for state in self._client.shards
             )
 
     def __len__(self) -> int:
@@ -191,11 +194,11 @@ class ShardedReplay(BaseSampler[ShardedSource]):
 
         Each shard's save is atomic. Steps that still wait in writers are not part of it.
         """
-        folder = _launch.absolute("path", path)
-        if folder is None and self._checkpoints is None:
+        folder = _absolute("path", path)
+        if folder is None and self._config.checkpoints is None:
             raise InputError("save needs a path, since this replay has no checkpoints= folder")
         with self._lock:
-            self._fleet.ask_all(("_save", folder, self._source.rng.random.state), "save")
+            self._client.save(folder, self._source.rng.random.state)
 
     def restore(self, path: PathLike) -> None:
         """Replace every shard's contents with what `save` wrote, from a replay built like this one.
@@ -206,13 +209,13 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         if path is None:
             raise InputTypeError("path must be a path, not None")
         with self._lock:
-            generator = self._fleet.restore(_launch.absolute("path", path))
+            generator = self._client.restore(_absolute("path", path))
             self._source.load_state(SourceState(generator, None))
 
     def shutdown(self) -> None:
         """End the shards, without saving. Later calls, and writers' later batches, raise."""
         with self._lock:
-            self._fleet.shut_down()
+            self._client.shut_down()
 
     def __enter__(self) -> Self:
         return self
@@ -226,5 +229,23 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         )
 
     def __repr__(self) -> str:
-        shards = len(self._fleet.members)
+        shards = len(self._client.shards)
         return f"ShardedReplay({shards} shards, {self._source.select}, {self._source.view})"
+
+
+def _capacities(capacity: Any, shards: Any) -> list[int]:
+    """Each shard's capacity, from the arguments of ShardedReplay."""
+    if isinstance(capacity, Iterable) and not isinstance(capacity, str):
+        each = [whole_number("capacity", size) for size in capacity]
+        if shards is not None and shards != len(each):
+            raise InputError(f"capacity lists {len(each)} shards, but shards is {shards}")
+        whole_number("the number of shards", len(each), 1, MAX_SHARDS)
+        return each
+    count = 2 if shards is None else whole_number("shards", shards, 1, MAX_SHARDS)
+    share, left = divmod(whole_number("capacity", capacity, count, 2**62), count)
+    return [whole_number("a shard's capacity", share + (n < left)) for n in range(count)]
+
+
+def _absolute(name: str, path: Any) -> Path | None:
+    """The path made absolute, since an actor's working folder need not be the caller's."""
+    return None if path is None else as_path(name, path).absolute()

@@ -1,9 +1,9 @@
-"""The actor: an ordinary buffer and sampler, serving writers and one client."""
+"""The actor that holds one shard: an ordinary buffer and sampler, for writers and one client."""
 
 import os
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,116 +15,124 @@ from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import InputError, NothingToSampleError, ReplayError
 from replaybank._nested import Fields
 from replaybank._sampling.sampler import Sampler, source_of
-from replaybank._sampling.source import PriorityStats, Template
-from replaybank.integrations.ray._ids import IdLayout
-from replaybank.integrations.ray._keeper import Keeper, place_in
-from replaybank.integrations.ray._parcels import Parcel, unpack
-from replaybank.integrations.ray._recipe import Recipe
+from replaybank._sampling.source import PriorityStats
+from replaybank._store.buffer import Buffer
+from replaybank.integrations.ray._messages import IdLayout, StepMessage
+from replaybank.integrations.ray._recovery import ShardCheckpoint
 
-Job = tuple[Any, ...]  # the name of one of Shard's private methods, and its arguments
-Update = tuple[Ids, np.ndarray]
-Request = tuple[bytes, list[Update], float, Job | None]  # one argument is the quickest to send
+Job = tuple[Any, ...]  # a method of Shard, and its arguments
+PriorityUpdate = tuple[Ids, np.ndarray]
+# The generation's token, updates, the highest mass and a job. Ray sends one argument fastest.
+Request = tuple[bytes, list[PriorityUpdate], float, Job | None]
 
 
-@dataclass(frozen=True)
-class Plan:
-    recipe: Recipe
-    capacity: int
-    number: int
-    shards: int
+class ShardConfig(NamedTuple):
+    """What every shard of one replay is built from."""
+
+    capacities: list[int]
+    buffer_options: dict[str, Any]
+    sampler_options: dict[str, Any]
     checkpoints: Path | None
     checkpoint_every: float
-    run: bytes
+    run_id: bytes  # tells this replay's checkpoints from an earlier one's
 
 
 class Report(NamedTuple):
-    """How a shard stands. One comes with every answer."""
+    """A shard's state, which comes with every answer to the client."""
 
-    life: bytes  # new whenever the shard's own ids may be given out again
-    process: int
+    token: bytes  # random, and new in each generation
+    pid: int
     first_id: int
     next_id: int
-    census: PriorityStats
-    highest: float
-    born_with: int  # the next id when this life began
-    lost: int  # over all lives, as far as the shard can tell
-    trouble: str | None
+    stats: PriorityStats
+    highest_mass: float
+    initial_next_id: int  # as this generation began
+    steps_lost: int  # in all generations, as far as the shard can tell
+    warning: str | None
 
 
 class Shard:
-    """Ray runs the constructor again when it restarts the actor, and that must never fail."""
+    """The actor. Ray runs the constructor again at each restart, so it must never raise."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._lost = plan, 0
-        self._most_steps = IdLayout(plan.shards).most_steps
-        self._saving = threading.RLock()
-        self._keeper: Keeper | None = None
-        self._trouble: str | None = None
-        self._failure: ReplayError | None = None
+    def __init__(self, config: ShardConfig, number: int) -> None:
+        self._config, self._number, self._steps_lost = config, number, 0
+        self._max_steps = IdLayout(len(config.capacities)).max_steps
+        self._save_lock = threading.RLock()
+        self._checkpoint: ShardCheckpoint | None = None
+        self._warning: str | None = None
+        self._start_error: ReplayError | None = None
         self._restored: Sampler | None = None
         try:
-            self._begin_life(self._new_sampler())
+            self._begin_generation(self._new_sampler())
         except ReplayError as error:
-            self._failure = error
-        if plan.checkpoints is not None and self._failure is None:
+            self._start_error = error
+            return
+        if config.checkpoints is not None:
             try:
-                self._recover(plan.checkpoints)
+                self._recover(self._checkpoint_in(config.checkpoints))
             except (ReplayError, OSError) as error:
-                self._trouble = f"keeps no checkpoints: {error}"
-            threading.Thread(target=self._save_now_and_then, daemon=True).start()
+                self._warning = f"keeps no checkpoints: {error}"
+            threading.Thread(target=self._save_periodically, daemon=True).start()
+
+    # Called through Ray.
 
     def open(self, resume: bool) -> Report:
-        """The client's first call, which raises what a constructor cannot."""
-        if self._failure is not None:
-            raise self._failure
-        if self._plan.checkpoints is not None and self._keeper is None:
-            keeper = Keeper(self._place_in(self._plan.checkpoints), self._plan.run)
-            if is_checkpoint(keeper.place):
+        """The client's first call, which raises the errors that the constructor cannot."""
+        if self._start_error is not None:
+            raise self._start_error
+        if self._config.checkpoints is not None and self._checkpoint is None:
+            checkpoint = self._checkpoint_in(self._config.checkpoints)
+            if is_checkpoint(checkpoint.path):
                 if not resume:
                     raise InputError(
-                        f"{keeper.place} is an earlier run's checkpoint; pass resume=True to go "
+                        f"{checkpoint.path} is an earlier run's checkpoint; pass resume=True to go "
                         "on from it, or name a new folder"
                     )
-                self._go_on_from(keeper.place)
-            keeper.claim(self._store.next_id)
-            self._keeper, self._trouble = keeper, None
+                self._resume_from(checkpoint.path)
+            checkpoint.claim(self._store.next_id)
+            self._checkpoint, self._warning = checkpoint, None
         return self._report()
 
-    def ping(self) -> None:
-        pass
-
-    def write(self, route: str, turn: int, parcel: Parcel) -> bool:
-        """False for a parcel whose predecessor this life has not seen."""
-        if self._turns.get(route, 0) != turn:
+    def write(self, route: str, sequence: int, message: StepMessage) -> bool:
+        """Add a writer's steps, or return False if this generation missed the route's last ones."""
+        if self._next_sequence.get(route, 0) != sequence:
             return False
-        self._turns[route] = turn + 1
-        if self._store.next_id + parcel.size > self._most_steps:
-            raise InputError(f"its ids are used up, after {self._most_steps:,} steps")
-        unpack(parcel, self._sampler.buffer, route)
+        self._next_sequence[route] = sequence + 1
+        if self._store.next_id + message.size > self._max_steps:
+            raise InputError(f"its ids are used up, after {self._max_steps:,} steps")
+        message.add_to(self._store, route)
         self._changes += 1
-        if self._keeper:
-            self._keeper.note(self._lost + self._store.next_id)
+        if self._checkpoint:
+            self._checkpoint.write_count(self._steps_lost + self._store.next_id)
         return True
 
-    def forget(self, route: str) -> None:
-        self._turns.pop(route, None)
+    def close_route(self, route: str) -> None:
+        self._next_sequence.pop(route, None)
 
     def serve(self, request: Request) -> tuple[Report, Any]:
-        """Updates and a job that were meant for another life are not carried out."""
-        life, updates, highest, job = request
-        if self._failure is not None:
-            raise self._failure
-        for ids, errors in updates if life == self._life else ():
-            self._source.update_priorities(ids, errors, True)
+        """Answer the client, skipping updates and a job that were meant for another generation."""
+        token, updates, highest_mass, job = request
+        if self._start_error is not None:
+            raise self._start_error
+        if token != self._token:
+            updates, job = [], None
+        for ids, errors in updates:
+            self._source.update_priorities(ids, errors)
             self._changes += 1
         if self._source.prioritized:
-            self._source.raise_highest(highest)
-        result = getattr(self, job[0])(*job[1:]) if job and life == self._life else None
+            self._source.raise_highest(highest_mass)
+        result = job[0](self, *job[1:]) if job else None
         return self._report(), result
 
-    def _draw(self, count: int, seed: list[int]) -> Fields | None:
-        """`weight` holds each row's mass, since only the client can turn that into a weight."""
-        self._source.reseed(np.random.SeedSequence([*seed, self._plan.number]))
+    # Jobs.
+
+    def query(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """The result of a method of StoreSource that changes nothing."""
+        return method(self._source, *arguments)
+
+    def draw(self, count: int, seed: list[int]) -> Fields | None:
+        """Rows whose `weight` is their mass, since only the client can make that a weight."""
+        self._source.reseed(np.random.SeedSequence([*seed, self._number]))
         try:
             fields = self._source.draw(count, None)[0]
         except NothingToSampleError:
@@ -133,111 +141,99 @@ class Shard:
             fields["weight"] = self._source.masses(fields["id"])
         return fields
 
-    def _read(self, ids: Ids) -> Fields:
-        return self._source.read(ids)
-
-    def _read_served(self, ids: Ids) -> Fields | None:
-        return self._source.read_served(ids.copy())
-
-    def _list(self) -> Ids:
-        return self._source.list_ids()
-
-    def _template(self) -> Template:
-        return self._source.template()
-
-    def _why_empty(self) -> str:
-        return self._source.why_empty()
-
-    def _write_back(self, ids: Ids, fields: Fields, apply: bool) -> int:
+    def update(self, ids: Ids, fields: Fields, apply: bool) -> int:
+        """Make a Buffer.update, or without `apply` only check it."""
         write = self._source.prepare_update(ids, fields)
         self._changes += apply
         return write() if apply else 0
 
-    def _save(self, folder: Path | None, generator: list[int]) -> bool:
-        """The sampler's generator is seeded for each draw, so its place can keep the client's."""
+    def save(self, folder: Path | None, generator: list[int]) -> bool:
+        """Save with the client's generator in place of the sampler's, which each draw reseeds."""
         self._source.rng.restore(generator)
         if folder is not None:
-            with self._saving:
-                save(self._sampler, self._place_in(folder))
-        elif self._keeper:
-            self._save_own(self._keeper)
+            with self._save_lock:
+                save(self._sampler, self._checkpoint_in(folder).path)
+        elif self._checkpoint:
+            self._save_checkpoint(self._checkpoint)
         else:
-            raise InputError(f"it {self._trouble}")
+            raise InputError(f"it {self._warning}")
         return True
 
-    def _prepare_restore(self, folder: Path) -> list[int]:
-        restore(sampler := self._new_sampler(), self._place_in(folder))
+    def prepare_restore(self, folder: Path) -> list[int]:
+        """Read a saved part beside the present steps, and return the client's generator from it."""
+        restore(sampler := self._new_sampler(), self._checkpoint_in(folder).path)
         self._restored = sampler
         return source_of(sampler).state().generator
 
-    def _finish_restore(self, commit: bool) -> bool:
+    def finish_restore(self, commit: bool) -> bool:
         restored, self._restored = self._restored, None
         if commit and restored is not None:
-            with self._saving:
-                self._begin_life(restored)
-                if self._keeper:  # or a crash would undo the restore
-                    self._keeper.note(self._lost + self._store.next_id)
-                    self._try_saving(self._keeper)
+            with self._save_lock:
+                self._begin_generation(restored)
+                if self._checkpoint:  # or a crash would undo the restore
+                    self._checkpoint.write_count(self._steps_lost + self._store.next_id)
+                    self._save_or_warn(self._checkpoint)
         return True
 
     def _report(self) -> Report:
         source, store = self._source, self._store
-        highest = source.highest_mass() if source.prioritized else 0.0
-        standing = (store.first_id, store.next_id, source.priority_stats(), highest)
-        return Report(
-            self._life, os.getpid(), *standing, self._born_with, self._lost, self._trouble
-        )
+        highest_mass = source.highest_mass() if source.prioritized else 0.0
+        steps = (store.first_id, store.next_id, source.priority_stats(), highest_mass)
+        history = (self._initial_next_id, self._steps_lost, self._warning)
+        return Report(self._token, os.getpid(), *steps, *history)
 
     def _new_sampler(self) -> Sampler:
-        return self._plan.recipe.sampler(self._plan.capacity)
+        buffer = Buffer(self._config.capacities[self._number], **self._config.buffer_options)
+        return Sampler(buffer, **self._config.sampler_options)
 
-    def _place_in(self, folder: Path) -> Path:
-        return place_in(folder, self._plan.number, self._plan.shards)
+    def _checkpoint_in(self, folder: Path) -> ShardCheckpoint:
+        shards = len(self._config.capacities)
+        return ShardCheckpoint(folder, self._number, shards, self._config.run_id)
 
-    def _go_on_from(self, place: Path) -> None:
-        restore(self._sampler, place)
-        self._begin_life(self._sampler)
-
-    def _begin_life(self, sampler: Sampler) -> None:
-        sampler.buffer.cut()  # what followed these episodes is not here
+    def _begin_generation(self, sampler: Sampler) -> None:
+        sampler.buffer.cut()  # the rest of the open episodes is lost
         self._sampler, self._source = sampler, source_of(sampler)
         self._store = self._source.store
-        self._life, self._born_with = os.urandom(8), self._store.next_id
-        self._turns: dict[str, int] = {}  # by route, the number of the parcel that comes next
+        self._token, self._initial_next_id = os.urandom(8), self._store.next_id
+        self._next_sequence: dict[str, int] = {}  # by route, the number of its next message
         self._changes = self._changes_saved = 0
 
-    def _recover(self, folder: Path) -> None:
-        keeper = Keeper(self._place_in(folder), self._plan.run)
-        taken = keeper.steps_taken()
-        if is_checkpoint(keeper.place):
-            if taken is None:
-                raise InputError(f"{keeper.place} is another run's")
+    def _resume_from(self, path: Path) -> None:
+        restore(self._sampler, path)
+        self._begin_generation(self._sampler)
+
+    def _recover(self, checkpoint: ShardCheckpoint) -> None:
+        count = checkpoint.read_count()
+        if is_checkpoint(checkpoint.path):
+            if count is None:
+                raise InputError(f"{checkpoint.path} belongs to another run")
             try:
-                self._go_on_from(keeper.place)
+                self._resume_from(checkpoint.path)
             except ReplayError as error:
-                self._trouble = f"started empty: {error}. That is now {keeper.set_aside()}"
-        self._lost = max(0, (taken or 0) - self._store.next_id)
-        keeper.claim(self._lost + self._store.next_id)
-        self._keeper = keeper
+                moved = checkpoint.set_aside()
+                self._warning = f"started empty: {error}. The checkpoint was moved to {moved}"
+        self._steps_lost = max(0, (count or 0) - self._store.next_id)
+        checkpoint.claim(self._steps_lost + self._store.next_id)
+        self._checkpoint = checkpoint
 
-    def _save_now_and_then(self) -> None:
+    def _save_periodically(self) -> None:
         while True:
-            time.sleep(self._plan.checkpoint_every)
-            if self._keeper and self._changes != self._changes_saved:
-                self._try_saving(self._keeper)
+            time.sleep(self._config.checkpoint_every)
+            if self._checkpoint and self._changes != self._changes_saved:
+                self._save_or_warn(self._checkpoint)
 
-    def _try_saving(self, keeper: Keeper) -> None:
+    def _save_or_warn(self, checkpoint: ShardCheckpoint) -> None:
         try:
-            self._save_own(keeper)
+            self._save_checkpoint(checkpoint)
         except Exception as error:
-            self._trouble = f"could not save its checkpoint: {error}"
+            self._warning = f"could not save its checkpoint: {error}"
 
-    def _save_own(self, keeper: Keeper) -> None:
-        with self._saving:
-            if keeper.steps_taken() is None:
-                raise InputError(f"{keeper.place} was removed, or another run has taken it over")
+    def _save_checkpoint(self, checkpoint: ShardCheckpoint) -> None:
+        with self._save_lock:
+            if checkpoint.read_count() is None:
+                raise InputError(f"{checkpoint.path} was removed, or another run has taken it over")
             changes = self._changes
-            save(self._sampler, keeper.place)
+            save(self._sampler, checkpoint.path)
             self._changes_saved = changes
-        if self._trouble and self._trouble.startswith("could not save"):
-            self._trouble = None
+        if self._warning and self._warning.startswith("could not save"):
+            self._warning = None

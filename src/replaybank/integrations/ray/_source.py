@@ -3,57 +3,66 @@
 import math
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from replaybank._casting import Ids, pick_rows
-from replaybank._errors import NothingToSampleError
+from replaybank._errors import NothingToSampleError, UnknownIdError
+from replaybank._native import check_errors
 from replaybank._nested import Fields
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.source import PriorityStats, RowSource, SourceState, Template
-from replaybank.integrations.ray._addressing import Addresses
-from replaybank.integrations.ray._fleet import Fleet
-from replaybank.integrations.ray._ids import IdLayout
-from replaybank.integrations.ray._joining import Joiner
-from replaybank.integrations.ray._priorities import ErrorCheck
-from replaybank.integrations.ray._supply import Supply
+from replaybank._sampling.store_source import StoreSource
+from replaybank.integrations.ray._messages import ID_BITS, merge_rows
+from replaybank.integrations.ray._prefetch import PrefetchQueue
+from replaybank.integrations.ray._shard import Shard
+from replaybank.integrations.ray._shard_client import ShardClient, ShardError, ShardState
 
-_MOST_WAITING_UPDATES = 8
+_MAX_WAITING_UPDATES = 8
+
+
+class _Group(NamedTuple):
+    """The ids, among those given, of one generation of one shard."""
+
+    shard: ShardState
+    generation: int
+    mask: np.ndarray
+    local_ids: Ids
+
+    @property
+    def current(self) -> bool:
+        return self.shard.up and self.shard.generation == self.generation
 
 
 class ShardedSource(RowSource):
-    """`twin` is a small local source with the shards' settings."""
+    """Rows from a client's shards. `prototype` is an empty local source with their settings."""
 
-    def __init__(self, fleet: Fleet, twin: RowSource, prefetch: int, rng: Rng) -> None:
-        super().__init__(twin.select, twin.view, rng)
-        self._fleet, self._twin, self._prefetch = fleet, twin, prefetch
-        layout, self._errors = IdLayout(len(fleet.members)), ErrorCheck(self.prioritized)
-        joiner = Joiner(layout, self.ragged)
-        self._addresses = Addresses(fleet, layout, joiner)
-        self._supply = Supply(fleet, joiner, prefetch, rng)
-        self.lock = threading.RLock()
-        self._known_template: Template | None = None
+    def __init__(self, client: ShardClient, prototype: RowSource, prefetch: int, rng: Rng) -> None:
+        super().__init__(prototype.select, prototype.view, rng)
+        self.client, self.prefetch, self.lock = client, prefetch, threading.RLock()
+        self._queue = PrefetchQueue(client, prefetch, rng, self.ragged)
+        self._prototype = prototype
+        self._template: Template | None = None
 
     def poll(self) -> float:
         with self.lock:
-            return self._supply.begin_turn()
+            return self._queue.begin_batch()
 
     def why_empty(self) -> str:
         with self.lock:
-            reasons = self._fleet.ask({own.number: ("_why_empty",) for own in self._fleet.up})
+            reasons = self.client.ask(self.client.to_all(Shard.query, StoreSource.why_empty))
         return "; ".join(sorted(set(reasons.values()))) or "every shard is down"
 
     def priority_stats(self) -> PriorityStats:
         with self.lock:
-            each = [member.report.census for member in self._fleet.up]
-        least = min((own.least_mass for own in each), default=math.inf)
-        return PriorityStats(
-            sum(own.steps for own in each), sum(own.total_mass for own in each), least
-        )
+            stats = [shard.report.stats for shard in self.client.up]
+        steps, totals, least = zip((0, 0.0, math.inf), *stats, strict=True)
+        return PriorityStats(sum(steps), sum(totals), min(least))
 
     def draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
         with self.lock:
-            fields = self._supply.take(count)
+            fields = self._queue.take(count)
             if fields is None:
                 raise NothingToSampleError(f"nothing to sample: {self.why_empty()}")
             if not (select := self.prioritized):
@@ -67,76 +76,118 @@ class ShardedSource(RowSource):
         if len(ids) == 0:
             return {**self.template().fields, "id": ids.copy()}
         with self.lock:
-            return self._addresses.rows(ids)
+            parts, found, shards = self._read(StoreSource.read, ids)
+            if not found.all():
+                step, number = ids[~found][0], shards[~found][0]
+                if not self.client.shards[number].up:
+                    raise ShardError(f"step {step} is in shard {number}, which is down")
+                raise UnknownIdError(
+                    f"step {step} is from before shard {number} was restarted or restored"
+                )
+        return merge_rows(parts, shards, self.ragged)
 
     def read_served(self, ids: Ids) -> Fields | None:
         with self.lock:
-            return self._addresses.rows_still_served(ids)
+            parts, found, shards = self._read(StoreSource.read_served, ids)
+        return merge_rows(parts, shards[found], self.ragged) if parts else None
 
     def shuffled_ids(self) -> Ids:
         with self.lock:
-            ids = self._addresses.listed()
+            self.client.refresh()
+            calls = self.client.send(self.client.to_all(Shard.query, StoreSource.list_ids))
+            parts = [local | calls[n].id_prefix for n, local in self.client.collect(calls).items()]
+            ids = np.concatenate([np.empty(0, np.int64), *parts])
             self.rng.random.shuffle(ids)
         return ids
 
     def template(self) -> Template:
         with self.lock:
-            started = [own.number for own in self._fleet.up if own.report.next_id]
-            if self._known_template is None and started:
-                found = self._fleet.ask({started[0]: ("_template",)}).get(started[0])
-                self._known_template = found if found and found.unknown is not None else None
-            return self._known_template or self._twin.template()
+            started = [shard.number for shard in self.client.up if shard.report.next_id]
+            if self._template is None and started:
+                job = (Shard.query, StoreSource.template)
+                found = self.client.ask({started[0]: job}).get(started[0])
+                self._template = found if found and found.unknown is not None else None
+            return self._template or self._prototype.template()
 
     def update_priorities(self, ids: Ids, errors: np.ndarray, apply: bool = True) -> int:
-        self._errors.require_usable(errors)
+        client, select = self.client, self.prioritized
+        check_errors(errors, *((select.alpha, select.epsilon) if select else (0, 0)))
         with self.lock:
-            self._fleet.require_running()
-            groups = self._addresses.grouped(ids)
-            for member, _, mask, own in groups if apply and self.prioritized else ():
-                if member.up:
-                    member.updates.append((own, errors[mask]))
-            waiting = max(len(member.updates) for member in self._fleet.members)
-            if apply and (not self._prefetch or waiting >= _MOST_WAITING_UPDATES):
-                highest = self._fleet.highest
-                self._fleet.refresh()
-                if self._fleet.highest > highest:  # the other shards' new steps start there too
-                    self._fleet.refresh()
-            return sum(group.held() for group in groups)
+            client.require_running()
+            groups = self._group(ids)
+            for shard, _, mask, local_ids in groups:
+                if apply and select and shard.up:
+                    shard.updates.append((local_ids, errors[mask]))
+            waiting = max(len(shard.updates) for shard in client.shards)
+            if apply and (not self.prefetch or waiting >= _MAX_WAITING_UPDATES):
+                highest = client.highest_mass
+                client.refresh()
+                if client.highest_mass > highest:  # the other shards' new steps start there too
+                    client.refresh()
+            held = (g.local_ids >= g.shard.report.first_id for g in groups if g.current)
+            return int(sum(map(np.count_nonzero, held)))
 
     def prepare_update(self, ids: Ids, fields: Fields) -> Callable[[], int]:
         with self.lock:
-            groups = self._addresses.grouped(ids, padding=True)
+            groups = self._group(ids, allow_padding=True)
         rows = [pick_rows("", fields, np.asarray(group.mask)) for group in groups]
 
-        def write_back(apply: bool) -> int:
+        def update(apply: bool) -> int:
             with self.lock:
                 jobs = {
-                    group.member.number: ("_write_back", group.own, own, apply)
-                    for group, own in zip(groups, rows, strict=True)
+                    group.shard.number: (Shard.update, group.local_ids, values, apply)
+                    for group, values in zip(groups, rows, strict=True)
                     if group.current
                 }
-                return sum(self._fleet.ask(jobs).values())
+                return sum(self.client.ask(jobs).values())
 
-        write_back(False)
-        return lambda: write_back(True)
+        update(False)
+        return lambda: update(True)
 
     def highest_mass(self) -> float:
-        return self._fleet.highest
+        return self.client.highest_mass
 
     def raise_highest(self, mass: float) -> None:
         with self.lock:
-            if mass > self._fleet.highest:
-                self._fleet.highest = mass
-                if not self._prefetch:
-                    self._fleet.refresh()
+            if mass > self.client.highest_mass:
+                self.client.highest_mass = mass
+                if not self.prefetch:
+                    self.client.refresh()
 
     def reseed(self, seed: np.random.SeedSequence) -> None:
         with self.lock:
             super().reseed(seed)
-            self._supply.start_over()
+            self._queue.clear()
 
     def load_state(self, state: SourceState) -> None:
         with self.lock:
             super().load_state(state)
-            self._supply.start_over()
-            self._known_template = None
+            self._queue.clear()
+            self._template = None
+
+    def _group(self, ids: Ids, allow_padding: bool = False) -> list[_Group]:
+        """The ids by shard, less earlier generations'. It raises for one that was never given."""
+        numbers, generations, local_ids = self.client.id_layout.split(ids)
+        known = ids == -1 if allow_padding else np.zeros(ids.shape, bool)
+        groups = []
+        for shard in self.client.shards:
+            here = (numbers == shard.number) & (generations > 0)
+            mask = here & (generations == shard.generation) & (local_ids < shard.report.next_id)
+            known |= mask | here & (generations < shard.generation)
+            if mask.any():
+                groups.append(_Group(shard, shard.generation, mask, local_ids[mask]))
+        if not known.all():
+            unknown = ids[~known][0]
+            hint = " (ids from a Mix go to the mix, or through mix.split)"
+            raise UnknownIdError(
+                f"id {unknown} is not from this replay's batches"
+                + (hint if unknown >> ID_BITS > 0 else "")
+            )
+        return groups
+
+    def _read(self, method: object, ids: Ids) -> tuple[dict[int, Fields], np.ndarray, Ids]:
+        """Each shard's rows by a StoreSource method, which ids got one, and each id's shard."""
+        jobs = {g.shard.number: (Shard.query, method, g.local_ids) for g in self._group(ids)}
+        parts = self.client.collect_rows(self.client.send(jobs))
+        found = np.isin(ids, np.concatenate([ids[:0], *(part["id"] for part in parts.values())]))
+        return parts, found, self.client.id_layout.split(ids)[0]

@@ -1,36 +1,28 @@
 """The actor's side: takes steps as a Buffer does, and sends them to a shard in batches."""
 
-import dataclasses
 import itertools
 import math
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
-from replaybank._casting import as_numbers
+import numpy as np
+
+from replaybank._casting import Ids, as_numbers, pick_rows
 from replaybank._errors import InputError, warn
+from replaybank._native import check_errors
+from replaybank._nested import Fields, children, find_path, get_at
 from replaybank._recording.record import record
 from replaybank._sampling.selectors import Prioritized
+from replaybank._store import writing
 from replaybank._store.buffer import Buffer, store_of
-from replaybank._store.schema import Schema
-from replaybank._store.storage import FrameStack
+from replaybank._store.store import Store
 from replaybank._store.streams import Stream
-from replaybank.integrations.ray import _parcels
-from replaybank.integrations.ray._outbox import Outbox, Post
-from replaybank.integrations.ray._priorities import ErrorCheck
+from replaybank.integrations.ray._messages import read_steps
+from replaybank.integrations.ray._outbox import Outbox, Settings
 
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    post: Post
-    pinned: bool
-    batch_steps: int
-    max_delay: float
-    schema: Schema | None
-    frame_stack: FrameStack
-    prioritized: Prioritized | None
+_SMALL_ERROR = 1e6
 
 
 class Writer:
@@ -42,11 +34,12 @@ class Writer:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings, size = settings, settings.batch_steps
         # Steps pass through a small buffer, so a bad one is refused by the call that brings it.
-        self._stage = self._new_stage(settings.schema, 2 * settings.batch_steps)
-        self._outbox = Outbox(self._stage, settings.post)
-        self._errors = ErrorCheck(settings.prioritized)
+        self._stage = Buffer(2 * size, like=settings.like, frame_stack=settings.frame_stack)
+        self._outbox = Outbox(store_of(self._stage), settings)
+        select = settings.prioritized
+        self._initial = _InitialPriority(select) if select and select.initial else None
         self._lock, self._copies = threading.RLock(), itertools.count()
         self._send_at, self._closed = math.inf, False
 
@@ -63,11 +56,12 @@ class Writer:
         **extras: Any,
     ) -> None:
         """As Buffer.add."""
+        given = (obs, action, reward, next_obs, terminated, truncated)
         with self._lock:
-            self._errors.require_initial(_named(obs, action, reward, extras), ())
+            if self._initial:
+                self._initial.check(given, extras, ())
             self._make_room(1)
-            step = (obs, action, reward, next_obs, terminated, truncated)
-            self._stage.add(*step, stream=stream, **extras)
+            self._stage.add(*given, stream=stream, **extras)
             self._send_if_due()
 
     def add_vector(
@@ -84,19 +78,20 @@ class Writer:
         **extras: Any,
     ) -> None:
         """As Buffer.add_vector."""
+        given = (obs, action, reward, next_obs, terminated, truncated)
         count = as_numbers("reward", reward).size
-        with self._lock:
-            self._errors.require_initial(_named(obs, action, reward, extras), (count,), where)
-            target = self._buffer_for(count)
-            steps = (obs, action, reward, next_obs, terminated, truncated)
-            with self._unwarned(target):
-                ids = target.add_vector(*steps, streams=streams, where=where, **extras)
-            for rows in self._pieces(target):
-                own = _parcels.read_steps(target, ids[rows])[0]
-                own = own._replace(next_obs=None) if next_obs is None else own
-                names = target.read(ids[rows], ["stream"]).stream.tolist()
-                self._stage.add_vector(*own[:-1], streams=names, **own.extras)
-            self._send_if_due()
+        if self._initial:
+            self._initial.check(given, extras, (count,), where)
+
+        def write(buffer: Buffer) -> Ids:
+            return buffer.add_vector(*given, streams=streams, where=where, **extras)
+
+        def copy(checked: Store, ids: Ids) -> None:
+            steps, names = read_steps(checked, ids)[0], checked.read(ids, ["stream"])["stream"]
+            steps = steps._replace(next_obs=None) if next_obs is None else steps
+            self._stage.add_vector(*steps[:-1], streams=names.tolist(), **steps.extras)
+
+        self._write_many(count, write, copy)
 
     def extend(
         self,
@@ -111,17 +106,16 @@ class Writer:
         **extras: Any,
     ) -> None:
         """As Buffer.extend."""
+        given = (obs, action, reward, next_obs, terminated, truncated)
         count = as_numbers("reward", reward).size
-        with self._lock:
-            if count:
-                self._errors.require_initial(_named(obs, action, reward, extras), (count,))
-            target = self._buffer_for(count)
-            steps = (obs, action, reward, next_obs, terminated, truncated)
-            with self._unwarned(target):
-                ids = target.extend(*steps, stream=stream, **extras)
-            for rows in self._pieces(target):
-                _parcels.extend(self._stage, *_parcels.read_steps(target, ids[rows]), stream)
-            self._send_if_due()
+        if self._initial and count:
+            self._initial.check(given, extras, (count,))
+
+        def copy(checked: Store, ids: Ids) -> None:
+            steps, next_known = read_steps(checked, ids)
+            writing.extend(store_of(self._stage), steps, stream, next_known)
+
+        self._write_many(count, lambda buffer: buffer.extend(*given, stream=stream, **extras), copy)
 
     def cut(self, stream: Stream | None = None) -> None:
         """As Buffer.cut. The shard learns of it with the next batch."""
@@ -130,24 +124,24 @@ class Writer:
 
     def record(self, env: Any, *, info_keys: Iterable[str] | Mapping[str, Any] = ()) -> Any:
         """As `replaybank.record`, adding the steps to this writer."""
-        return record(env, _AsBuffer(self), info_keys=info_keys)
+        return record(env, _RecorderTarget(self, self._stage), info_keys=info_keys)
 
     def flush(self) -> None:
         """Send every step, and wait until the shards have them."""
         with self._lock:
-            self._outbox.drain()
+            self._outbox.flush()
             self._send_at = math.inf
-            self._outbox.pass_on_news()
+            self._outbox.report_problems()
 
     def close(self) -> None:
         """Cut the open episodes, and flush."""
         with self._lock:
             if not self._closed:
                 self.cut()
-                self._outbox.drain()
+                self._outbox.flush()
                 self._closed = True
                 self._outbox.close()
-                self._outbox.pass_on_news()
+                self._outbox.report_problems()
 
     def __enter__(self) -> Self:
         return self
@@ -157,44 +151,41 @@ class Writer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies take the shards in turn, so that one writer can be handed to many actors."""
-        settings, post = self._settings, self._settings.post
+        settings = self._settings
         if not settings.pinned:
-            home = (post.home + next(self._copies)) % len(post.actors)
-            settings = dataclasses.replace(settings, post=dataclasses.replace(post, home=home))
+            home = (settings.home + next(self._copies)) % len(settings.actors)
+            settings = settings._replace(home=home)
         return Writer, (settings,)
 
     def __del__(self) -> None:
-        if (
-            hasattr(self, "_outbox")
-            and (unsent := self._outbox.unsent)
-            and not self._outbox.in_vain
-        ):
-            warn(f"a writer was dropped with {unsent:,} steps unsent; call its close first")
+        outbox = getattr(self, "_outbox", None)
+        if outbox and outbox.unsent and not outbox.shut_down:
+            warn(f"a writer was dropped with {outbox.unsent:,} steps unsent; call its close first")
 
     def __repr__(self) -> str:
-        return f"<Writer to shard {self._settings.post.home}>"
+        return f"<Writer to shard {self._settings.home}>"
 
-    def _new_stage(self, schema: Schema | None, capacity: int) -> Buffer:
-        return Buffer(capacity, like=schema, frame_stack=self._settings.frame_stack)
+    def _write_many(
+        self, count: int, write: Callable[[Buffer], Ids], copy: Callable[[Store, Ids], None]
+    ) -> None:
+        """Stage a write. One that is too large goes to a new buffer, and is copied in pieces.
 
-    def _buffer_for(self, count: int) -> Buffer:
-        """A write too large for the stage is checked whole in a buffer of its own first."""
-        if count <= self._stage.capacity:
-            self._make_room(count)
-            return self._stage
-        store = store_of(self._stage)
-        return self._new_stage(store.schema if store.started else store.like, count)
-
-    def _unwarned(self, target: Buffer) -> AbstractContextManager[None]:
-        """Only the stage warns of mistakes, since every step comes to it in the end."""
-        return nullcontext() if target is self._stage else store_of(target).warnings_muted()
-
-    def _pieces(self, checked: Buffer) -> Iterable[slice]:
-        """The rows still to be staged, making room for each piece in turn."""
-        size = self._settings.batch_steps
-        for start in range(0, 0 if checked is self._stage else len(checked), size):
-            self._make_room(size)
-            yield slice(start, start + size)
+        So a bad step refuses the whole write, before any piece is sent.
+        """
+        with self._lock:
+            if count <= self._stage.capacity:
+                self._make_room(count)
+                write(self._stage)
+            else:
+                stage, size = store_of(self._stage), self._settings.batch_steps
+                like = stage.schema if stage.started else stage.like
+                whole = Buffer(count, like=like, frame_stack=self._settings.frame_stack)
+                with store_of(whole).warnings_muted():  # the stage will give them
+                    ids = write(whole)
+                for start in range(0, len(ids), size):
+                    self._make_room(size)
+                    copy(store_of(whole), ids[start : start + size])
+            self._send_if_due()
 
     def _make_room(self, count: int) -> None:
         if self._closed:
@@ -207,18 +198,47 @@ class Writer:
         if self._outbox.unsent >= self._settings.batch_steps or now >= self._send_at:
             self._outbox.send()
             self._send_at = now + self._settings.max_delay
-            self._outbox.pass_on_news()
+            self._outbox.report_problems()
         elif self._send_at == math.inf:
             self._send_at = now + self._settings.max_delay
 
 
-class _AsBuffer(Buffer):
-    """As much of a buffer as a recorder uses."""
+class _RecorderTarget(Buffer):
+    """A writer as the Buffer that `record` takes. The stage numbers its recorders."""
 
-    def __init__(self, writer: Writer) -> None:
-        self._store = store_of(writer._stage)
+    def __init__(self, writer: Writer, stage: Buffer) -> None:
+        self._store = store_of(stage)
         vars(self).update(add=writer.add, add_vector=writer.add_vector, cut=writer.cut)
 
 
-def _named(obs: Any, action: Any, reward: Any, extras: dict[str, Any]) -> dict[str, Any]:
-    return {"obs": obs, "action": action, "reward": reward, **extras}
+class _InitialPriority:
+    """Checks the field that Prioritized(initial=) names. A bad value would stop a shard's draws."""
+
+    def __init__(self, select: Prioritized) -> None:
+        self._name, self._select = str(select.initial), select
+        self._small_is_usable = self._is_usable(np.array([_SMALL_ERROR]))
+
+    def check(self, step: Any, extras: Fields, rows: tuple[int, ...], where: Any = None) -> None:
+        name, fields = self._name, {"obs": step[0], "action": step[1], "reward": step[2], **extras}
+        value: Any = fields.get(name)
+        is_float = isinstance(value, float | np.floating)
+        if is_float and self._small_is_usable and abs(value) < _SMALL_ERROR:
+            return
+        path = find_path(fields, name)
+        if path is None or children(value := get_at(fields, path)) is not None:
+            raise InputError(f"Prioritized(initial={name!r}) needs that field with every step")
+        errors = as_numbers(name, value)
+        if errors.shape not in (rows, (*rows, 1)) or errors.dtype.kind == "c":
+            raise InputError(f"initial={name!r} must name a field with one number for each step")
+        if where is not None:
+            errors = pick_rows(name, errors, as_numbers("where", where).astype(bool))
+        if not self._is_usable(errors.astype(np.float64).ravel()):
+            worst = errors.flat[np.argmax(np.abs(errors))]
+            raise InputError(f"{name} is {worst}, which cannot be a step's initial priority")
+
+    def _is_usable(self, errors: np.ndarray) -> bool:
+        try:
+            check_errors(errors, self._select.alpha, self._select.epsilon)
+        except InputError:
+            return False
+        return True

@@ -1,0 +1,59 @@
+"""The checkpoint that a shard restarts from."""
+
+import contextlib
+import os
+import struct
+from pathlib import Path
+
+from replaybank._checkpoint.folder import is_checkpoint
+from replaybank._errors import FileAccessError, InputError
+
+_COUNT = struct.Struct("<16sq")  # the run's id, and the steps that its shard has taken
+
+
+class ShardCheckpoint:
+    """A shard's part of a folder, and a count of its steps that tells how many a crash lost.
+
+    The count is written with every message but not synced, so a machine's loss can shorten it.
+    """
+
+    def __init__(self, folder: Path, shard: int, shards: int, run_id: bytes) -> None:
+        for other in folder.glob("shard-*-of-*"):
+            if is_checkpoint(other) and not other.name.endswith((f"-of-{shards}", ".unreadable")):
+                raise InputError(
+                    f"{folder} holds {other.name}, but this replay has {shards} shards"
+                )
+        self.path, self._run_id = folder / f"shard-{shard}-of-{shards}", run_id
+        self._count_path = folder / f"{self.path.name}.count"
+        self._count_file: int | None = None
+
+    def read_count(self) -> int | None:
+        """The steps taken in all generations, or None unless this run has claimed the path."""
+        try:
+            run_id, count = _COUNT.unpack(self._count_path.read_bytes())
+        except (OSError, struct.error):
+            return None
+        return int(count) if run_id == self._run_id else None
+
+    def claim(self, count: int) -> None:
+        """Mark the path as this run's, with its first count."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+            self._count_file = os.open(self._count_path, flags, 0o666)
+            os.pwrite(self._count_file, _COUNT.pack(self._run_id, count), 0)
+            os.fsync(self._count_file)
+        except OSError as error:
+            raise FileAccessError(
+                f"cannot keep checkpoints in {self.path.parent}: {error}"
+            ) from error
+
+    def write_count(self, count: int) -> None:
+        assert self._count_file is not None
+        with contextlib.suppress(OSError):  # the next save reports a failing disk
+            os.pwrite(self._count_file, _COUNT.pack(self._run_id, count), 0)
+
+    def set_aside(self) -> Path:
+        """Rename an unreadable checkpoint, so that it is not saved over, and return its path."""
+        name = f"{self.path.name}.{os.urandom(4).hex()}.unreadable"
+        return self.path.rename(self.path.with_name(name))
