@@ -223,3 +223,16 @@ def test_episodes_hindsight_and_callbacks_run_in_the_shards():
             add_goal_episode(writer, 666, 1)
         with pytest.raises(ZeroDivisionError, match="from the transform"):
             [replay.sample(100) for _ in range(4)]
+
+
+def test_a_refused_call_leaves_the_prefetched_rows_as_they_were():
+    drawn = []
+    for refusals in (0, 3):
+        replay = filled(SELECT, shards=1, prefetch=1)[0]
+        with replay:
+            replay.sample(20)
+            for _ in range(refusals):
+                with pytest.raises(rb.ReplayError, match="batch_size"):
+                    replay.sample(0)
+            drawn.append(replay.sample(20))
+    assert drawn[0] == drawn[1]
