@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "platform/compiler.h"
+
 namespace replaybank {
 
 constexpr size_t kCacheLine = 64;
@@ -24,7 +26,7 @@ inline void copy_ends(std::byte* to, const std::byte* from, size_t bytes) {
 // Calls use(copy) with the fastest copy(to, from) for runs of this length, so that a loop over many
 // runs chooses only once.
 template <class Use>
-[[gnu::always_inline]] inline void with_copier(size_t bytes, Use use) {
+REPLAYBANK_INLINE void with_copier(size_t bytes, Use use) {
   using To = std::byte*;
   using From = const std::byte*;
   if (bytes > kInlineBytes) return use([=](To to, From from) { std::memcpy(to, from, bytes); });
@@ -40,21 +42,20 @@ template <class Use>
   if (bytes == 1) use([](To to, From from) { *to = *from; });
 }
 
-[[gnu::always_inline]] inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
+REPLAYBANK_INLINE void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
   with_copier(bytes, [&](auto copy) { copy(to, from); });
 }
 
 // Observations are mostly equal and short, and a call to the C library would cost more than they.
 inline bool same_bytes(const std::byte* a, const std::byte* b, size_t bytes) {
-  using Block [[gnu::vector_size(16), gnu::aligned(1), gnu::may_alias]] = uint64_t;
-  if (bytes < sizeof(Block) || bytes > kInlineBytes) {
+  if (bytes < sizeof(WordPair) || bytes > kInlineBytes) {
     return bytes == 0 || std::memcmp(a, b, bytes) == 0;
   }
-  auto difference = [=](size_t at) -> Block {
-    return *reinterpret_cast<const Block*>(a + at) ^ *reinterpret_cast<const Block*>(b + at);
+  auto difference = [=](size_t at) -> WordPair {
+    return *reinterpret_cast<const WordPair*>(a + at) ^ *reinterpret_cast<const WordPair*>(b + at);
   };
-  Block all = difference(bytes - sizeof(Block));
-  for (size_t at = 0; at + sizeof(Block) < bytes; at += sizeof(Block)) all |= difference(at);
+  WordPair all = difference(bytes - sizeof(WordPair));
+  for (size_t at = 0; at + sizeof(WordPair) < bytes; at += sizeof(WordPair)) all |= difference(at);
   return (all[0] | all[1]) == 0;
 }
 
@@ -64,10 +65,10 @@ inline void prefetch(const void* start, size_t bytes = 1) {
   const uintptr_t last = first + (bytes < kInlineBytes ? bytes : kInlineBytes) - 1;
   // A fixed count for each length keeps this loop predictable whatever the alignment.
   for (uintptr_t at = first; at < last; at += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(at));
+    prefetch_line(reinterpret_cast<const void*>(at));
   }
-  __builtin_prefetch(reinterpret_cast<const void*>(last));
-  asm volatile("");  // GCC otherwise deletes calls to functions that do nothing but prefetch
+  prefetch_line(reinterpret_cast<const void*>(last));
+  keep_call();
 }
 
 }  // namespace replaybank

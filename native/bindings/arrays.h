@@ -12,7 +12,6 @@
 #include <numpy/arrayscalars.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <initializer_list>
 #include <span>
@@ -38,6 +37,13 @@ inline PyArrayObject* plain_array(PyObject* object) {
   if (!PyArray_CheckExact(object)) return nullptr;
   auto* array = reinterpret_cast<PyArrayObject*>(object);
   return PyArray_ISCARRAY_RO(array) ? array : nullptr;
+}
+
+// Returns an argument that is to be changed in place, having checked that it can be.
+inline nb::handle writable(nb::handle object) {
+  PyArrayObject* array = plain_array(object.ptr());
+  require(array && PyArray_ISWRITEABLE(array), "an array cannot be written in place");
+  return object;
 }
 
 inline bool has_type(PyArrayObject* array, int type) {

@@ -1,8 +1,7 @@
 #define REPLAYBANK_IMPORTS_NUMPY
-#include "bindings/gil.h"
 #include "bindings/ring.h"
 
-namespace nb = nanobind;
+using namespace replaybank;
 
 namespace {
 
@@ -13,13 +12,13 @@ void raise_replay_error(const char* type, const char* message) {
 void translate(const std::exception_ptr& failure, void*) {
   try {
     std::rethrow_exception(failure);
-  } catch (const replaybank::InputError& error) {
+  } catch (const InputError& error) {
     raise_replay_error("InputError", error.what());
-  } catch (const replaybank::UnknownIdError& error) {
+  } catch (const UnknownIdError& error) {
     raise_replay_error("UnknownIdError", error.what());
-  } catch (const replaybank::OutOfMemoryError& error) {
+  } catch (const OutOfMemoryError& error) {
     raise_replay_error("OutOfMemoryError", error.what());
-  } catch (const replaybank::FileAccessError& error) {
+  } catch (const FileAccessError& error) {
     raise_replay_error("FileAccessError", error.what());
   }
 }
@@ -30,12 +29,11 @@ NB_MODULE(_native, module) {
   if (_import_array() < 0) throw nb::python_error();
   nb::set_leak_warnings(false);  // buffers often live until the interpreter exits
   nb::register_exception_translator(translate);
-  replaybank::finish_copies_before_forks();
-  auto ring = replaybank::bind_store(module);
-  replaybank::bind_shortcuts(module);
-  replaybank::bind_sampling(module, ring);
-  replaybank::bind_windows(module, ring);
-  replaybank::bind_checkpoints(ring);
-  replaybank::bind_interleave(module);
-  replaybank::bind_mixed_ids(module);
+  finish_copies_before_forks();
+  auto ring = bind_store(module);
+  bind_sharing(ring);
+  bind_shortcuts(module);
+  bind_sampling(module, ring);
+  bind_windows(module, ring);
+  bind_mix(module);
 }

@@ -5,8 +5,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "bindings/gil.h"
-
 namespace replaybank {
 namespace {
 
@@ -34,28 +32,6 @@ bool all_valid(const Steps steps, const uint8_t* where) {
 
 }  // namespace
 
-// Without the GIL, since the lock's holder may need it to go on.
-void wait_for(Lock& lock) {
-  if (lock.shared() && lock.spin()) return;
-  for (;;) {
-    PyThreadState* state = PyEval_SaveThread();
-    const bool held = lock.wait();
-    resume(state, &lock);
-    if (held) return;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  }
-}
-
-void enter_shared(Lock& lock) {
-  if (!lock.held_once()) return;
-  try {
-    lock.on_entry();
-  } catch (...) {
-    lock.unlock();
-    throw;
-  }
-}
-
 Ring::Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn)
     : store(capacity),
       stream_codes_(stream_codes),
@@ -75,16 +51,16 @@ void Ring::define(nb::list fields, size_t obs_count, nb::handle obs, nb::handle 
   Tree extras_tree(extras, leaves.size());
 
   const Locked locked(store);
-  store.define(
-      specs, obs_count,
-      {reinterpret_cast<Codec::Function>(codec[0]), reinterpret_cast<Codec::Function>(codec[1])},
-      files);
+  store.define(specs, obs_count,
+               {reinterpret_cast<Compressor::Function>(codec[0]),
+                reinterpret_cast<Compressor::Function>(codec[1])},
+               files);
   leaves_.swap(leaves);
   std::swap(obs_, obs_tree);
   std::swap(action_, action_tree);
   std::swap(extras_, extras_tree);
-  intakes_.resize(leaves_.size() + obs_count);
-  pointers_.resize(intakes_.size());
+  inputs_.resize(leaves_.size() + obs_count);
+  pointers_.resize(inputs_.size());
   ++definitions;
 }
 
@@ -125,7 +101,7 @@ bool Ring::read_steps(const Given& given, npy_intp rows, const uint8_t* where, S
   std::ranges::fill(pointers_, nullptr);
   auto flatten = [&](const Tree& tree, nb::handle value, size_t base) {
     return tree.flatten(value.ptr(), [&](size_t leaf, PyObject* object) {
-      pointers_[base + leaf] = intakes_[base + leaf].read(leaves_[leaf], object, rows);
+      pointers_[base + leaf] = inputs_[base + leaf].read(leaves_[leaf], object, rows);
       return pointers_[base + leaf] != nullptr;
     });
   };
@@ -167,12 +143,12 @@ std::vector<nb::object> Ring::arrays_in(const Given& given) const {
 }
 
 void Ring::check_aliasing(const Steps& steps) {
-  const auto obs = intakes_.begin(), next_obs = obs + std::ssize(leaves_);
-  auto same_array = [](const Intake& a, const Intake& b) {
+  const auto obs = inputs_.begin(), next_obs = obs + std::ssize(leaves_);
+  auto same_array = [](const ArrayInput& a, const ArrayInput& b) {
     return a.source && a.source == b.source;
   };
   if (steps.count > 0 && store.layout().tail_bytes > 0 &&
-      std::equal(next_obs, intakes_.end(), obs, same_array)) {
+      std::equal(next_obs, inputs_.end(), obs, same_array)) {
     store.warnings.note(kAliasedObservations);
   }
 }
@@ -184,14 +160,15 @@ Written Ring::writing(bool limited, Write write) {
   unsigned due;
   {
     const Locked locked(store);
+    RateLimiter& limiter = store.rate_limiter;
     const int64_t size = store.size(), next_id = store.next_id();
     if (sealed) return {{}, Declined::Sealed};
-    if (store.pace.state.closed) return {{}, Declined::ShutDown};
-    limited &= store.pace.limited();
-    if (limited && !store.pace.admits_write(size)) return {{}, Declined::RateLimited};
+    if (limiter.state.closed) return {{}, Declined::ShutDown};
+    limited &= limiter.limited();
+    if (limited && !limiter.admits_write(size)) return {{}, Declined::RateLimited};
     written.ids = write();
     if (limited) [[unlikely]] {
-      store.pace.note_write(size, store.next_id() - next_id);
+      limiter.note_write(size, store.next_id() - next_id);
       store.commit();
     }
     due = store.warnings.take_fresh();

@@ -5,33 +5,10 @@
 #include <optional>
 #include <vector>
 
-#include "bindings/intake.h"
-#include "bindings/tree.h"
-#include "store/store.h"
+#include "bindings/array_input.h"
+#include "bindings/locking.h"
 
 namespace replaybank {
-
-void wait_for(Lock& lock);
-void enter_shared(Lock& lock);
-
-inline void acquire(const Store& store) {
-  require(!store.disowned,
-          "a buffer with directory= that can still be written cannot be used in a forked process; "
-          "give it shared=True");
-  if (!store.lock.try_lock()) wait_for(store.lock);
-  if (store.lock.shared()) [[unlikely]]
-    enter_shared(store.lock);
-}
-
-class Locked {
- public:
-  explicit Locked(const Store& store) : lock_(store.lock) { acquire(store); }
-  Locked(const Locked&) = delete;
-  ~Locked() { lock_.unlock(); }
-
- private:
-  Lock& lock_;
-};
 
 // A write's arguments, as the caller gave them.
 struct Given {
@@ -58,11 +35,11 @@ constexpr int64_t kLowestIntStream = -(int64_t{1} << 62);  // lower codes stand 
 
 class Ring {
  public:
-  // `stream_codes` maps the stream names that are not their own code; `warn` takes a message.
+  // `stream_codes` maps the stream names that do not serve as their code; `warn` takes a message.
   Ring(int64_t capacity, nb::dict stream_codes, nb::callable warn);
 
   // A field is (empty example array, frames, pieces, compress), the observation's first. The
-  // nestings hold the fields' numbers. `codec` is the addresses of a Codec's functions.
+  // nestings hold the fields' numbers. `codec` is the addresses of a Compressor's functions.
   void define(nb::list fields, size_t obs_count, nb::handle obs, nb::handle action,
               nb::handle extras, std::array<uintptr_t, 2> codec, Files files);
 
@@ -94,26 +71,17 @@ class Ring {
   Leaf reward_leaf_, flag_leaf_;
 
   // Scratch space for one write, guarded by the lock. The fields come first, then next_obs.
-  std::vector<Intake> intakes_;
+  std::vector<ArrayInput> inputs_;
   std::vector<const std::byte*> pointers_;
   std::vector<int64_t> codes_;
-  Intake reward_, terminated_, truncated_, next_known_, where_;
+  ArrayInput reward_, terminated_, truncated_, next_known_, where_;
 };
-
-template <auto Method>
-auto locked_call(Ring& ring) {
-  const Locked locked(ring.store);
-  return (ring.store.*Method)();
-}
 
 nb::class_<Ring> bind_store(nb::module_& module);
 void bind_sharing(nb::class_<Ring>& ring);
-void bind_pace(nb::class_<Ring>& ring);
 void bind_shortcuts(nb::module_& module);
 void bind_windows(nb::module_& module, nb::class_<Ring>& ring);
-void bind_checkpoints(nb::class_<Ring>& ring);
 void bind_sampling(nb::module_& module, nb::class_<Ring>& ring);
-void bind_interleave(nb::module_& module);
-void bind_mixed_ids(nb::module_& module);
+void bind_mix(nb::module_& module);
 
 }  // namespace replaybank

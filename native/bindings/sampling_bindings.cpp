@@ -17,11 +17,11 @@ struct BoundSelection : Selection {
 };
 
 // Every call holds the store's lock, which thereby guards the selection too.
-template <auto Method>
-auto held_call(BoundSelection& bound) {
-  Selection& selection = bound;
-  const Locked locked(selection.store());
-  return (selection.*Method)();
+template <auto Method, class... Args>
+auto locked_call(BoundSelection& self, Args... args) {
+  const Locked locked(self.store());
+  Selection& selection = self;
+  return (selection.*Method)(args...);
 }
 
 nb::object draw(BoundSelection& self, Random& random, size_t count) {
@@ -34,11 +34,11 @@ nb::object draw(BoundSelection& self, Random& random, size_t count) {
 nb::object draw_limited(BoundSelection& self, Random& random, size_t count) {
   Store& store = self.charged;
   const Locked locked(store);
-  Pace& pace = store.pace;
-  if (!pace.admits_draw(store.size())) return nb::none();
+  RateLimiter& limiter = store.rate_limiter;
+  if (!limiter.admits_draw(store.size())) return nb::none();
   nb::object ids = draw(self, random, count);
-  if (pace.limited() && !ids.is_none()) {
-    pace.note_draw(count);
+  if (limiter.limited() && !ids.is_none()) {
+    limiter.note_draw(count);
     store.commit();
   }
   return ids;
@@ -124,7 +124,7 @@ void check_errors(nb::handle errors, double alpha, double epsilon) {
 
 // In place.
 void shuffle(Random& random, nb::handle step_ids) {
-  const std::span<int64_t> ids = Array<int64_t>(step_ids).span();
+  const std::span<int64_t> ids = Array<int64_t>(writable(step_ids)).span();
   for (size_t left = ids.size(); left > 1; --left)
     std::swap(ids[left - 1], ids[random.below(left)]);
 }
@@ -133,7 +133,7 @@ void shuffle(Random& random, nb::handle step_ids) {
 // an id is rounded at random. Returns the mask of those that are now not padding.
 nb::object thin(Random& random, nb::handle step_ids, double share) {
   require(share >= 0 && share <= 1, "the share must be between 0 and 1");
-  const Array<int64_t> ids(step_ids);
+  const Array<int64_t> ids(writable(step_ids));
   const Array<uint8_t> mask(ids.shape());
   auto left = static_cast<int64_t>(ids.size());
   auto wanted = static_cast<int64_t>(static_cast<double>(left) * share + random.unit());
@@ -150,7 +150,7 @@ nb::object thin(Random& random, nb::handle step_ids, double share) {
 BoundSelection* make_selection(Ring& ring, const std::map<End, int64_t>& excluded_tail,
                                bool needs_whole, int64_t stride, int64_t within, int64_t newest,
                                int64_t earliest) {
-  Rule rule{{}, needs_whole, stride, within, newest, earliest};
+  Rule rule{{}, needs_whole, stride, within, newest, std::max<int64_t>(earliest, 0)};
   for (const auto& [end, steps] : excluded_tail) {
     const auto place = static_cast<size_t>(-static_cast<int64_t>(end));
     require(place < kEndCount && steps >= 0, "invalid rule");
@@ -179,26 +179,13 @@ void bind_sampling(nb::module_& module, nb::class_<Ring>& ring) {
       .def("thin", thin);
 
   nb::class_<BoundSelection>(module, "Selection")
-      .def("prioritize",
-           [](BoundSelection& self, double alpha, double epsilon, bool track_least) {
-             const Locked locked(self.store());
-             self.prioritize(alpha, epsilon, track_least);
-           })
-      .def("first_unseen", held_call<&Selection::first_unseen>)
-      .def("count", held_call<&Selection::count>)
-      .def("total_mass", held_call<&Selection::total_mass>)
-      .def("least_mass", held_call<&Selection::least_mass>)
-      .def("highest_mass",
-           [](BoundSelection& self) {
-             const Locked locked(self.store());
-             return self.priorities().highest;
-           })
-      .def("raise_highest",
-           [](BoundSelection& self, float mass) {
-             const Locked locked(self.store());
-             float& highest = self.priorities().highest;
-             if (std::isfinite(mass)) highest = std::max(highest, mass);
-           })
+      .def("prioritize", locked_call<&Selection::prioritize, double, double, bool>)
+      .def("first_unseen", locked_call<&Selection::first_unseen>)
+      .def("count", locked_call<&Selection::count>)
+      .def("total_mass", locked_call<&Selection::total_mass>)
+      .def("least_mass", locked_call<&Selection::least_mass>)
+      .def("highest_mass", locked_call<&Selection::highest_mass>)
+      .def("raise_highest", locked_call<&Selection::raise_highest, float>)
       .def("masses", masses)
       .def("set_masses", set_masses)
       .def("draw", draw)

@@ -118,8 +118,9 @@ nb::object make(nb::str ring_attribute, nb::callable method) {
   const nb::object code = method.attr("__code__");
   const auto count =
       nb::cast<size_t>(code.attr("co_argcount")) + nb::cast<size_t>(code.attr("co_kwonlyargcount"));
-  require(count > kValues && count <= 1 + kMostParameters, "the method does not add steps");
   nb::tuple parameters(code.attr("co_varnames")[nb::slice(size_t{1}, count)]);
+  require(parameters.size() >= kValues && parameters.size() <= kMostParameters,
+          "the method does not add steps");
   static auto* type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
   const nb::object made = nb::steal(type ? PyType_GenericAlloc(type, 0) : nullptr);
   if (!made.is_valid()) throw nb::python_error();

@@ -2,29 +2,26 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 
-#include "bindings/gil.h"
 #include "bindings/ring.h"
+#include "bytes.h"
 #include "store/gather.h"
-#include "store/halves.h"
 
 namespace replaybank {
 namespace {
 
-using namespace nb::literals;
-
 // A fixed choice of outputs, and the nesting in which to return them.
 class Gather {
  public:
-  // Each output is (source, field, example array).
+  // Each output is (quantity, field, example array).
   Gather(Ring& ring, nb::list outputs, nb::handle nesting)
       : ring_(ring), nesting_(nesting, outputs.size()) {
     for (nb::handle output : outputs) {
-      outputs_.push_back({nb::cast<Source>(output[0]), nb::cast<size_t>(output[1]), nullptr});
+      outputs_.push_back({nb::cast<Quantity>(output[0]), nb::cast<size_t>(output[1]), nullptr});
       row_bytes_ += leaves_.emplace_back(output[2]).bytes();
     }
   }
 
-  // The ids are the package's own arrays, which no other thread can change meanwhile.
+  // The ids are arrays private to the package, which no other thread can change meanwhile.
   nb::object run(nb::handle first_ids, nb::handle last_ids) {
     const Array<int64_t> firsts(first_ids), lasts(last_ids);
     require(firsts.size() == lasts.size(), "first and last ids differ in number");
@@ -40,7 +37,8 @@ class Gather {
       for (size_t i = 0; i < arrays.size(); ++i) outputs_[i].data = bytes_of(arrays[i]);
       const std::span<const int64_t> from = firsts.span(), to = lasts.span();
       const size_t bytes = from.size() * row_bytes_;
-      const auto copy = is_worth_halving(ring_.store.layout(), bytes) ? gather_in_halves : gather;
+      const auto copy =
+          is_worth_two_threads(ring_.store.layout(), bytes) ? parallel_gather : gather;
       if (!from.empty()) {
         copying(bytes, ring_.store.lock, [&] { copy(ring_.store, outputs_, from, to); });
       }
@@ -52,7 +50,7 @@ class Gather {
   void check_layout() {
     if (checked_definition_ == ring_.definitions) return;
     for (size_t i = 0; i < outputs_.size(); ++i) {
-      require(output_bytes(ring_.store.layout(), outputs_[i].source, outputs_[i].field) ==
+      require(output_bytes(ring_.store.layout(), outputs_[i].quantity, outputs_[i].field) ==
                   leaves_[i].bytes(),
               "an output does not match its field");
     }
@@ -76,7 +74,7 @@ void overwrite(Ring& ring, std::optional<size_t> field, nb::handle step_ids, nb:
   store.require_held(ids.span());
   if (field) {
     require(*field >= store.layout().obs_count, "observations cannot be changed");
-    const size_t bytes = output_bytes(store.layout(), Source::Value, *field);
+    const size_t bytes = output_bytes(store.layout(), Quantity::Value, *field);
     return store.overwrite(*field, ids.span(), bytes_for(values, bytes * ids.size()));
   }
   const auto* reward = reinterpret_cast<float*>(bytes_for(values, sizeof(float) * ids.size()));
@@ -116,54 +114,114 @@ nb::dict episode_table(Ring& ring, bool only_open) {
   return table;
 }
 
+// One observation field of these open episodes' tails, into the rows of `out`.
+void read_tails(Ring& ring, size_t number, nb::handle record_indices, nb::handle out) {
+  const Array<int64_t> records(record_indices);
+  const Locked locked(ring.store);
+  require(number < ring.store.layout().obs_count, "no such observation field");
+  const Field& field = ring.store.layout().fields[number];
+  std::byte* to = bytes_for(writable(out), field.bytes * records.size());
+  for (int64_t record : records.span()) {
+    require(record >= 0 && record < ring.store.episodes().extent(), "no such record");
+    const std::byte* tail = ring.store.episodes().tail(static_cast<uint32_t>(record));
+    copy_bytes(std::exchange(to, to + field.bytes), tail + field.tail_offset, field.bytes);
+  }
+}
+
+template <auto Method, class... Args>
+auto locked_call(Ring& ring, Args... args) {
+  const Locked locked(ring.store);
+  return (ring.store.*Method)(args...);
+}
+
+using H = nb::handle;
+
+nb::object add(Ring& ring, H obs, H action, H reward, H next_obs, H terminated, H truncated,
+               H extras, H stream) {
+  const Given given{obs, action, reward, next_obs, terminated, truncated, extras, Py_None};
+  return ring.add(given, stream).to_python();
+}
+
+nb::object add_vector(Ring& ring, H obs, H action, H reward, H next_obs, H terminated, H truncated,
+                      H extras, H next_known, H streams) {
+  const Given given{obs, action, reward, next_obs, terminated, truncated, extras, next_known};
+  return ring.add_vector(given, streams, Py_None).to_python();
+}
+
+nb::object extend(Ring& ring, H obs, H action, H reward, H next_obs, H terminated, H truncated,
+                  H extras, H next_known, H stream, bool limited) {
+  const Given given{obs, action, reward, next_obs, terminated, truncated, extras, next_known};
+  return ring.extend(given, stream, limited).to_python();
+}
+
+void replay(Ring& ring, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
+            H next_known, H streams, H serials, H times) {
+  const Given given{obs, action, reward, next_obs, terminated, truncated, extras, next_known};
+  ring.replay(given, streams, serials, times);
+}
+
+void cut(Ring& ring, std::optional<int64_t> stream_code) {
+  const Locked locked(ring.store);
+  stream_code ? ring.store.cut(*stream_code) : ring.store.cut_all();
+}
+
 void bind_writes(nb::class_<Ring>& ring) {
-  using H = nb::handle;
   const auto any = nb::arg().none();
   ring.def("define", &Ring::define)
-      .def(
-          "add",
-          [](Ring& self, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
-             H stream) {
-            const Given given{obs,        action,    reward, next_obs,
-                              terminated, truncated, extras, Py_None};
-            return self.add(given, stream).to_python();
-          },
-          any, any, any, any, any, any, any, any)
-      .def(
-          "add_vector",
-          [](Ring& self, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
-             H next_known, H streams) {
-            const Given given{obs,        action,    reward, next_obs,
-                              terminated, truncated, extras, next_known};
-            return self.add_vector(given, streams, Py_None).to_python();
-          },
-          any, any, any, any, any, any, any, any, any)
-      .def(
-          "extend",
-          [](Ring& self, H obs, H action, H reward, H next_obs, H terminated, H truncated, H extras,
-             H next_known, H stream, bool limited) {
-            const Given given{obs,        action,    reward, next_obs,
-                              terminated, truncated, extras, next_known};
-            return self.extend(given, stream, limited).to_python();
-          },
-          any, any, any, any, any, any, any, any, any, any)
-      .def(
-          "cut",
-          [](Ring& self, std::optional<int64_t> code) {
-            const Locked locked(self.store);
-            code ? self.store.cut(*code) : self.store.cut_all();
-          },
-          any)
+      .def("add", add, any, any, any, any, any, any, any, any)
+      .def("add_vector", add_vector, any, any, any, any, any, any, any, any, any)
+      .def("extend", extend, any, any, any, any, any, any, any, any, any, any)
+      .def("replay", replay)
+      .def("overwrite", overwrite, any, nb::arg(), nb::arg())
+      .def("cut", cut, any)
       .def("clear", locked_call<&Store::clear>)
+      .def("reset", locked_call<&Store::reset>)
+      .def("skip_to", locked_call<&Store::skip_to, int64_t, int64_t>)
       .def("mute_warnings", [](Ring& self, bool muted) {
         const Locked locked(self.store);
         return std::exchange(self.store.warnings.muted, muted);
       });
 }
 
+void bind_lock(nb::class_<Ring>& ring) {
+  const auto any = nb::arg().none();
+  auto release = [](Ring& self, H, H, H) {
+    require(self.store.lock.held_here(), "the lock is not held");
+    self.store.lock.unlock();
+  };
+  ring.def("__enter__", [](Ring& self) { acquire(self.store.lock); })
+      .def("__exit__", release, any, any, any)
+      .def("after_fork", [](Ring& self) { self.store.lock.after_fork(); })
+      .def("disown", [](Ring& self) { self.store.lock.disowned = true; });
+}
+
+template <auto Change>
+void change_rate_limiter(Ring& ring) {
+  const Locked locked(ring.store);
+  (ring.store.rate_limiter.*Change)();
+  ring.store.commit();
+}
+
+void bind_rate_limiter(nb::class_<Ring>& ring) {
+  // Set before the ring is in use, or just after a fork, so without the lock.
+  auto limit = [](Ring& self, double samples_per_step, int64_t min_size, double tolerance) {
+    require(min_size >= 0, "min_size is negative");
+    RateLimiter& limiter = self.store.rate_limiter;
+    limiter = {samples_per_step, tolerance, min_size, limiter.state};
+  };
+  ring.def("limit", limit)
+      .def("shut_down", change_rate_limiter<&RateLimiter::close>)
+      .def("note_nothing_eligible", change_rate_limiter<&RateLimiter::note_nothing_eligible>)
+      .def_prop_ro("closed", [](Ring& self) {
+        const Locked locked(self.store);
+        return self.store.rate_limiter.state.closed;
+      });
+}
+
 }  // namespace
 
 nb::class_<Ring> bind_store(nb::module_& module) {
+  module.attr("ID_BITS") = kIdBits;
   module.attr("HEAD_BYTES") = sizeof(Head);
   module.attr("REFERENCE_BYTES") = sizeof(Reference);
   module.attr("LARGEST_UNCOMPRESSED") = kLargestRowField;
@@ -179,30 +237,22 @@ nb::class_<Ring> bind_store(nb::module_& module) {
       .value("SEALED", Declined::Sealed)
       .value("SHUT_DOWN", Declined::ShutDown)
       .value("RATE_LIMITED", Declined::RateLimited);
-  nb::enum_<Source>(module, "Quantity")
-      .value("VALUE", Source::Value)
-      .value("REWARD", Source::Reward)
-      .value("TIME", Source::Time)
-      .value("EPISODE", Source::Episode)
-      .value("STREAM", Source::Stream)
-      .value("EPISODE_START", Source::EpisodeStart)
-      .value("EPISODE_LENGTH", Source::EpisodeLength)
-      .value("NEXT_OBS", Source::NextObs)
-      .value("NEXT_VALUE", Source::NextValue)
-      .value("TERMINATED", Source::Terminated)
-      .value("TRUNCATED", Source::Truncated)
-      .value("NEXT_KNOWN", Source::NextKnown);
+  nb::enum_<Quantity>(module, "Quantity")
+      .value("VALUE", Quantity::Value)
+      .value("REWARD", Quantity::Reward)
+      .value("TIME", Quantity::Time)
+      .value("EPISODE", Quantity::Episode)
+      .value("STREAM", Quantity::Stream)
+      .value("EPISODE_START", Quantity::EpisodeStart)
+      .value("EPISODE_LENGTH", Quantity::EpisodeLength)
+      .value("NEXT_OBS", Quantity::NextObs)
+      .value("NEXT_VALUE", Quantity::NextValue)
+      .value("TERMINATED", Quantity::Terminated)
+      .value("TRUNCATED", Quantity::Truncated)
+      .value("NEXT_KNOWN", Quantity::NextKnown);
 
   nb::class_<Ring> ring(module, "Ring");
   ring.def(nb::init<int64_t, nb::dict, nb::callable>())
-      .def("__enter__", [](Ring& self) { acquire(self.store); })
-      .def(
-          "__exit__",
-          [](Ring& self, nb::handle, nb::handle, nb::handle) {
-            require(self.store.lock.held_here(), "the lock is not held");
-            self.store.lock.unlock();
-          },
-          nb::arg().none(), nb::arg().none(), nb::arg().none())
       .def_rw("sealed", &Ring::sealed)
       .def_prop_ro("first_id", locked_call<&Store::first_id>)
       .def_prop_ro("next_id", locked_call<&Store::next_id>)
@@ -222,11 +272,11 @@ nb::class_<Ring> bind_store(nb::module_& module) {
              const Locked locked(self.store);
              self.store.require_issued(Array<int64_t>(ids).span());
            })
-      .def("overwrite", overwrite, nb::arg().none(), nb::arg(), nb::arg())
+      .def("read_tails", read_tails)
       .def("episode_table", episode_table);
   bind_writes(ring);
-  bind_sharing(ring);
-  bind_pace(ring);
+  bind_lock(ring);
+  bind_rate_limiter(ring);
 
   nb::class_<Gather>(module, "Gather")
       .def(nb::init<Ring&, nb::list, nb::handle>(), nb::keep_alive<1, 2>())

@@ -17,7 +17,7 @@ size_t Leaf::bytes() const {
 }
 
 Tree::Tree(nb::handle nested, size_t leaf_count, int depth) {
-  require(depth < 64, "nested too deeply");
+  require(depth < kMostDepth, "nested too deeply");
   if (nb::isinstance<nb::dict>(nested)) {
     kind_ = Kind::Dict;
     for (auto [key, child] : nb::borrow<nb::dict>(nested)) {
@@ -36,10 +36,10 @@ Tree::Tree(nb::handle nested, size_t leaf_count, int depth) {
 bool Tree::find_key(PyObject* key, size_t& child) const {
   for (size_t tried = 0; tried < keys_.size(); ++tried, ++child) {
     if (child >= keys_.size()) child = 0;
-    PyObject* own = keys_[child].ptr();
-    if (own == key) return true;
-    if (PyUnicode_CheckExact(own) && PyUnicode_CheckExact(key) &&
-        PyUnicode_Compare(own, key) == 0) {
+    PyObject* known = keys_[child].ptr();
+    if (known == key) return true;
+    if (PyUnicode_CheckExact(known) && PyUnicode_CheckExact(key) &&
+        PyUnicode_Compare(known, key) == 0) {
       return true;
     }
   }

@@ -7,6 +7,8 @@
 
 namespace replaybank {
 
+constexpr int kMostDepth = 64;  // of nesting, so that no recursion can exhaust the stack
+
 // The type and shape of one step's value.
 struct Leaf {
   int type;

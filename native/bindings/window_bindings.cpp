@@ -1,4 +1,4 @@
-// Loops along episodes: windows, folds, scans and looking up steps by time.
+// Loops along episodes: windows, folds, returns and looking up steps by time.
 #include <nanobind/stl/optional.h>
 
 #include <memory>
@@ -6,7 +6,7 @@
 #include "bindings/ring.h"
 #include "bytes.h"
 #include "sampling/timeline.h"
-#include "store/scans.h"
+#include "store/returns.h"
 #include "store/windows.h"
 
 namespace replaybank {

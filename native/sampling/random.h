@@ -5,6 +5,8 @@
 #include <bit>
 #include <cstdint>
 
+#include "platform/compiler.h"
+
 namespace replaybank {
 
 struct Random {
@@ -24,10 +26,7 @@ struct Random {
   }
 
   // In [0, bound). For bounds below 2^32 the bias is under 2^-32.
-  int64_t below(int64_t bound) {
-    return static_cast<int64_t>(static_cast<__uint128_t>(next()) * static_cast<uint64_t>(bound) >>
-                                64);
-  }
+  int64_t below(int64_t bound) { return static_cast<int64_t>(multiply_high(next(), bound)); }
 
   // In [0, 1).
   double unit() { return static_cast<double>(static_cast<int64_t>(next() >> 11)) * 0x1p-53; }

@@ -119,6 +119,11 @@ float Selection::least_mass() {
   return priorities().tree.least();
 }
 
+void Selection::raise_highest(float mass) {
+  float& highest = priorities().highest;
+  if (std::isfinite(mass)) highest = std::max(highest, mass);
+}
+
 float Selection::weigh(std::span<const int64_t> ids, double beta, float* weights) {
   const SumTree& tree = priorities().tree;
   float least = tree.tracks_least() ? tree.least() : INFINITY;

@@ -34,6 +34,8 @@ class Selection {
   // The rest throw InputError without priorities.
   Priorities& priorities();
   float least_mass();
+  float highest_mass() { return priorities().highest; }
+  void raise_highest(float mass);
   // Writes (mass / least) ** -beta and returns `least`: the smallest mass of these ids, or of all
   // eligible steps if that is tracked. Precondition: the ids are held.
   float weigh(std::span<const int64_t> ids, double beta, float* weights);

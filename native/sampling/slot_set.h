@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "store/region.h"
+#include "platform/region.h"
 
 namespace replaybank {
 

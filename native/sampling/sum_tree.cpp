@@ -6,14 +6,6 @@
 
 #include "bytes.h"
 
-// Compiled twice, and chosen when the module loads. The order of the sums is the same in both.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
-    !defined(__SANITIZE_THREAD__)
-#define REPLAYBANK_WIDE [[gnu::flatten, gnu::target_clones("avx2", "default")]]
-#else
-#define REPLAYBANK_WIDE
-#endif
-
 namespace replaybank {
 namespace {
 
@@ -24,7 +16,7 @@ double mass(float leaf) { return leaf > 0 ? leaf : 0.0f; }
 double mass(double sum) { return sum; }
 
 // A node's children are read as four lanes (child c is in lane c % 4), which compilers add as
-// vectors. The running sum goes lane by lane.
+// vectors. The running sum goes lane by lane, in the same order whatever the vectors' width.
 struct Lanes {
   double sum[kLanes];
 
@@ -67,8 +59,8 @@ REPLAYBANK_WIDE void descend(std::span<double> targets, int64_t* nodes, const T*
   for (size_t i = 0; i < targets.size(); ++i) {
     nodes[i] = nodes[i] * kFan + pick_child(children + nodes[i] * kFan, targets[i]);
     if (!grandchildren) continue;
-    __builtin_prefetch(grandchildren + nodes[i] * kFan);
-    __builtin_prefetch(grandchildren + nodes[i] * kFan + kFan - 1);
+    prefetch_line(grandchildren + nodes[i] * kFan);
+    prefetch_line(grandchildren + nodes[i] * kFan + kFan - 1);
   }
 }
 

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "store/region.h"
+#include "platform/region.h"
 
 namespace replaybank {
 

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "store/journal.h"
+#include "shared/journal.h"
 
 namespace replaybank {
 

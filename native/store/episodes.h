@@ -1,11 +1,13 @@
-// A pool of episode records. Each is followed by its tail: the one observation that no step owns,
+// A pool of episode records. Each is followed by its tail: the one observation that no step holds,
 // which is the newest while the episode is open and the final one afterwards.
 #pragma once
 
-#include <cstddef>
+#include <algorithm>
 #include <cstdint>
+#include <utility>
 
-#include "store/journal.h"
+#include "bytes.h"
+#include "shared/journal.h"
 #include "store/layout.h"
 
 namespace replaybank {
@@ -44,7 +46,9 @@ class Episodes {
     uint32_t dormant = 0, oldest_dormant = kNoRecord, newest_dormant = kNoRecord;
   };
 
-  explicit Episodes(JournaledRegion region = {}, size_t tail_bytes = 0);
+  explicit Episodes(JournaledRegion region = {}, size_t tail_bytes = 0)
+      : region_(std::move(region)),
+        record_bytes_(sizeof(Episode) + round_up(tail_bytes, alignof(Episode))) {}
 
   const Episode& operator[](uint32_t record) const { return at(record); }
   const std::byte* tail(uint32_t record) const {
@@ -64,15 +68,38 @@ class Episodes {
     if (state.room - state.used < count) grow(count);
   }
   // Precondition: room was reserved.
-  uint32_t acquire();
-  void release(uint32_t record);
+  uint32_t acquire() {
+    ++state.used;
+    if (state.first_free == kNoRecord) return state.extent++;
+    return std::exchange(state.first_free, (*this)[state.first_free].older);
+  }
+  void release(uint32_t record) {
+    Episode& episode = edit(record);
+    episode.serial = -1;
+    episode.older = std::exchange(state.first_free, record);
+    --state.used;
+  }
   void clear() { state = {.room = state.room}; }
   // Goes on from where another process left off.
-  void resume(const State& committed);
+  void resume(const State& committed) {
+    region_.grow(committed.room * record_bytes_);
+    state = committed;
+  }
 
   // Returns the record that has been dormant longest if there are now too many, else kNoRecord.
-  uint32_t put_to_sleep(uint32_t record);
-  void wake(uint32_t record);
+  uint32_t put_to_sleep(uint32_t record) {
+    Episode& episode = edit(record);
+    episode.older = std::exchange(state.newest_dormant, record);
+    episode.newer = kNoRecord;
+    (episode.older == kNoRecord ? state.oldest_dormant : edit(episode.older).newer) = record;
+    return ++state.dormant > kMostDormant ? state.oldest_dormant : kNoRecord;
+  }
+  void wake(uint32_t record) {
+    const Episode& episode = (*this)[record];
+    (episode.older == kNoRecord ? state.oldest_dormant : edit(episode.older).newer) = episode.newer;
+    (episode.newer == kNoRecord ? state.newest_dormant : edit(episode.newer).older) = episode.older;
+    --state.dormant;
+  }
 
   State state;
 
@@ -80,7 +107,10 @@ class Episodes {
   Episode& at(uint32_t record) const {
     return *reinterpret_cast<Episode*>(region_.data() + record * record_bytes_);
   }
-  void grow(size_t count);
+  void grow(size_t count) {
+    region_.grow(std::max(state.used + count, state.room + state.room / 2) * record_bytes_);
+    state.room = region_.size() / record_bytes_;
+  }
 
   JournaledRegion region_;
   size_t record_bytes_;

@@ -4,8 +4,6 @@
 // successors, or lie in the episode's tail. So reading only ever looks forwards, and neither an
 // episode's start nor the eviction edge is a special case. A step whose next_obs is not a shift of
 // its obs keeps its whole stack, at which those walks stop.
-#include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "bytes.h"
@@ -15,8 +13,8 @@ namespace replaybank {
 
 constexpr size_t kUsualFrames = 16;
 
-[[gnu::noinline]] Reference Store::pack(size_t number, const Episode& episode, const Steps& steps,
-                                        size_t i) {
+REPLAYBANK_NOINLINE Reference Store::pack(size_t number, const Episode& episode, const Steps& steps,
+                                          size_t i) {
   const Field& field = layout_.fields[number];
   const Stack& stack = field.stack;
   const std::byte* value = steps.values[number] + i * field.bytes;
@@ -26,7 +24,7 @@ constexpr size_t kUsualFrames = 16;
     const bool shifts = stack.is_shift(value, steps.next_obs[number] + i * field.bytes);
     warnings.note_stack(shifts);
     if (!shifts) {
-      Reference whole = packer_.pack(value, field.bytes, field.compressed, {});
+      Reference whole = codec_.pack(value, field.bytes, field.compressed, {});
       whole.whole = true;
       return whole;
     }
@@ -37,10 +35,10 @@ constexpr size_t kUsualFrames = 16;
   if (earlier.whole) earlier = {};
   // An episode's first stack is padded by repeating a frame.
   if (earlier.present && episode.length < static_cast<int64_t>(stack.frames) &&
-      same_bytes(packer_.unpack(earlier, bytes), frame, bytes)) {
-    return packer_.share(earlier);
+      same_bytes(codec_.unpack(earlier, bytes), frame, bytes)) {
+    return codec_.share(earlier);
   }
-  return packer_.pack(frame, bytes, field.compressed, earlier);
+  return codec_.pack(frame, bytes, field.compressed, earlier);
 }
 
 void Store::unpack(const Field& field, int64_t id, std::byte* to) const {
@@ -52,12 +50,12 @@ void Store::unpack(const Field& field, int64_t id, std::byte* to) const {
   FrameView* views = many.empty() ? few : many.data();
   while (!rest && found < stack.frames) {
     const Head& step = head(id);
-    const Reference own = reference(field, slot_of(id));
-    if (own.present && own.whole) {
-      rest = packer_.unpack(own, field.bytes);
+    const Reference stored = reference(field, slot_of(id));
+    if (stored.present && stored.whole) {
+      rest = codec_.unpack(stored, field.bytes);
       break;
     }
-    if (own.present) views[found++] = stack.alone(packer_.unpack(own, stack.frame_bytes()));
+    if (stored.present) views[found++] = stack.alone(codec_.unpack(stored, stack.frame_bytes()));
     if (!step.has_successor()) rest = episodes_.tail(step.episode) + field.tail_offset;
     id += step.link;
   }

@@ -1,7 +1,9 @@
 #include "store/gather.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <future>
 #include <vector>
 
 #include "bytes.h"
@@ -13,6 +15,7 @@ namespace {
 constexpr size_t kBlockRows = 256;
 constexpr size_t kAhead = 16;  // rows between asking for memory and reading it
 constexpr size_t kNoSlot = SIZE_MAX;
+constexpr size_t kBytesWorthTwoThreads = size_t{4} << 20;
 
 // The part of a row that the outputs read.
 struct Reach {
@@ -48,12 +51,13 @@ class Gatherer {
     if (firsts != lasts) last_.include(layout.head_offset, sizeof(Head));
     direct_.reserve(outputs.size());
     for (const Output& output : outputs) {
-      const bool of_next = output.source == Source::NextObs || output.source == Source::NextValue;
-      if (output.source != Source::Value && !of_next) continue;
+      const bool of_next =
+          output.quantity == Quantity::NextObs || output.quantity == Quantity::NextValue;
+      if (output.quantity != Quantity::Value && !of_next) continue;
       const Field& field = layout.fields[output.field];
       (field.indirect() ? indirect_ : direct_)
           .push_back({output.data, &field, of_next ? next_slots_ : first_slots_,
-                      output.source == Source::NextObs});
+                      output.quantity == Quantity::NextObs});
       if (layout.in_row(field) && !field.indirect()) {
         (of_next ? next_ : first_).include(field.offset, field.bytes);
       }
@@ -78,7 +82,7 @@ class Gatherer {
   }
 
  private:
-  [[gnu::always_inline]] void find(size_t begin, size_t end) {
+  REPLAYBANK_INLINE void find(size_t begin, size_t end) {
     const Store::Rows rows = store_.rows();
     const Reach first = first_, last = last_;
     const int64_t *firsts = firsts_ + base_, *lasts = lasts_ + base_;
@@ -90,7 +94,7 @@ class Gatherer {
     }
   }
 
-  [[gnu::always_inline]] void read_heads(size_t begin, size_t end) {
+  REPLAYBANK_INLINE void read_heads(size_t begin, size_t end) {
     const Store::Rows rows = store_.rows();
     const Reach next = next_;
     const int64_t* lasts = lasts_ + base_;
@@ -108,7 +112,7 @@ class Gatherer {
     }
   }
 
-  [[gnu::always_inline]] void copy(size_t begin, size_t end) const {
+  REPLAYBANK_INLINE void copy(size_t begin, size_t end) const {
     for (const Values& values : direct_) {
       const size_t bytes = values.field->bytes, stride = values.field->stride,
                    *slots = values.slots;
@@ -136,7 +140,7 @@ class Gatherer {
     }
   }
 
-  [[gnu::noinline]] void fill_absent(const Values& values, size_t i) const {
+  REPLAYBANK_NOINLINE void fill_absent(const Values& values, size_t i) const {
     const Field& field = *values.field;
     if (const uint32_t record = last_heads_[i].episode; values.has_tail && record != kNoRecord) {
       std::memcpy(place(values, i), store_.episodes().tail(record) + field.tail_offset,
@@ -161,24 +165,24 @@ class Gatherer {
         return head.episode == kNoRecord ? 0 : read(store_.episodes()[head.episode], head);
       });
     };
-    switch (output.source) {
-      case Source::Reward:
+    switch (output.quantity) {
+      case Quantity::Reward:
         return fill(first_heads_, [](Head head) { return head.reward; });
-      case Source::Time:
+      case Quantity::Time:
         return of_episode([](const Episode& episode, Head head) { return episode.time_of(head); });
-      case Source::Episode:
+      case Quantity::Episode:
         return of_episode([](const Episode& episode, Head) { return episode.serial; });
-      case Source::Stream:
+      case Quantity::Stream:
         return of_episode([&](const Episode& episode, Head) { return store_.stream_of(episode); });
-      case Source::EpisodeStart:
+      case Quantity::EpisodeStart:
         return of_episode([](const Episode& episode, Head) { return episode.oldest_id; });
-      case Source::EpisodeLength:
+      case Quantity::EpisodeLength:
         return of_episode([](const Episode& episode, Head) { return episode.length; });
-      case Source::Terminated:
+      case Quantity::Terminated:
         return fill(last_heads_, [](Head head) { return is_terminated(head.end()); });
-      case Source::Truncated:
+      case Quantity::Truncated:
         return fill(last_heads_, [](Head head) { return is_truncated(head.end()); });
-      case Source::NextKnown:
+      case Quantity::NextKnown:
         return fill(last_heads_, [](Head head) {
           return head.episode != kNoRecord && !is_next_unknown(head.end());
         });
@@ -201,20 +205,20 @@ class Gatherer {
 
 }  // namespace
 
-size_t output_bytes(const Layout& layout, Source source, size_t field) {
-  switch (source) {
-    case Source::NextObs:
+size_t output_bytes(const Layout& layout, Quantity quantity, size_t field) {
+  switch (quantity) {
+    case Quantity::NextObs:
       require(field < layout.obs_count, "no such observation field");
       return layout.fields[field].bytes;
-    case Source::Value:
-    case Source::NextValue:
+    case Quantity::Value:
+    case Quantity::NextValue:
       require(field < layout.fields.size(), "no such field");
       return layout.fields[field].bytes;
-    case Source::Reward:
+    case Quantity::Reward:
       return sizeof(float);
-    case Source::Terminated:
-    case Source::Truncated:
-    case Source::NextKnown:
+    case Quantity::Terminated:
+    case Quantity::Truncated:
+    case Quantity::NextKnown:
       return sizeof(bool);
     default:
       return sizeof(int64_t);
@@ -229,6 +233,26 @@ void gather(const Store& store, std::span<const Output> outputs, std::span<const
       firsts.data() != lasts.data() || (firsts.size() > 1 && firsts[0] != kPadding &&
                                         firsts[1] == firsts[0] + store.head(firsts[0]).link);
   walked ? gatherer.run<16>(firsts.size()) : gatherer.run<2>(firsts.size());
+}
+
+bool is_worth_two_threads(const Layout& layout, size_t bytes) {
+  if (bytes < kBytesWorthTwoThreads) return false;
+  const char* threads = std::getenv("OMP_NUM_THREADS");
+  return !(threads && std::strcmp(threads, "1") == 0) && usable_processors() > 1 &&
+         std::ranges::none_of(layout.fields, &Field::compressed);
+}
+
+// The thread lives for this call only, so none is left for a fork to lose.
+void parallel_gather(const Store& store, std::span<const Output> outputs,
+                     std::span<const int64_t> firsts, std::span<const int64_t> lasts) {
+  const size_t half = firsts.size() / 2;
+  std::vector<Output> later(outputs.begin(), outputs.end());
+  for (Output& to : later) to.data += half * output_bytes(store.layout(), to.quantity, to.field);
+  // If the system has no thread to give, the default policy leaves the work to get().
+  std::future<void> second =
+      std::async([&] { gather(store, later, firsts.subspan(half), lasts.subspan(half)); });
+  gather(store, outputs, firsts.first(half), lasts.first(half));
+  second.get();
 }
 
 }  // namespace replaybank

@@ -5,12 +5,12 @@
 
 #include "bytes.h"
 #include "errors.h"
-#include "store/packer.h"
+#include "store/frame_codec.h"
 
 namespace replaybank {
 namespace {
 
-constexpr size_t kLargestCompressed = size_t{1} << 30;  // the codec counts in ints
+constexpr size_t kLargestCompressed = size_t{1} << 30;  // the compressor counts in ints
 constexpr double kMostBytes = 0x1p59;                   // far below where offsets would overflow
 
 size_t slot_bytes(const Field& field) { return field.indirect() ? sizeof(Reference) : field.bytes; }

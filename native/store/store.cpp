@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "bytes.h"
 #include "errors.h"
@@ -35,20 +36,22 @@ Store::Store(int64_t capacity) : capacity_(capacity) {
   require(capacity >= 1 && capacity <= INT32_MAX, "capacity out of range");
 }
 
-void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec codec,
+void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Compressor compressor,
                    Files files) {
   require(state_.next_id == 0, "the fields are fixed once a step has been written");
   const auto slots = static_cast<size_t>(capacity_);
   Layout layout(slots, specs, obs_count);
   size_t most_frames = 1;
   for (const Field& field : layout.fields) {
-    require(!field.compressed || (codec.compress && codec.decompress), "there is no codec");
+    require(!field.compressed || (compressor.compress && compressor.decompress),
+            "there is no codec");
     most_frames = std::max(most_frames, field.stack.frames);
   }
+  Journal* journal = sharing ? &sharing->journal : nullptr;
   auto region = [&](size_t bytes, Part part) {
-    return JournaledRegion(bytes, part, files, journal_.get());
+    return JournaledRegion(bytes, part, files, journal);
   };
-  if (journal_) journal_->reserve(most_saved(layout));
+  if (journal) journal->reserve(most_saved(layout));
   JournaledRegion steps = region(layout.total_bytes, Part::Steps);
   steps.fix_at(layout.total_bytes);
   Region scratch(layout.largest_indirect);
@@ -56,14 +59,14 @@ void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec 
   const size_t expected = slots * layout.frame_bytes;
   const size_t rough = std::max(expected, slots * layout.most_blob_bytes / kRoughCompression);
   // Each frame of a stack may bring its own key, and next_obs wants them all again.
-  Packer packer(Blobs(region(expected, Part::Blobs), layout.largest_indirect, rough), codec,
-                layout.largest_indirect, 2 * (most_frames + 2) * layout.indirect.size());
+  FrameCodec codec(Blobs(region(expected, Part::Blobs), layout.largest_indirect, rough), compressor,
+                   layout.largest_indirect, 2 * (most_frames + 2) * layout.indirect.size());
   packed_.resize(std::max(packed_.size(), specs.size()));
 
   steps_ = std::move(steps);
   frame_scratch_ = std::move(scratch);
   episodes_ = std::move(episodes);
-  packer_ = std::move(packer);
+  codec_ = std::move(codec);
   layout_ = std::move(layout);
   state_.written = 0;
 }
@@ -71,11 +74,11 @@ void Store::define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec 
 void Store::reserve(size_t steps, size_t episodes) {
   episodes_.reserve(
       std::min(episodes, static_cast<size_t>(capacity_) + Episodes::kMostDormant + 1));
-  packer_.blobs.reserve(steps * layout_.most_blob_bytes);
+  codec_.blobs.reserve(steps * layout_.most_blob_bytes);
 }
 
 int64_t Store::extend(int64_t stream, const Steps& steps) {
-  const std::vector<size_t> stops = stops_of(steps);
+  const std::vector<size_t> stops = run_ends(steps);
   reserve(steps.count, stops.size() + 1);
   const int64_t first = state_.next_id;
   size_t i = 0;
@@ -87,15 +90,15 @@ int64_t Store::extend(int64_t stream, const Steps& steps) {
     append_next();
     const size_t room =
         static_cast<size_t>(capacity_) - std::max<size_t>(size(), slot_of(state_.next_id - 1) + 1);
-    const bool plain = !journal_ && layout_.indirect.empty() && stop - i <= room;
+    const bool plain = !sharing && layout_.indirect.empty() && stop - i <= room;
     if (plain && i < stop) append_successors(steps, std::exchange(i, stop), stop);
     while (i < stop) append_next();
   }
   return first;
 }
 
-// Where each stretch ends within which every step continues the one before.
-std::vector<size_t> Store::stops_of(const Steps& steps) const {
+// The end of each run of steps in which every step continues the one before.
+std::vector<size_t> Store::run_ends(const Steps& steps) const {
   bool shifted = true;  // next_obs is often the memory of obs itself, a row further on
   for (size_t f = 0; f < layout_.obs_count; ++f) {
     shifted &= steps.next_obs[f] == steps.values[f] + layout_.fields[f].bytes;
@@ -139,9 +142,9 @@ void Store::append_successors(const Steps& steps, size_t begin, size_t end) {
   state_.written += static_cast<int64_t>(count);
 }
 
-[[gnu::flatten]] int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
+REPLAYBANK_FLATTEN int64_t Store::append(int64_t stream, const Steps& steps, size_t i) {
   // The oldest step is then gone for good before its slot is written, and need not be saved.
-  if (journal_ && size() == capacity_) [[unlikely]] {
+  if (sharing && size() == capacity_) [[unlikely]] {
     evict_oldest();
     commit();
   }
@@ -193,14 +196,14 @@ uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
   return start_episode(stream, steps, i);
 }
 
-[[gnu::noinline]] uint32_t Store::start_episode(int64_t stream, const Steps& steps, size_t i) {
+REPLAYBANK_NOINLINE uint32_t Store::start_episode(int64_t stream, const Steps& steps, size_t i) {
   const uint32_t record = episodes_.acquire();
   const int64_t serial = steps.serials ? steps.serials[i] : state_.next_serial++;
   const int64_t evicted = steps.times ? steps.times[i] : 0;
   episodes_.edit(record) = {serial,  stream, writer,    0,         0,
                             evicted, 0,      End::Open, kNoRecord, kNoRecord};
   streams_.set(stream, record);
-  if (journal_) streams_.sweep([&](uint32_t own, int64_t name) { return is_own(own, name); });
+  if (sharing) streams_.sweep(std::bind_front(&Sharing::is_current, sharing.get()));
   return record;
 }
 
@@ -244,13 +247,13 @@ void Store::write_tail(uint32_t record, const Steps& steps, size_t i) {
 
 void Store::overwrite(size_t number, std::span<const int64_t> ids, const std::byte* values) {
   const Field& field = layout_.fields[number];
-  if (field.indirect()) packer_.blobs.reserve(ids.size() * field.bytes);
+  if (field.indirect()) codec_.blobs.reserve(ids.size() * field.bytes);
   for (int64_t id : ids) {
     const std::byte* from = std::exchange(values, values + field.bytes);
     steps_.save(value(field, slot_of(id)), field.indirect() ? sizeof(Reference) : field.bytes);
     if (field.indirect()) {
-      const Reference packed = packer_.pack(from, field.bytes, field.compressed, {});
-      packer_.release(std::exchange(reference(field, slot_of(id)), packed));
+      const Reference packed = codec_.pack(from, field.bytes, field.compressed, {});
+      codec_.release(std::exchange(reference(field, slot_of(id)), packed));
     } else {
       copy_bytes(value(field, slot_of(id)), from, field.bytes);
     }
@@ -267,7 +270,7 @@ void Store::cut(int64_t stream) {
 
 void Store::cut_all() {
   for (int64_t stream : streams_.all()) cut(stream);
-  if (journal_) cut_abandoned();
+  if (sharing) sharing->cut_abandoned();
 }
 
 void Store::truncate(uint32_t record) {
@@ -286,7 +289,7 @@ void Store::evict_oldest() {
   const Head& oldest = head(state_.first_id);
   Episode& episode = episodes_.edit(oldest.episode);
   for (size_t field : layout_.indirect) {
-    packer_.release(reference(layout_.fields[field], slot_of(state_.first_id)));
+    codec_.release(reference(layout_.fields[field], slot_of(state_.first_id)));
   }
   state_.whole_episodes -= !episode.open() && episode.whole();
   episode.oldest_id += oldest.link;
@@ -311,7 +314,7 @@ void Store::clear() {
   state_.whole_episodes = 0;
   episodes_.clear();
   streams_.clear();
-  packer_.blobs.clear();
+  codec_.blobs.clear();
   commit();
 }
 
@@ -335,7 +338,7 @@ void Store::skip_to(int64_t first_id, int64_t next_serial) {
 
 size_t Store::bytes() const {
   return static_cast<size_t>(std::min(state_.written, capacity_)) * layout_.step_bytes +
-         episodes_.bytes() + packer_.blobs.bytes();
+         episodes_.bytes() + codec_.blobs.bytes();
 }
 
 void Store::require_held(std::span<const int64_t> ids, bool allow_padding) const {

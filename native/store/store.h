@@ -5,18 +5,17 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "platform/region.h"
+#include "shared/lock.h"
+#include "shared/rate_limiter.h"
 #include "store/episodes.h"
-#include "store/journal.h"
+#include "store/frame_codec.h"
 #include "store/layout.h"
-#include "store/lock.h"
-#include "store/pace.h"
-#include "store/packer.h"
-#include "store/region.h"
+#include "store/sharing.h"
 #include "store/streams.h"
 #include "store/write_warnings.h"
 
@@ -48,7 +47,8 @@ class Store {
   explicit Store(int64_t capacity);
 
   // Sets the fields, which can be done again until the first step is written.
-  void define(const std::vector<FieldSpec>& specs, size_t obs_count, Codec codec, Files files);
+  void define(const std::vector<FieldSpec>& specs, size_t obs_count, Compressor compressor,
+              Files files);
 
   // Makes room for all that the coming appends may need, so that none can fail halfway.
   void reserve(size_t steps, size_t episodes);
@@ -70,33 +70,21 @@ class Store {
   int64_t history() const { return state_.history; }
   int64_t next_serial() const { return state_.next_serial; }
 
-  // For a store that several processes map; see sharing.cpp. share() comes before any other call.
-  void share(int control, int log, Files files, bool create);
-  // To be called on taking the lock. `follow_catalog` defines the fields, if they may have changed.
-  void catch_up(const std::function<void()>& follow_catalog);
-  // A change to the catalog lies between these two. If publish() never comes, it is dropped.
-  void draft() { followed_ = kLost; }
-  void publish();
-  int64_t edition() const { return state_.edition; }
-  int64_t updates() const { return state_.updates; }
-  void count_update() { ++state_.updates, commit(); }
-  // Set and cleared within one hold of the lock. If the holder dies between, all steps go.
-  void set_refilling(bool refilling) { state_.refilling = refilling, commit(); }
   // Makes the changes so far stand even if this process dies.
   void commit() {
-    if (journal_) [[unlikely]]
-      commit_shared();
+    if (sharing) [[unlikely]]
+      sharing->commit();
   }
-  // Another process's stream gets a code that none of this one's has.
   int64_t stream_of(const Episode& episode) const {
-    return episode.writer == writer ? episode.stream : foreign_code(episode);
+    if (episode.writer == writer) return episode.stream;
+    return Sharing::foreign_code(episode.stream, episode.writer);
   }
 
   int64_t capacity() const { return capacity_; }
   int64_t first_id() const { return state_.first_id; }
   int64_t next_id() const { return state_.next_id; }
   int64_t size() const { return state_.next_id - state_.first_id; }
-  int64_t cuts() const { return state_.cuts; }  // episodes ended by anything but a step's own flag
+  int64_t cuts() const { return state_.cuts; }  // episodes ended by anything but a step's flag
   int64_t whole_episodes() const { return state_.whole_episodes; }
   size_t bytes() const;
   const Layout& layout() const { return layout_; }
@@ -108,7 +96,7 @@ class Store {
   // Throws UnknownIdError unless each id has been given out, evicted since or not.
   void require_issued(std::span<const int64_t> ids) const;
 
-  // Where the rows are. A loop's own copy stays in registers, whatever bytes the loop writes.
+  // Where the rows are. A loop's local copy stays in registers, whatever bytes the loop writes.
   struct Rows {
     std::byte* data;
     size_t row_bytes, head_offset;
@@ -131,7 +119,6 @@ class Store {
     const int64_t id = state_.lap_start + static_cast<int64_t>(slot);
     return id < state_.first_id ? id + capacity_ : id;
   }
-  std::byte* row(size_t slot) const { return rows().at(slot); }
   Head& head_at(size_t slot) const { return rows().head_at(slot); }
   Head& head(int64_t id) const { return rows().head(id); }
   std::byte* value(const Field& field, size_t slot) const {
@@ -143,29 +130,27 @@ class Store {
   void unpack(const Field& field, int64_t id, std::byte* to) const;
 
   mutable Lock lock;
-  bool disowned = false;  // in a forked child, whose parent still writes to the same files
-  int64_t writer = 0;     // if shared: names this process, and has its pid in the low 31 bits
   WriteWarnings warnings;
-  Pace pace;
+  RateLimiter rate_limiter;
+  std::unique_ptr<Sharing> sharing;  // null unless several processes map the store
+  int64_t writer = 0;  // if shared: names this process, and has its pid in the low 31 bits
 
  private:
+  friend class Sharing;
+
   struct State {
     int64_t first_id = 0, next_id = 0;
     int64_t lap_start = 0;  // first_id rounded down to a multiple of the capacity
     int64_t next_serial = 0, cuts = 0, whole_episodes = 0, history = 0;
-    int64_t written = 0;               // steps, of which each has touched a slot
-    int64_t edition = 0, updates = 0;  // of the catalog, and of fields after they were written
-    bool refilling = false;
+    int64_t written = 0;  // steps, of which each has touched a slot
   };
-  struct Snapshot;
-  static constexpr int64_t kLost = -1;
 
   std::span<const Field> obs_fields() const { return {layout_.fields.data(), layout_.obs_count}; }
   bool starts_at_tail(uint32_t record, const Steps& steps, size_t i) const;
   bool leads_to(const Steps& steps, size_t before, size_t after) const;
   uint32_t episode_for(int64_t stream, const Steps& steps, size_t i);
   uint32_t start_episode(int64_t stream, const Steps& steps, size_t i);
-  std::vector<size_t> stops_of(const Steps& steps) const;
+  std::vector<size_t> run_ends(const Steps& steps) const;
   void append_successors(const Steps& steps, size_t begin, size_t end);
   void write_values(size_t slot, const Steps& steps, size_t i);
   void write_tail(uint32_t record, const Steps& steps, size_t i);
@@ -180,23 +165,16 @@ class Store {
 
   uint32_t latest_of(int64_t stream) const {
     const uint32_t record = streams_.find(stream);
-    return !journal_ || is_own(record, stream) ? record : kNoRecord;
+    return !sharing || sharing->is_current(record, stream) ? record : kNoRecord;
   }
-  bool is_own(uint32_t record, int64_t stream) const;
-  static int64_t foreign_code(const Episode& episode);
-  void commit_shared();
-  void adopt_streams();
-  void cut_abandoned();
 
   int64_t capacity_;
   State state_;
-  std::unique_ptr<Journal> journal_;  // only if shared
-  int64_t followed_ = kLost;          // the edition of the catalog that the fields follow
   Layout layout_;
   JournaledRegion steps_;
   Episodes episodes_;
   Streams streams_;
-  Packer packer_;
+  FrameCodec codec_;
 
   // Scratch space for the indirect fields.
   Region frame_scratch_;

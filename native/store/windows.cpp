@@ -40,7 +40,7 @@ void follow(const Store& store, const int64_t* starts, bool for_targets, const W
       ids[at + 1] = head.has_successor() ? id + head.link : kPadding;
       const int64_t guess = id + head.link * static_cast<int64_t>(ahead);
       if (head.has_successor() && column + ahead < width && guess < next_id) {
-        __builtin_prefetch(&rows.head(guess));
+        prefetch_line(&rows.head(guess));
       }
     }
   }

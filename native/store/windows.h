@@ -1,10 +1,6 @@
 // Windows of consecutive steps of one episode, as (rows, width) arrays.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <span>
-
 #include "store/store.h"
 
 namespace replaybank {

@@ -1,4 +1,4 @@
-// Watches the writes for the usual mistakes, and warns of each once.
+// Watches the writes for the usual slips in an environment loop, and warns of each once.
 #pragma once
 
 #include <algorithm>

@@ -14,6 +14,7 @@ _Flags: TypeAlias = NDArray[np.bool_]
 _Method = TypeVar("_Method")
 
 HEAD_BYTES: int
+ID_BITS: int
 REFERENCE_BYTES: int
 LARGEST_UNCOMPRESSED: int
 LOWEST_INT_STREAM: int

@@ -1,4 +1,4 @@
-#include "bindings/intake.h"
+#include "bindings/array_input.h"
 
 #include <algorithm>
 #include <cfloat>
@@ -58,7 +58,7 @@ bool fits_float(double value) { return std::fabs(value) <= FLT_MAX; }
 
 }  // namespace
 
-const std::byte* Intake::read(const Leaf& leaf, PyObject* object, npy_intp rows) {
+const std::byte* ArrayInput::read(const Leaf& leaf, PyObject* object, npy_intp rows) {
   PyArrayObject* array = plain_array(object);
   source = array ? PyArray_DATA(array) : nullptr;
   if (!array) {
@@ -71,12 +71,12 @@ const std::byte* Intake::read(const Leaf& leaf, PyObject* object, npy_intp rows)
 }
 
 template <class T>
-const std::byte* Intake::keep(T value) {
+const std::byte* ArrayInput::keep(T value) {
   std::memcpy(scalar_, &value, sizeof value);
   return scalar_;
 }
 
-const std::byte* Intake::read_scalar(int type, PyObject* object) {
+const std::byte* ArrayInput::read_scalar(int type, PyObject* object) {
   if (type == NPY_FLOAT32 || type == NPY_FLOAT64) {
     double value;
     if (!as_real(object, value) || !fits_float(value)) return nullptr;
@@ -89,7 +89,7 @@ const std::byte* Intake::read_scalar(int type, PyObject* object) {
   return type == NPY_INT64 ? keep(value) : nullptr;
 }
 
-const std::byte* Intake::narrow(const double* values, size_t count) {
+const std::byte* ArrayInput::narrow(const double* values, size_t count) {
   if (count == 0 || count > kMostNarrowed) return nullptr;
   if (!std::all_of(values, values + count, fits_float)) return nullptr;
   narrowed_.assign(values, values + count);

@@ -11,23 +11,32 @@
 namespace replaybank {
 
 // Both have the signature of LZ4's block functions: (from, to, bytes, room) to bytes written.
-struct Codec {
+struct Compressor {
   using Function = int (*)(const char*, char*, int, int);
   Function compress = nullptr, decompress = nullptr;
 };
 
 // What a slot holds in place of a value. It is packed, so that it can lie anywhere in a row.
-struct [[gnu::packed]] Reference {
+#pragma pack(push, 1)
+struct Reference {
   uint64_t offset : 61;
   uint64_t present : 1;
   uint64_t compressed : 1;
   uint64_t whole : 1;  // for the frames: a whole stack, and not one frame of it
 };
 
-class Packer {
+// What a compressed blob starts with.
+struct BlobHeader {
+  uint32_t bytes;
+  uint32_t age;  // values since the key; 0 if this is one
+  Reference key;
+};
+#pragma pack(pop)
+
+class FrameCodec {
  public:
-  Packer() = default;
-  Packer(Blobs blobs, Codec codec, size_t largest_value, size_t cached_values);
+  FrameCodec() = default;
+  FrameCodec(Blobs blobs, Compressor compressor, size_t largest_value, size_t cached_values);
 
   // `earlier` is absent, or a value of the same size that this one may resemble.
   // A blob is never larger than its value. Precondition: room was reserved in `blobs`.
@@ -43,24 +52,19 @@ class Packer {
   Blobs blobs;
 
  private:
-  struct [[gnu::packed]] Header {
-    uint32_t bytes;
-    uint32_t age;  // values since the key; 0 if this is one
-    Reference key;
-  };
   struct Cached {
     size_t offset = SIZE_MAX;
     uint64_t used = 0;
   };
 
-  const Header& header(Reference reference) const {
-    return *reinterpret_cast<const Header*>(blobs.at(reference.offset));
+  const BlobHeader& header(Reference reference) const {
+    return *reinterpret_cast<const BlobHeader*>(blobs.at(reference.offset));
   }
   bool take_difference(const std::byte* value, size_t bytes, Reference key);
 
-  Codec codec_;
+  Compressor compressor_;
   size_t largest_value_ = 0;
-  Region difference_, squeezed_, cache_bytes_;
+  Region difference_, compressed_, cache_bytes_;
   mutable std::vector<Cached> cache_;
   mutable uint64_t clock_ = 0;
 };

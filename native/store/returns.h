@@ -2,7 +2,6 @@
 // the larger id, so it is done first however the streams interleave.
 #pragma once
 
-#include <cstdint>
 #include <span>
 
 #include "store/store.h"

@@ -1,4 +1,4 @@
-#include "store/region.h"
+#include "platform/region.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

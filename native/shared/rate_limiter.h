@@ -1,6 +1,6 @@
-// The rate limit's account: steps earn samples, draws spend them, and the side ahead waits.
-//
-// A call is admitted by the balance before it, whatever its size, so one side can always go on.
+// Keeps samples in proportion to steps: steps earn samples, draws spend them, and the side ahead
+// waits. A call is admitted by the balance before it, whatever its size, so one side can always go
+// on.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace replaybank {
 
-struct Pace {
+struct RateLimiter {
   struct State {
     double balance = 0;  // samples that are due
     bool closed = false;
@@ -29,6 +29,7 @@ struct Pace {
     state.balance += samples_per_step * static_cast<double>(earning);
   }
 
+  void close() { state.closed = true; }
   void note_draw(size_t rows) {
     state.balance -= static_cast<double>(rows);
     state.misses = 0;

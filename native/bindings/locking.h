@@ -1,4 +1,4 @@
-// Letting other Python threads run during long waits and copies.
+// Taking the store's lock, and letting other Python threads run during long waits and copies.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -7,15 +7,37 @@
 #include <cstddef>
 #include <exception>
 
-#include "store/lock.h"
+#include "store/store.h"
 
 namespace replaybank {
+
+void wait_for(Lock& lock);
+void enter_shared(Lock& lock);
+
+inline void acquire(Lock& lock) {
+  require(!lock.disowned,
+          "a buffer with directory= that can still be written cannot be used in a forked process; "
+          "give it shared=True");
+  if (!lock.try_lock()) wait_for(lock);
+  if (lock.shared()) [[unlikely]]
+    enter_shared(lock);
+}
+
+class Locked {
+ public:
+  explicit Locked(const Store& store) : lock_(store.lock) { acquire(lock_); }
+  Locked(const Locked&) = delete;
+  ~Locked() { lock_.unlock(); }
+
+ private:
+  Lock& lock_;
+};
 
 // Getting the GIL back can take milliseconds beside a busy thread, so short copies keep it.
 constexpr size_t kBytesWorthReleasingGil = size_t{1} << 20;
 
-// Takes the GIL back. `held` is a lock that this thread holds, or null.
-void resume(PyThreadState* state, Lock* held);
+// Takes the GIL back. This thread may hold the lock.
+void resume(PyThreadState* state, Lock& lock);
 
 // Makes fork wait for the copies under way, so that a child never inherits half of one.
 void finish_copies_before_forks();
@@ -35,7 +57,7 @@ void copying(size_t bytes, Lock& held, Copy copy) {
     failure = std::current_exception();
   }
   --copies_under_way;
-  resume(state, &held);
+  resume(state, held);
   if (failure) std::rethrow_exception(failure);
 }
 

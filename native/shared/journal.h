@@ -6,16 +6,19 @@
 // its bytes back.
 #pragma once
 
-#include <pthread.h>
-
 #include <array>
 #include <atomic>
-#include <cstddef>
+#include <cerrno>
 #include <cstdint>
 #include <cstring>
+#include <string>
 #include <type_traits>
+#include <vector>
 
-#include "store/region.h"
+#include "errors.h"
+#include "platform/compiler.h"
+#include "platform/region.h"
+#include "platform/system.h"
 
 namespace replaybank {
 
@@ -29,9 +32,12 @@ class Journal {
   static constexpr size_t kEntryBytes = 16;  // that an entry takes beyond the bytes saved
 
   // The descriptors must outlive it. The first process of all passes `create`.
-  Journal(int control, int log, Files files, bool create);
+  Journal(int control, int log, Files files, bool create)
+      : control_(sizeof(Control), control), log_(0, log), log_file_(log), files_(files) {
+    if (create) mutex().make_shared();
+  }
 
-  pthread_mutex_t* mutex() const { return &control().mutex; }
+  Mutex& mutex() const { return control().mutex; }
 
   // The rest need the mutex. This makes room for the most that one change will save.
   void reserve(size_t bytes) { log_.grow(bytes); }
@@ -67,7 +73,7 @@ class Journal {
   static constexpr size_t kCountersBytes = 192;
 
   struct Control {
-    pthread_mutex_t mutex;
+    Mutex mutex;
     alignas(64) uint64_t position;  // twice the log's length, plus the live copy's number
     alignas(64) std::byte counters[2][kCountersBytes];
   };
@@ -79,7 +85,24 @@ class Journal {
   static_assert(sizeof(Entry) == kEntryBytes);
 
   Control& control() const { return *control_.as<Control>(); }
-  void undo();
+
+  // Through the files, since the process that died may have mapped more of them than this one has.
+  // Dying here does no harm: the next process starts again.
+  REPLAYBANK_NOINLINE void undo() {
+    std::vector<std::byte> log(control().position / 2);
+    bool ok = read_at(log_file_, log.data(), log.size(), 0);
+    for (size_t end = log.size(); ok && end > 0;) {
+      Entry entry;
+      std::memcpy(&entry, log.data() + end - sizeof entry, sizeof entry);
+      end -= sizeof entry + entry.count;
+      ok = write_at(files_[entry.part], log.data() + end, entry.count, entry.offset);
+    }
+    if (!ok) {
+      const std::string cause = std::strerror(errno);
+      throw FileAccessError("cannot undo the half-made write of a process that died: " + cause);
+    }
+    move_to(control().position & 1);
+  }
 
   // A process stops between two instructions, so only the compiler's order has to be fixed.
   void move_to(uint64_t position) {

@@ -1,5 +1,6 @@
-// Merges the rows that several sources drew into one batch.
+// A Mix's loops: choosing each row's source, merging the sources' rows, and tagging their ids.
 #include <algorithm>
+#include <string>
 #include <vector>
 
 #include "bindings/ring.h"
@@ -39,9 +40,9 @@ nb::object merge_arrays(const std::vector<nb::object>& parts, const Places& plac
   const size_t bytes = row_bytes(first);
   std::byte* to = bytes_of(merged);
   for (size_t source = 0; source < parts.size(); ++source) {
-    const std::span<const size_t> own = places[source];
+    const std::span<const size_t> targets = places[source];
     with_copier(bytes, [=, start = bytes_of(parts[source])](auto copy) {
-      for (size_t i = 0; i < own.size(); ++i) copy(to + own[i] * bytes, start + i * bytes);
+      for (size_t i = 0; i < targets.size(); ++i) copy(to + targets[i] * bytes, start + i * bytes);
     });
   }
   return merged;
@@ -60,7 +61,7 @@ std::vector<nb::object> values_at(const std::vector<nb::object>& parts, nb::hand
 
 // An invalid object unless the parts are alike. Tuples are rare, and left to Python.
 nb::object merge(const std::vector<nb::object>& parts, const Places& places, int depth) {
-  if (parts.size() != places.size() || depth > 64) return {};
+  if (parts.size() != places.size() || depth >= kMostDepth) return {};
   if (!PyDict_CheckExact(parts[0].ptr())) return merge_arrays(parts, places);
   for (const nb::object& part : parts) {
     if (!PyDict_CheckExact(part.ptr()) || nb::len(part) != nb::len(parts[0])) return {};
@@ -99,11 +100,11 @@ nb::tuple interleave(nb::list part_list, nb::handle row_sources) {
 
 // target[rows] = values, which NumPy takes several times as long over.
 void put_rows(nb::handle target, nb::handle row_numbers, nb::handle values) {
-  PyArrayObject *to = plain_array(target.ptr()), *from = plain_array(values.ptr());
+  PyArrayObject *to = plain_array(writable(target).ptr()), *from = plain_array(values.ptr());
   const Array<int64_t> rows(row_numbers);
-  require(to && from && PyArray_ISWRITEABLE(to) && are_alike(to, from) &&
-              static_cast<size_t>(PyArray_DIM(from, 0)) == rows.size(),
-          "the values do not match the target");
+  require(
+      to && from && are_alike(to, from) && static_cast<size_t>(PyArray_DIM(from, 0)) == rows.size(),
+      "the values do not match the target");
   const size_t bytes = row_bytes(to);
   const std::byte* next = bytes_of(values);
   for (int64_t row : rows.span()) {
@@ -156,13 +157,55 @@ nb::tuple choose(Random& random, nb::list mass_list, size_t rows) {
   return nb::make_tuple(sources.object(), count_list);
 }
 
+// A mixed id is an id of the source, with the source's index plus one in the high bits. So a mixed
+// id given to a buffer, or a plain id given to a mix, is an error and never some other step.
+constexpr int64_t kMostSources = (int64_t{1} << (63 - kIdBits)) - 1;
+
+// In place. Padding has every bit set, so it stays as it is.
+void tag_ids(nb::handle source_ids, int64_t source) {
+  require(source >= 0 && source < kMostSources, "no such source");
+  for (int64_t& id : Array<int64_t>(writable(source_ids)).span()) id |= (source + 1) << kIdBits;
+}
+
+// Each id's source (-1 for padding), and for each source the flat positions and plain ids.
+nb::tuple split_ids(nb::handle mixed_ids, uint16_t source_count) {
+  const Array<int64_t> given(mixed_ids), sources(given.shape());
+  const std::vector<int64_t> ids(given.span().begin(), given.span().end());
+  std::vector<size_t> counts(source_count);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const int64_t source = sources.data()[i] = ids[i] == kPadding ? -1 : (ids[i] >> kIdBits) - 1;
+    if (ids[i] == kPadding) continue;
+    if (source < 0 || source >= source_count) {
+      throw UnknownIdError("id " + std::to_string(ids[i]) + " is not from this Mix's batches");
+    }
+    ++counts[source];
+  }
+  nb::list groups;
+  std::vector<std::pair<int64_t*, int64_t*>> cursors;
+  for (size_t count : counts) {
+    const auto positions = Array<int64_t>::of({count}), source_ids = Array<int64_t>::of({count});
+    groups.append(nb::make_tuple(positions.object(), source_ids.object()));
+    cursors.emplace_back(positions.data(), source_ids.data());
+  }
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (ids[i] == kPadding) continue;
+    auto& [position, source_id] = cursors[(ids[i] >> kIdBits) - 1];
+    *position++ = static_cast<int64_t>(i);
+    *source_id++ = ids[i] & ((int64_t{1} << kIdBits) - 1);
+  }
+  return nb::make_tuple(sources.object(), groups);
+}
+
 }  // namespace
 
-void bind_interleave(nb::module_& module) {
+void bind_mix(nb::module_& module) {
+  module.attr("MOST_SOURCES") = kMostSources;
   module.def("interleave", interleave)
       .def("put_rows", put_rows)
       .def("spread", spread)
-      .def("choose", choose);
+      .def("choose", choose)
+      .def("tag_ids", tag_ids)
+      .def("split_ids", split_ids);
 }
 
 }  // namespace replaybank

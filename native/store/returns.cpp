@@ -1,4 +1,4 @@
-#include "store/scans.h"
+#include "store/returns.h"
 
 #include <vector>
 
@@ -15,7 +15,7 @@ void scan_backwards(const Store& store, const Scan& scan, Target target) {
   const size_t count = scan.out.size();
   for (size_t i = count; i-- > 0;) {
     const int64_t id = scan.first_id + static_cast<int64_t>(i);
-    if (i >= kRowsAhead) __builtin_prefetch(&store.head(id - kRowsAhead));
+    if (i >= kRowsAhead) prefetch_line(&store.head(id - kRowsAhead));
     const Head head = store.head(id);
     const bool follows = head.has_successor() && i + head.link < count;
     const double reward = scan.rewards ? scan.rewards[i] : head.reward;

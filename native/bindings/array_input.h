@@ -10,7 +10,7 @@ namespace replaybank {
 
 constexpr npy_intp kSingle = -1;  // as a row count: one step, with no leading axis
 
-class Intake {
+class ArrayInput {
  public:
   // Null to decline. The bytes stay valid while the object lives and until the next call.
   const std::byte* read(const Leaf& leaf, PyObject* object, npy_intp rows);
