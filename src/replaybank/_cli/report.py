@@ -3,7 +3,6 @@
 import html
 import math
 import os
-import secrets
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from replaybank._cli.output import (
 )
 from replaybank._errors import FileAccessError, InputError
 from replaybank._formats.columns import role_of
+from replaybank._formats.writers.target import Target
 
 _PAGE_STARTS = (b"<!doctype html", b"<html")
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -166,23 +166,15 @@ def checked_destination(report: Path, dataset: Path) -> Path:
         if not destination.parent.is_dir():
             raise InputError(f"cannot write {report}: its folder does not exist; create it first")
     except OSError as error:
-        raise _unwritable(report, error) from error
+        raise FileAccessError(
+            f"cannot write {report}: {error.strerror}; choose another --report path"
+        ) from error
     return destination
 
 
 def write_atomically(destination: Path, page: str) -> None:
-    draft = destination.with_name(f".replaybank-{secrets.token_hex(6)}.tmp")
-    try:
-        with draft.open("x", encoding="utf-8") as file:
-            try:
-                file.write(page)
-                file.flush()
-                os.fsync(file.fileno())
-                draft.replace(destination)
-            finally:
-                draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise _unwritable(destination, error) from error
+    with Target(destination, is_folder=False, overwrite=True).staged() as draft:
+        draft.write_text(page, "utf-8")
 
 
 def _is_page(path: Path) -> bool:
@@ -191,7 +183,3 @@ def _is_page(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(256)
     return not start or start.lstrip().lower().startswith(_PAGE_STARTS)
-
-
-def _unwritable(path: Path, error: OSError) -> FileAccessError:
-    return FileAccessError(f"cannot write {path}: {error.strerror}; choose another --report path")

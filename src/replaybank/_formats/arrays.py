@@ -257,10 +257,8 @@ def _copy_of(array: Array) -> np.ndarray:
 
 
 def copy_rows(source: Array, target: np.ndarray) -> None:
-    at_once = max(1, _BYTES_AT_ONCE // max(row_bytes(source), 1))
-    for start in range(0, len(target), at_once):
-        stop = min(start + at_once, len(target))
-        target[start:stop] = source[start:stop]
+    for rows in chunk_slices(source, 0, len(target)):
+        target[rows] = source[rows]
 
 
 def scratch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:

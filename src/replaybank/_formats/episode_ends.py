@@ -19,7 +19,6 @@ from replaybank._formats.diagnostics import Diagnostics
 from replaybank._nested import leaves
 
 _SHORTEST_USUAL_LIMIT = 25
-_FLAGS_AT_ONCE = 1 << 20
 
 
 class Outline(NamedTuple):
@@ -169,9 +168,9 @@ def episode_bounds(name: str, last_rows: Array) -> list[int]:
 def read_flags(name: str, array: Array) -> np.ndarray:
     """A column of zeros and ones, as booleans."""
     flags = np.empty(array.shape[0], bool)
-    for start in range(0, len(flags), _FLAGS_AT_ONCE):
-        values = array[start : start + _FLAGS_AT_ONCE].reshape(-1)
-        chunk = flags[start : start + len(values)] = values != 0
+    for rows in chunk_slices(array, 0, len(flags)):
+        start, values = rows.start, array[rows].reshape(-1)
+        chunk = flags[rows] = values != 0
         if values.dtype != bool and (odd := np.flatnonzero(values != chunk)).size:
             raise FormatError(
                 f"{name!r} must hold only 0 and 1, but row {start + odd[0]} is {values[odd[0]]}"
