@@ -168,14 +168,17 @@ class ShardedSource(RowSource):
     def _group(self, ids: Ids, allow_padding: bool = False) -> list[_Group]:
         """The ids by shard, less earlier generations'. It raises for one that was never given."""
         numbers, generations, local_ids = self.client.id_layout.split(ids)
-        known = ids == -1 if allow_padding else np.zeros(ids.shape, bool)
         groups = []
         for shard in self.client.shards:
-            here = (numbers == shard.number) & (generations > 0)
-            mask = here & (generations == shard.generation) & (local_ids < shard.report.next_id)
-            known |= mask | here & (generations < shard.generation)
-            if mask.any():
-                groups.append(_Group(shard, shard.generation, mask, local_ids[mask]))
+            issued = (generations == shard.generation) & (local_ids < shard.report.next_id)
+            if len(found := local_ids[mask := issued & (numbers == shard.number)]):
+                groups.append(_Group(shard, shard.generation, mask, found))
+        if sum(len(group.local_ids) for group in groups) == ids.size:
+            return groups
+        known = np.any([(ids == -1) & allow_padding, *(group.mask for group in groups)], axis=0)
+        for shard in self.client.shards:
+            earlier = (generations > 0) & (generations < shard.generation)
+            known |= earlier & (numbers == shard.number)
         if not known.all():
             unknown = ids[~known][0]
             hint = " (ids from a Mix go to the mix, or through mix.split)"
