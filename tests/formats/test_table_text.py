@@ -177,6 +177,11 @@ def test_a_byte_order_mark_holds_despite_a_broken_character(read, encoding, titl
     assert_clean(read(f"{title}{CLEAN}# \ud83d\n".encode(encoding, "surrogatepass")))
 
 
+@pytest.mark.parametrize("title", ["\0\n", "a\0b\n", "\x1b[1mrun 3\x1b[0m\n"])
+def test_a_control_character_in_a_title_does_not_change_the_encoding(read, title):
+    assert_clean(read(title + CLEAN))
+
+
 @pytest.mark.parametrize("at_once", [1, 30, 1 << 20])
 def test_lines_are_counted_through_cells_that_span_them(read, monkeypatch, at_once):
     monkeypatch.setattr(table_text, "CHUNK_CHARACTERS", at_once)

@@ -1,6 +1,7 @@
 """Opens a text file in the encoding it was saved in, and reads its lines in chunks."""
 
 import codecs
+import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
@@ -13,8 +14,6 @@ from replaybank._formats.arrays import OPEN_IT_YOURSELF
 CHUNK_CHARACTERS = 1 << 20
 _CHUNK_ITEMS = 4096  # few enough that their cells stay in the cache
 _SAMPLE_BYTES = 1 << 16
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _Item = TypeVar("_Item")
 
 
@@ -25,13 +24,11 @@ def first_bytes(path: Path) -> bytes:
 
 def open_text(path: Path) -> TextIO:
     """Opens a file as Unicode if it is, and otherwise as Windows-1252."""
-    import chardet
-
     start = first_bytes(path)
-    if start.startswith(_BYTE_ORDER_MARKS):  # which chardet distrusts if a stray byte follows
-        start = start[:4]
-    found = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding=None)
-    encoding = (found["encoding"] or "cp1252").lower()
+    encoding = json.detect_encoding(start)  # by a byte order mark, or else by zero bytes
+    if encoding == "utf-8" or (encoding.endswith(("-le", "-be")) and start[:16].count(0) < 8):
+        text, size = codecs.utf_8_decode(start, "ignore")  # the last character may be cut off
+        encoding = "utf-8" if len(text.encode()) == size else "cp1252"
     # A stray byte in a column of remarks does no harm, and in a number it is reported there.
     errors = "replace" if encoding.startswith(("utf-16", "utf-32")) else "backslashreplace"
     return path.open(encoding=encoding, errors=errors, newline="")
