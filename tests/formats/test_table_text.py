@@ -2,9 +2,11 @@
 
 import csv
 import io
+import random
 import re
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -198,6 +200,68 @@ def test_floats_are_read_to_the_last_bit(read, odd):
     rows = [[0, 0, 0, text == odd, text] for text in texts]
     steps = read(written([["obs", "action", "reward", "truncated", "x"], *rows]))
     assert steps.x.tobytes() == np.array(list(map(float, texts))).tobytes()
+
+
+@pytest.mark.parametrize("where", [0, 4500, 8999])
+@pytest.mark.parametrize("cell", ["{}", "[0, {}]"])
+def test_an_integer_beyond_64_bits_is_a_float_if_any_row_has_one(read, where, cell):
+    rows = [[cell.format(1), 0, 0, 0] for _ in range(9000)]
+    rows[where][0] = cell.format(10**20)
+    with pytest.raises(FormatError, match=f"line {where + 2:,}, which does not fit in 64 bits"):
+        read(written([["obs", "action", "reward", "episode"], *rows]))
+    rows[where - 4500][0] = cell.format(0.5)
+    obs = read(written([["obs", "action", "reward", "episode"], *rows])).obs.reshape(9000, -1)
+    assert obs[[where, where - 4500], -1].tolist() == pytest.approx([1e20, 0.5])
+
+
+CELLS = [
+    *(["0", "7", "-0"], ["0.5", "2", "-0.0", "1e300"], ["True", "false"], ["1", "", "NA", "nan"]),
+    *(["0,5", "1,125"], ["1.125", "0.1"], [str(2**63), "1", "0.5"], [str(2**53 + 1), "3"]),
+    *(["[1, 2]", "[0.5, 3]", "[1 2]"], ["größe", "a b", "x_1", "Total"], ["#N/A", "#", "~"]),
+    *(['a"b', '"', "1\n", " 1", "1\t", "1\r"], ["x_1", "1"]),
+]
+
+
+def random_table(choices):
+    pools = [choices.choice(CELLS), choices.choice(CELLS), *[choices.choice(CELLS[:2])] * 2]
+    header = ["x", "x_1", "obs_0", "obs_1", "action", "reward", "episode"]
+    rows = [[*map(choices.choice, pools), 0, 1, f"run {t // 3}"] for t in range(8)]
+    if choices.random() < 0.3:
+        extra = [header, [], [""] * 7, ["Total", *[1] * 6], ["note"] * 7, [1] * 6, [1] * 8]
+        rows.insert(choices.choice([3, 8]), choices.choice(extra))
+    text = written(
+        [header, *rows],
+        delimiter=choices.choice(",,;\t| "),
+        lineterminator=choices.choice(["\n", "\n", "\r\n", "\r"]),
+        quoting=choices.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    )
+    at = choices.randrange(len(text) // 2, 3 * len(text))
+    return text[:at] + choices.choice(['"', " ", "\n", ""]) + text[at + 1 :]
+
+
+def test_plain_rows_give_what_the_csv_module_gives(read, monkeypatch):
+    def outcome(text, split):
+        monkeypatch.setattr(csv_file, "_plain_rows", split)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                result = {k: (v.dtype, v.shape, v.tobytes()) for k, v in read(text).items()}
+            except FormatError as error:
+                result = str(error)
+        return result, [str(warning.message) for warning in caught]
+
+    def counted(*arguments):
+        chunks.append(plain_rows(*arguments))
+        return chunks[-1]
+
+    plain_rows, chunks, loaded = csv_file._plain_rows, [], 0
+    for seed in range(120):
+        monkeypatch.setattr(table_text, "CHUNK_CHARACTERS", (40, 1 << 20)[seed % 2])
+        text = random_table(random.Random(seed))
+        expected = outcome(text, lambda *_: None)
+        assert outcome(text, counted) == expected, text
+        loaded += isinstance(expected[0], dict)
+    assert loaded > 40 and 50 < chunks.count(None) < len(chunks) - 50
 
 
 def test_a_line_beyond_the_limit_is_refused(read, monkeypatch):

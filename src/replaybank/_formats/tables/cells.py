@@ -5,6 +5,7 @@ other spellings of people, spreadsheets, NumPy and PyTorch, and says what is wro
 """
 
 import re
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ _CONSTRUCTOR = re.compile(r"(\w+\.)?(array|tensor|bool_?|(float|u?int)\d+)\(", r
 _CLOSERS = {"[": "]", "(": ")"}
 _PACKED_BY_RLLIB = "BCJNG"  # an LZ4 frame's signature in base64
 _NOT_AN_ARRAY = "which is not a number or a rectangular array; correct it, or leave the column out"
+TOO_BIG = "which does not fit in 64 bits; if it may be rounded, write it with .0"
 _TOO_DEEP = f"which is nested {MOST_NESTING} or more deep; flatten it"
 
 
@@ -79,11 +81,16 @@ class Parsed(NamedTuple):
     marks: Marks
 
 
-def parse_cells(cells: Sequence[Any], width: int) -> Parsed:
-    """Parses rows of `width` cells. The indices in its marks and in a CellError count rows."""
-    marks, blank = Marks(), np.zeros(len(cells) // width, bool)
-    values = _in_bulk(cells, marks)
+def parse_cells(cells: Sequence[Any] | str, width: int, as_float: bool = False) -> Parsed:
+    """Parses rows of `width` cells, which a string holds one a line.
+
+    The indices in its marks and in a CellError count rows.
+    """
+    count = cells.count("\n") + 1 if isinstance(cells, str) else len(cells)
+    marks, blank = Marks(), np.zeros(count // width, bool)
+    values = _in_bulk(cells, count, marks)
     if values is None:
+        cells = cells.split("\n") if isinstance(cells, str) else cells
         blank[:] = list(map(is_blank, cells[::width]))
         for row in np.flatnonzero(blank).tolist():
             blank[row] = all(map(is_blank, cells[row * width : (row + 1) * width]))
@@ -91,10 +98,10 @@ def parse_cells(cells: Sequence[Any], width: int) -> Parsed:
             return Parsed(None, blank, marks)
         if blank.any():
             cells = list(compress(cells, np.repeat(~blank, width).tolist()))
-            values = _in_bulk(cells, marks)
+            values = _in_bulk(cells, len(cells), marks)
     rows = np.flatnonzero(~blank)
     try:
-        values = _cell_by_cell(cells, marks) if values is None else values
+        values = _cell_by_cell(cells, marks, as_float) if values is None else values
     except CellError as error:
         error.index = int(rows[error.index // width])
         if is_blank(error.value):
@@ -121,36 +128,41 @@ def shape_mismatch(shape: tuple[int, ...], earlier: tuple[int, ...]) -> str:
     return f"which has shape {shape} after rows of shape {earlier}; give all rows one shape"
 
 
-def _in_bulk(cells: Sequence[Any], marks: Marks) -> np.ndarray | None:
+def _in_bulk(cells: Sequence[Any] | str, count: int, marks: Marks) -> np.ndarray | None:
     """The cells as an array, or None unless they are JSON's numbers or lists, all of one shape."""
     import msgspec
 
     try:
-        lines = "\n".join(cells)
+        lines = cells if isinstance(cells, str) else "\n".join(cells)
     except TypeError:  # they are decoded already
         return None if str in set(map(type, cells)) else _as_array(cells)
-    if "[" in lines:
-        text = ",".join(cells)
-        if not all(cell.endswith("]") for cell in cells) or _mixes_separators(text):
-            return None
-    else:
-        text = lines.replace(",", ".").replace("\n", ",")
-        if " " in text or "-0," in f"{text},":  # JSON's -0 is an integer, and loses its sign
-            return None
+    has_lists = "[" in lines
+    text = (lines if has_lists else lines.replace(",", ".")).replace("\n", ",")
+    if has_lists and not lines.count("\n") + 1 == count == f"{lines}\n".count("]\n"):
+        return None
+    if '"' in text or (_mixes_separators(text) if has_lists else " " in text):
+        return None
     try:
-        decoded = [] if '"' in text else msgspec.json.decode(f"[{text.lower()}]")
+        decoded = msgspec.json.decode(f"[{text.lower()}]")
     except (ValueError, RecursionError):
         return None
-    values = _as_array(decoded) if len(decoded) == len(cells) else None
+    values = _as_array(decoded) if len(decoded) == count else None
     if values is not None and values.ndim == 1:
+        if not values.all() and "-0," in f"{text},":  # JSON's -0 is an integer, and loses its sign
+            return None
         marks.scan(lines)
     return values
 
 
 def _as_array(decoded: Sequence[Any]) -> np.ndarray | None:
+    shape, flat = _unnested(decoded)
     try:
-        values = np.array(decoded)
-    except ValueError:
+        if flat and type(flat[0]) is float:  # three times as fast as letting NumPy find the dtype
+            values = np.frombuffer(struct.pack(f"{len(flat)}d", *flat))
+        else:
+            values = np.array(flat)
+        values = values.reshape(len(decoded), *shape, *values.shape[1:])
+    except (ValueError, struct.error):
         return None
     if values.dtype.kind not in "bif" or values.ndim > MOST_NESTING:
         return None
@@ -158,14 +170,24 @@ def _as_array(decoded: Sequence[Any]) -> np.ndarray | None:
     return None if values.dtype.kind == "f" and (abs(values) >= 2.0**63).any() else values
 
 
-def _cell_by_cell(cells: Sequence[Any], marks: Marks) -> np.ndarray:
+def _unnested(items: Sequence[Any]) -> tuple[tuple[int, ...], Sequence[Any]]:
+    """The shape that the items share as nested lists, and what those hold."""
+    shape: tuple[int, ...] = ()
+    while items and type(items[0]) is list and len(shape) < MOST_NESTING:
+        if set(map(type, items)) != {list} or len(set(map(len, items))) > 1:
+            break
+        shape, items = (*shape, len(items[0])), list(chain.from_iterable(items))
+    return shape, items
+
+
+def _cell_by_cell(cells: Sequence[Any], marks: Marks, as_float: bool) -> np.ndarray:
     is_text = set(map(type, cells)) == {str}
     if is_text and cells[0].startswith(_PACKED_BY_RLLIB):
         fault = "which is a packed pickle, and pickles are never loaded"
         raise CellError(0, cells[0], f"{fault}; write it with compress_columns=[]")
     shape, first = _flattened(0, cells[0])
     if is_text and not shape and first == [cells[0].strip()]:
-        return _scalars(cells, marks)
+        return _scalars(cells, marks, as_float)
     numbers: list[str] = []
     for index, cell in enumerate(cells):
         cell_shape, texts = _flattened(index, cell)
@@ -174,17 +196,17 @@ def _cell_by_cell(cells: Sequence[Any], marks: Marks) -> np.ndarray:
         numbers += texts
     try:
         # Inside brackets a point is always decimal, and says nothing of the other cells.
-        return _scalars(numbers, Marks() if shape else marks).reshape(len(cells), *shape)
+        return _scalars(numbers, Marks() if shape else marks, as_float).reshape(len(cells), *shape)
     except CellError as error:
         error.index //= len(first)
         raise
 
 
-def _scalars(texts: Sequence[str], marks: Marks) -> np.ndarray:
+def _scalars(texts: Sequence[str], marks: Marks, as_float: bool) -> np.ndarray:
     """An array of bool, int64 or float64, whichever is the first to hold all of these."""
     lines = "\n".join(texts)
     if "_" not in lines and " " not in lines:
-        kind = float if re.search("[.,eEnN]", lines) else int
+        kind = float if as_float or re.search("[.,eEnN]", lines) else int
         with suppress(ValueError, OverflowError):  # numbers that JSON lacks, such as nan and .5
             values = np.array([kind(text.replace(",", ".")) for text in texts], kind)
             marks.scan(lines)
@@ -201,8 +223,7 @@ def _scalars(texts: Sequence[str], marks: Marks) -> np.ndarray:
                 fault = "which could be one number or several; drop the separators, or add brackets"
             raise CellError(texts.index(text), text, fault) from None
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
-            fault = "which does not fit in 64 bits; if it may be rounded, write it with .0"
-            raise CellError(texts.index(text), text, fault)
+            raise CellError(texts.index(text), text, TOO_BIG)
     marks.scan("\n".join(map(normalized.__getitem__, texts)))
     return np.array([scalars[text] for text in texts])
 
@@ -230,18 +251,14 @@ def _scalar(text: str) -> bool | int | float:
 def _flattened(index: int, cell: Any) -> tuple[tuple[int, ...], list[str]]:
     """A cell's shape, and its numbers as text."""
     try:
-        level = [_nested_lists(cell.strip()) if isinstance(cell, str) else cell]
+        shape, flat = _unnested([_nested_lists(cell.strip()) if isinstance(cell, str) else cell])
     except ValueError as error:
         raise CellError(index, cell, str(error)) from None
-    shape: list[int] = []
-    while (types := set(map(type, level))) == {list} and len(set(map(len, level))) == 1:
-        shape.append(len(level[0]))
-        if len(shape) >= MOST_NESTING:
-            raise CellError(index, cell, _TOO_DEEP)
-        level = list(chain.from_iterable(level))
-    if types & {list, dict, bytes, tuple}:
+    if len(shape) >= MOST_NESTING:
+        raise CellError(index, cell, _TOO_DEEP)
+    if set(map(type, flat)) & {list, dict, bytes, tuple}:
         raise CellError(index, cell, _NOT_AN_ARRAY)
-    return tuple(shape), list(map(str, level))
+    return shape, list(map(str, flat))
 
 
 def _mixes_separators(text: str) -> bool:

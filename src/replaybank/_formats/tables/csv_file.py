@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, compress, islice
 from operator import itemgetter
@@ -38,7 +38,8 @@ _TOTALS = re.compile(
 )
 
 _Row = list[str]
-_Chunk = tuple[list[int], list[_Row]]  # rows, after the numbers of the lines in which they begin
+# Rows, after the numbers of the lines in which they begin.
+_Chunk = tuple[Sequence[int], "list[_Row] | _PlainRows"]
 
 
 class _Layout(NamedTuple):
@@ -46,6 +47,25 @@ class _Layout(NamedTuple):
     lines_above: int  # the header, or the first row if there is none
     has_header: bool
     has_rows_above: bool = False  # whether a line above the header looks like the one below it
+
+
+class _PlainRows(NamedTuple):
+    """Rows as positions in their text, since a string for each cell costs more than parsing it."""
+
+    text: np.ndarray  # UTF-8
+    starts: np.ndarray  # of each row's cells
+    sizes: np.ndarray
+
+    def cells(self, columns: Any, rows: Any = slice(None)) -> str:
+        """The cells of these columns, row by row, one a line."""
+        starts, sizes = self.starts[rows, columns].ravel(), self.sizes[rows, columns].ravel() + 1
+        stops = np.cumsum(sizes)
+        picked = self.text.take(np.repeat(starts + sizes - stops, sizes) + np.arange(stops[-1]))
+        picked[stops - 1] = ord("\n")
+        return str(picked[:-1].tobytes(), "utf-8")
+
+    def row(self, index: int) -> _Row:
+        return self.cells(slice(None), index).split("\n")
 
 
 def read_csv(path: Path, sheet: Sheet) -> None:
@@ -74,9 +94,12 @@ def _long_cells_allowed() -> Iterator[None]:
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = True) -> Any:
-    if delimiter == " ":
-        lines = (f"{line.strip()}\n" for line in lines)
+    lines = _trimmed(lines, delimiter)
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _trimmed(lines: Iterable[str], delimiter: str) -> Iterable[str]:
+    return (f"{line.strip()}\n" for line in lines) if delimiter == " " else lines
 
 
 def _filled(row: _Row) -> list[str]:
@@ -139,14 +162,16 @@ def _read_rows(lines: Lines, layout: _Layout, sheet: Sheet) -> None:
     first = next(islice(lines, layout.lines_above, None))
     if layout.has_header:
         first = first.removeprefix("#")  # as np.savetxt writes it
-    numbers, (header,) = _split([first], lines, layout.delimiter, 0)
+    first_lines, (header,) = _split([first], lines, layout.delimiter, 0)
     width = max(index for index, cell in enumerate(header) if cell.strip()) + 1
     if width > _MOST_COLUMNS:
         raise FormatError(
             f"it has {width:,} columns, and the limit is {_MOST_COLUMNS:,}; use Parquet or HDF5"
         )
     chunks: Iterator[_Chunk] = (
-        _split(chunk, lines, layout.delimiter, width) for chunk in lines.chunks()
+        _plain_rows(chunk, lines.count, layout.delimiter, header[:width])
+        or _split(chunk, lines, layout.delimiter, width)
+        for chunk in lines.chunks()
     )
     if layout.has_header:
         fields = _fields_by_name(header[:width], sheet)
@@ -154,28 +179,59 @@ def _read_rows(lines: Lines, layout: _Layout, sheet: Sheet) -> None:
         fields = _fields_by_position(width, sheet.names)
         # pandas writes the columns' numbers in place of names.
         if _is_row(header, width) and _filled(header) != list(map(str, range(width))):
-            chunks = chain([(numbers, [header])], chunks)
+            chunks = chain([(first_lines, [header])], chunks)
     for numbers, rows in _without_notes(chunks, sheet):
-        _check_widths(numbers, rows, width)
-        if layout.has_header and header[1] in map(itemgetter(1), rows):
-            # Files that were joined end to end repeat their header.
-            kept = [row[1:] != header[1:] for row in rows]
-            sheet.seams += (sheet.rows + np.cumsum(kept)[np.logical_not(kept)]).tolist()
-            numbers, rows = list(compress(numbers, kept)), list(compress(rows, kept))
-        if rows:
+        if isinstance(rows, list):
+            _check_widths(numbers, rows, width)
+            if layout.has_header and header[1] in map(itemgetter(1), rows):
+                # Files that were joined end to end repeat their header.
+                kept = [row[1:] != header[1:] for row in rows]
+                sheet.seams += (sheet.rows + np.cumsum(kept)[np.logical_not(kept)]).tolist()
+                numbers, rows = list(compress(numbers, kept)), list(compress(rows, kept))
+        if numbers:
             sheet.begin_rows("line", numbers)
-            _put_rows(rows, fields, sheet)
+            for name, grid in fields.items():
+                if sheet.wants((name,)):
+                    sheet.put_cells((name,), _pick(rows, grid.ravel().tolist()), grid.shape)
 
 
-def _put_rows(rows: list[_Row], fields: dict[str, np.ndarray], sheet: Sheet) -> None:
-    for name, grid in fields.items():
-        if sheet.wants((name,)):
-            picked = map(itemgetter(*grid.ravel().tolist()), rows)
-            cells = list(chain.from_iterable(picked) if grid.size > 1 else picked)
-            sheet.put_cells((name,), cells, grid.shape)
+def _pick(rows: list[_Row] | _PlainRows, columns: list[int]) -> list[str] | str:
+    if isinstance(rows, _PlainRows):
+        return rows.cells(columns)
+    picked: Iterator[Any] = map(itemgetter(*columns), rows)
+    return list(chain.from_iterable(picked) if len(columns) > 1 else picked)
 
 
-def _split(chunk: list[str], lines: Lines, delimiter: str, width: int) -> _Chunk:
+def _plain_rows(chunk: list[str], last_line: int, delimiter: str, header: _Row) -> _Chunk | None:
+    """What `_split` would give, or None unless each line is simply a row of the header's width."""
+    joined = "".join(_trimmed(chunk, delimiter)).removesuffix("\n")
+    text = np.frombuffer(f"{joined}\n".encode(), np.uint8)
+    stops = np.flatnonzero((text == ord(delimiter)) | (text == ord("\n")) | (text == ord('"')))
+    is_quote = text[stops] == ord('"')
+    stops = stops[~(is_quote | np.logical_xor.accumulate(is_quote))]  # those outside quotes
+    if stops.size != len(chunk) * len(header) or delimiter not in _DELIMITERS:
+        return None
+    starts, stops = np.r_[0, stops[:-1] + 1].reshape(len(chunk), -1), stops.reshape(len(chunk), -1)
+    if (text[stops[:, -1]] != ord("\n")).any() or (text[starts] == ord(" ")).any():
+        return None
+    stops[:, -1] -= text[stops[:, -1] - 1] == ord("\r")
+    is_quoted = (text[starts] == ord('"')) & (text[stops - 1] == ord('"'))
+    rows = _PlainRows(text, starts + is_quoted, stops - starts - 2 * is_quoted)
+    initials = text[rows.starts[:, 0]]
+    # Inner quotes, comments, empty rows, repeated headers and notes are left to `_split`.
+    if (
+        2 * np.count_nonzero(is_quoted) != np.count_nonzero(is_quote)
+        or not ((ord("$") <= initials) & (initials < ord("~")) & (rows.sizes[:, 0] > 0)).all()
+        or f"\n{header[1]}\n" in f"\n{rows.cells(1)}\n"
+        or _is_note(rows.row(-1), ["0"] * len(header))
+    ):
+        return None
+    return range(last_line - len(chunk) + 1, last_line + 1), rows
+
+
+def _split(
+    chunk: list[str], lines: Lines, delimiter: str, width: int
+) -> tuple[list[int], list[_Row]]:
     """The rows that begin in `chunk`, just read from `lines`, into which the last may run on."""
     reader = _reader(chain(chunk, lines), delimiter)
     line = first = lines.count - len(chunk) + 1
@@ -210,7 +266,12 @@ def _without_notes(chunks: Iterator[_Chunk], sheet: Sheet) -> Iterator[_Chunk]:
     rows: list[_Row] = []
     first: _Row = []
     for more_numbers, more_rows in chunks:
-        numbers, rows = numbers + more_numbers, rows + more_rows
+        if isinstance(more_rows, _PlainRows):  # which never end in a note
+            yield numbers, rows
+            yield more_numbers, more_rows
+            numbers, rows, first = [], [], first or more_rows.row(0)
+            continue
+        numbers, rows = [*numbers, *more_numbers], rows + more_rows
         first = first or next(iter(rows), [])
         stop = len(rows)
         while stop > max(len(rows) - _MOST_NOTE_ROWS, 0) and _is_note(rows[stop - 1], first):
@@ -237,7 +298,7 @@ def _is_note(row: _Row, first: _Row) -> bool:
     return numbers == 0 or (numbers == 1 and _holds_numbers(above) and len(_filled(first)) > 3)
 
 
-def _check_widths(numbers: list[int], rows: list[_Row], width: int) -> None:
+def _check_widths(numbers: Sequence[int], rows: list[_Row], width: int) -> None:
     for line, row in zip(numbers, rows, strict=True):
         if len(row) != width and (len(row) < width or _filled(row[width:])):
             advice = (

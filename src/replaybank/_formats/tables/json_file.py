@@ -3,8 +3,8 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import chain, count, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, repeat
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TextIO
@@ -24,6 +24,7 @@ _OBSERVATIONS = ("obs", "state")
 
 _Object = dict[str, Any]
 _Record = tuple[int, int, _Object]  # an object, after its line's number and its size in characters
+_Chunk = tuple[Sequence[int], Sequence[int], Sequence[_Object]]  # the same, of several objects
 
 
 def looks_like_json(start: str) -> bool:
@@ -32,17 +33,17 @@ def looks_like_json(start: str) -> bool:
 
 def read_json(path: Path, sheet: Sheet) -> None:
     with open_text(path) as file:
-        for chunk in chunked(_rows(_records(file), sheet), itemgetter(1)):
-            _put_rows(chunk, sheet)
+        for numbers, _, rows in _rows(_objects(file), sheet):
+            sheet.begin_rows("line", numbers)
+            _put_rows(rows, sheet)
 
 
-def _put_rows(chunk: list[_Record], sheet: Sheet) -> None:
-    numbers, _, rows = zip(*chunk, strict=True)
-    sheet.begin_rows("line", numbers)
+def _put_rows(rows: Sequence[_Object], sheet: Sheet) -> None:
     header = list(dict.fromkeys(chain.from_iterable(rows)))
     for name, grid in gather_numbered(list(map(tidy, header)), sheet).items():
         keys = [header[index] for index in grid.ravel().tolist()]
-        cells = [row.get(key) for row in rows for key in keys]
+        columns = [map(dict.get, rows, repeat(key)) for key in keys]
+        cells = list(chain.from_iterable(zip(*columns, strict=True)) if keys[1:] else columns[0])
         if grid.ndim == 0:
             _put_nested((name,), cells, sheet)
         elif sheet.wants((name,)):
@@ -62,27 +63,40 @@ def _put_nested(key: Key, cells: list[Any], sheet: Sheet) -> None:
         _put_nested((*key, name), [members.get(name) for members in objects], sheet)
 
 
-def _records(file: TextIO) -> Iterator[_Record]:
-    """The objects in the file's lines. A line that is no whole object begins a document."""
+def _chunks(records: Iterator[_Record]) -> Iterator[_Chunk]:
+    for chunk in chunked(records, itemgetter(1)):
+        numbers, sizes, objects = zip(*chunk, strict=True)
+        yield numbers, sizes, objects
+
+
+def _records(chunks: Iterable[_Chunk]) -> Iterator[_Record]:
+    return chain.from_iterable(zip(*chunk, strict=True) for chunk in chunks)
+
+
+def _objects(file: TextIO) -> Iterator[_Chunk]:
     lines = Lines(file, _LONGEST)
     for chunk in lines.chunks():
         first = lines.count - len(chunk) + 1
         if objects := _decode_lines(chunk):
-            yield from zip(count(first), map(len, chunk), objects)
+            yield range(first, lines.count + 1), list(map(len, chunk)), objects
+        else:
+            yield from _chunks(_line_by_line(iter(chunk), first, file))
+
+
+def _line_by_line(lines: Iterator[str], first: int, file: TextIO) -> Iterator[_Record]:
+    """The objects in lines just read. One that is no whole object begins a document."""
+    for number, line in enumerate(lines, first):
+        text = line.strip("\ufeff\x1a \t\r\n")
+        if not text or text.startswith(("#", "//")):
             continue
-        rest = iter(chunk)
-        for number, line in enumerate(rest, first):
-            text = line.strip("\ufeff\x1a \t\r\n")
-            if not text or text.startswith(("#", "//")):
-                continue
-            if not (text.startswith("{") and text.endswith("}")):
-                line = "".join([line, *rest, file.read(_LONGEST)])
-                if file.read(1):
-                    raise FormatError(
-                        f"line {number:,} is not a whole JSON object, and a document of several "
-                        f"lines may have {_LONGEST:,} characters at most; write one object a line"
-                    )
-            yield from _decode_document(line.lstrip("\ufeff").rstrip("\x1a"), number)
+        if not (text.startswith("{") and text.endswith("}")):
+            line = "".join([line, *lines, file.read(_LONGEST)])
+            if file.read(1):
+                raise FormatError(
+                    f"line {number:,} is not a whole JSON object, and a document of several "
+                    f"lines may have {_LONGEST:,} characters at most; write one object a line"
+                )
+        yield from _decode_document(line.lstrip("\ufeff").rstrip("\x1a"), number)
 
 
 def _decode_lines(lines: list[str]) -> list[_Object] | None:
@@ -158,19 +172,25 @@ def _with_unique_keys(pairs: list[tuple[str, Any]]) -> _Object:
 _DECODER = json.JSONDecoder(object_pairs_hook=_with_unique_keys)
 
 
-def _rows(records: Iterator[_Record], sheet: Sheet) -> Iterator[_Record]:
-    """A record for each row. The first few objects show whether they are rows or hold columns."""
+def _rows(chunks: Iterator[_Chunk], sheet: Sheet) -> Iterator[_Chunk]:
+    """An object for each row. The first few show whether they are rows or hold columns."""
+    ahead = list(islice(chunks, 2))
+    chunks, records = chain(ahead, chunks), _records(ahead)
     head = next(chunked(records, itemgetter(1), _SAMPLE_OBJECTS), [])
     head += islice(records, 1)
     if len(head) == 1 and (wrapped := _wrapped_list(head[0][2], sheet.names)):
         line, size, _ = head[0]
         head = [(line, size // len(wrapped), members) for members in wrapped]
+        chunks = _chunks(iter(head))
     sample = [members for *_, members in head[:_SAMPLE_OBJECTS]]
-    if not any(_holds_columns(members, sheet.names, len(head) == 1) for members in sample):
-        yield from chain(head, records)
-        return
+    if any(_holds_columns(members, sheet.names, len(head) == 1) for members in sample):
+        return _chunks(_rows_of_batches(_records(chunks), sheet))
+    return chunks
+
+
+def _rows_of_batches(records: Iterator[_Record], sheet: Sheet) -> Iterator[_Record]:
     start = sheet.rows
-    for line, size, members in chain(head, records):
+    for line, size, members in records:
         if _is_rllib_batch(members):  # whose episodes go on from line to line
             members = _only_policy(members, line)
         else:

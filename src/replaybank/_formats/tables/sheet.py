@@ -17,6 +17,7 @@ from replaybank._errors import FormatError
 from replaybank._formats.arrays import Array, release, row_bytes
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.tables.cells import (
+    TOO_BIG,
     CellError,
     Marks,
     Parsed,
@@ -109,16 +110,22 @@ class Sheet:
         self._starts: list[int] = []
         self._origins: list[tuple[str, str, Array | range]] = []
         self._codes: dict[str, int] = {}
+        # An integer beyond 64 bits is a fault unless the file has floats in the same column.
+        self._too_big: dict[Key, tuple[int, CellError]] = {}
+        self._has_floats: set[Key] = set()
 
     def begin_file(self, name: str) -> None:
         """Starts a file, whose `name` is empty if it is the table's only one."""
         self._file, self._present, self.marks = name, set(), Marks()
+        self._too_big, self._has_floats = {}, set()
         self.seams.append(self.rows)
 
     def end_file(self) -> set[Key]:
         """Ends the current file, and returns the fields that it has."""
         for column in self.columns.values():
             column.rows = self.rows
+        for key in self._too_big.keys() - self._has_floats:
+            self._refuse(key, *self._too_big[key])
         return self._present
 
     def begin_rows(self, unit: str, numbers: Sequence[int]) -> None:
@@ -151,7 +158,7 @@ class Sheet:
         return self.columns[key].fault is None
 
     def put_cells(
-        self, key: Key, cells: Sequence[Any], grid: tuple[int, ...] = (), offset: int = 0
+        self, key: Key, cells: Sequence[Any] | str, grid: tuple[int, ...] = (), offset: int = 0
     ) -> None:
         """Parses a field's cells, from row `offset` of the chunk. Each row's fill a `grid`."""
         start, column = self._starts[-1] + offset, self.columns[key]
@@ -159,10 +166,9 @@ class Sheet:
             if self.names.is_label(key) and not grid:
                 values, blank, marks = self._labels(column, cells)
             else:
-                values, blank, marks = parse_cells(cells, math.prod(grid))
+                values, blank, marks = self._numbers(key, start, cells, math.prod(grid))
         except CellError as error:
-            column.fault = error.reason(self.place(start + error.index))
-            column.is_malformed = start + error.index > 0
+            self._refuse(key, start, error)
             return
         self.marks.decimal |= marks.decimal
         for mark, (row, text) in marks.ambiguous.items():
@@ -184,9 +190,25 @@ class Sheet:
             column.fault = f"has a value in {self.place(start)} {fault}"
             column.is_malformed = True
 
-    def _labels(self, column: Column, cells: Sequence[Any]) -> Parsed:
+    def _refuse(self, key: Key, start: int, error: CellError) -> None:
+        self.columns[key].fault = error.reason(self.place(start + error.index))
+        self.columns[key].is_malformed = start + error.index > 0
+
+    def _numbers(self, key: Key, start: int, cells: Sequence[Any] | str, width: int) -> Parsed:
+        try:
+            parsed = parse_cells(cells, width)
+        except CellError as error:
+            if error.fault != TOO_BIG:
+                raise
+            self._too_big.setdefault(key, (start, error))
+            return parse_cells(cells, width, as_float=True)
+        if parsed.values is not None and parsed.values.dtype.kind == "f":
+            self._has_floats.add(key)
+        return parsed
+
+    def _labels(self, column: Column, cells: Sequence[Any] | str) -> Parsed:
         """Codes for the names of episodes and the like, which may be text and are never rounded."""
-        texts = list(map(str, cells))
+        texts = cells.split("\n") if isinstance(cells, str) else list(map(str, cells))
         codes = {text: self._code(text) for text in dict.fromkeys(texts) if not is_blank(text)}
         column.is_text |= any(code < _FIRST_CODE + len(self._codes) for code in codes.values())
         filled = np.fromiter(map(codes.__contains__, texts), bool)

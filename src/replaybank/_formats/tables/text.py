@@ -25,7 +25,7 @@ def first_bytes(path: Path) -> bytes:
 def open_text(path: Path) -> TextIO:
     """Opens a file as Unicode if it is, and otherwise as Windows-1252."""
     start = first_bytes(path)
-    encoding = json.detect_encoding(start)  # by a byte order mark, or else by zero bytes
+    encoding: str = json.detect_encoding(start)  # by a byte order mark, or else by zero bytes
     if encoding == "utf-8" or (encoding.endswith(("-le", "-be")) and start[:16].count(0) < 8):
         text, size = codecs.utf_8_decode(start, "ignore")  # the last character may be cut off
         encoding = "utf-8" if len(text.encode()) == size else "cp1252"
