@@ -5,23 +5,23 @@ import json
 import pytest
 from helpers import public_data
 
-BLIND = {"missing-final-observation": "note"}
-UNREWARDED = {**BLIND, "missing-rewards": "warning"}
+NO_FINALS = {"missing-final-observation": "note"}
+UNREWARDED = {**NO_FINALS, "missing-rewards": "warning"}
 CAPPED = {"timeout-as-terminal": "error"}
 QUIRKS = {
     "d4rl/maze2d-umaze": {
         **{"flag-without-reset": "error", "run-of-flags": "error", "zero-rewards": "warning"},
-        **{"no-timeouts": "note", "unflagged-tail": "note", **BLIND},
+        **{"no-timeouts": "note", "unflagged-tail": "note", **NO_FINALS},
     },
     "d4rl/pushball-expert-5k": CAPPED,
     "minari/door-human-v2": {"longer-than-limit": "warning"},
-    "d3rlpy/cartpole-v1": {"flags-inside-episodes": "note", "unflagged-tail": "note", **BLIND},
-    "d3rlpy/pendulum-v1": BLIND,
+    "d3rlpy/cartpole-v1": {"flags-inside-episodes": "note", "unflagged-tail": "note", **NO_FINALS},
+    "d3rlpy/pendulum-v1": NO_FINALS,
     "robomimic/robosuite-lift": {"simulator-states": "warning", **UNREWARDED},
     "imitation/cartpole-npz": {"skipped": "note", **CAPPED},
     "imitation/pendulum-npz": {"skipped": "note", **CAPPED},
-    "sb2-gail/cartpole": {"no-terminations": "warning", **BLIND},
-    "sb2-gail/pendulum": BLIND,
+    "sb2-gail/cartpole": {"no-terminations": "warning", **NO_FINALS},
+    "sb2-gail/pendulum": NO_FINALS,
     "flat-npz/cartpole-imitation-2019": {"unflagged-jump": "warning", "unflagged-tail": "note"},
     "episode-arrays/fetch-pickplace-td3fd": {},
     "episode-arrays/mountaincar-human": {

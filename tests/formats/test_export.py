@@ -27,13 +27,13 @@ def exported(buffer, path, format, **options):
         warnings.simplefilter("always")
         rb.export(buffer, path, format, **options)
     with warnings.catch_warnings():
-        for doubt in (
+        for message in (
             "every reward is on",
             r"\d+ episodes lack their final",
             "there is a run of terminal",
             "every truncated episode",
         ):
-            warnings.filterwarnings("ignore", doubt)  # true of some random data
+            warnings.filterwarnings("ignore", message)  # true of some random data
         return rb.load(path), " | ".join(str(warning.message) for warning in caught)
 
 

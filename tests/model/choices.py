@@ -18,7 +18,7 @@ SIDES = st.sampled_from([0, 0, 1])
 STREAMS = st.sampled_from([0, 0, 1, 5000, "agent"])
 _KNOWN = ["go"] * 8 + ["terminated", "truncated", "both", "jump"]
 KNOWN_EVENTS = st.sampled_from(_KNOWN)
-EVENTS = st.sampled_from([*_KNOWN, "terminated blind", "truncated blind"])
+EVENTS = st.sampled_from([*_KNOWN, "terminated unknown", "truncated unknown"])
 ERRORS = st.sampled_from([0.0, 0.25, -1.0, 3.0, -7.0])
 
 _FLAGS = {name: st.booleans() for name in ("next_action", "one_step", "require_next")}

@@ -15,7 +15,7 @@ def zeros_like(value):
     return map_leaves(np.zeros_like, value)
 
 
-def blind(step):
+def next_unknown(step):
     """Nothing may bootstrap from it, and it has no termination to make up for that."""
     return not step["next_known"] and not step["terminated"]
 
@@ -49,7 +49,7 @@ def folded(window, gamma):
     row = {name: last[name] for name in ("next_obs", "terminated")}
     row["reward"] = sum((gamma if k else 1) ** k * step["reward"] for k, step in enumerate(window))
     if gamma is not None:
-        row["discount"] = 0 if last["terminated"] or blind(last) else gamma ** len(window)
+        row["discount"] = 0 if last["terminated"] or next_unknown(last) else gamma ** len(window)
     return row
 
 

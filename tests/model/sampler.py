@@ -1,6 +1,6 @@
 """A sampler done the slow and obvious way, straight from the documented rules."""
 
-from model.rows import STORED, blind, relabelled, sequence_row, transition_row
+from model.rows import STORED, next_unknown, relabelled, sequence_row, transition_row
 from replaybank import Earliest, Episode, Initial, Prioritized, Recent, Sequence, Transition
 
 
@@ -58,7 +58,7 @@ class ModelSampler:
         if isinstance(view, Sequence):
             fits = view.pad is not None or step["t"] + view.length <= len(episode)
             return fits and step["t"] % view.stride == 0
-        if blind(step) and view.require_next:
+        if next_unknown(step) and view.require_next:
             return False
         last = self.window(step)[0][-1]
         return not view.next_action or last["terminated"] or last is not episode[-1]
@@ -71,7 +71,7 @@ class ModelSampler:
         if isinstance(view, Sequence):
             before = [s for s in episode[max(0, t - view.burn_in) : t] if self.buffer.holds(s)]
             return before + episode[t : t + view.length], len(before)
-        return [step, *(s for s in episode[t + 1 : t + view.n_step] if not blind(s))], 0
+        return [step, *(s for s in episode[t + 1 : t + view.n_step] if not next_unknown(s))], 0
 
     def goals(self, step):
         """The goals that the step's row may be given."""

@@ -1,10 +1,10 @@
 """Returns and advantages by their definitions, as sums forwards from each step."""
 
-from model.rows import blind
+from model.rows import next_unknown
 
 
 def usable_future(buffer, step):
-    return [later for later in buffer.episode_of(step)[step["t"] :] if not blind(later)]
+    return [later for later in buffer.episode_of(step)[step["t"] :] if not next_unknown(later)]
 
 
 def model_return(buffer, step, gamma, value):

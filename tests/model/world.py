@@ -84,15 +84,15 @@ class World:
             self.current[stream] = (next(self.numbers),) * 3
         recent = self.current.pop(stream)
         number, following = recent[-1], (*recent[1:], next(self.numbers))
-        terminated = event in ("terminated", "both", "terminated blind")
-        truncated = event in ("truncated", "both", "truncated blind")
+        terminated = event in ("terminated", "both", "terminated unknown")
+        truncated = event in ("truncated", "both", "truncated unknown")
         if not (terminated or truncated):
             self.current[stream] = following
         return {
             "obs": observation(self.form, recent),
             "action": np.int64(number),
             "reward": float(number % 7 - 3),
-            "next_obs": None if "blind" in event else observation(self.form, following),
+            "next_obs": None if "unknown" in event else observation(self.form, following),
             "terminated": terminated,
             "truncated": truncated,
             "bonus": float(number % 5),

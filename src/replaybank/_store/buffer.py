@@ -12,7 +12,7 @@ from replaybank._native import add_shortcut, add_vector_shortcut
 from replaybank._store import writing
 from replaybank._store.annotations import annotate
 from replaybank._store.backing import prepared_folder
-from replaybank._store.episodes import EpisodeList, accepted_by, choose_episodes, copy_episodes
+from replaybank._store.episodes import Episodes, accepted_by, choose_episodes, copy_episodes
 from replaybank._store.rate_limit import RateLimit
 from replaybank._store.reading import field_names
 from replaybank._store.schema import Schema, Steps
@@ -172,7 +172,7 @@ class Buffer:
     @property
     def episodes(self) -> Sequence[Batch]:
         """The finished episodes that are held whole, by first step; each a Batch along time."""
-        return EpisodeList(self._store)
+        return Episodes(self._store)
 
     def read(self, ids: Any = None, fields: Iterable[str] | None = None) -> Batch:
         """These steps as stored, or all of them.

@@ -20,7 +20,7 @@ class EpisodeIndexError(ReplayError, IndexError):
     """There is no episode at that position."""
 
 
-class EpisodeList(Sequence[Batch]):
+class Episodes(Sequence[Batch]):
     """Buffer.episodes. It follows the buffer, and reads an episode only when asked for it."""
 
     def __init__(self, store: Store) -> None:

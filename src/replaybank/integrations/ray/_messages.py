@@ -12,7 +12,7 @@ import numpy as np
 
 from replaybank._casting import INT64, Ids
 from replaybank._errors import InputError
-from replaybank._native import interleave
+from replaybank._native import ID_BITS, interleave
 from replaybank._nested import Fields, named_leaves
 from replaybank._sampling.merging import Merger, padded_alike
 from replaybank._store import writing
@@ -20,7 +20,7 @@ from replaybank._store.schema import Steps, conform
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream
 
-ID_BITS, _GENERATION_BITS = 52, 12  # a Mix keeps the bits above these
+_GENERATION_BITS = 12  # of the ID_BITS that a Mix leaves
 _GENERATION_SHIFT = ID_BITS - _GENERATION_BITS
 MAX_SHARDS, MAX_GENERATIONS = 1024, 2**_GENERATION_BITS - 1
 
