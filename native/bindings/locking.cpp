@@ -35,7 +35,7 @@ void wait_for(Lock& lock) {
 }
 
 void enter_shared(Lock& lock) {
-  if (!lock.held_once()) return;
+  if (lock.entered) return;
   try {
     lock.on_entry();
   } catch (...) {

@@ -15,9 +15,10 @@ void wait_for(Lock& lock);
 void enter_shared(Lock& lock);
 
 inline void acquire(Lock& lock) {
-  require(!lock.disowned,
-          "a buffer with directory= that can still be written cannot be used in a forked process; "
-          "give it shared=True");
+  require(
+      !lock.disowned || !*lock.disowned,
+      "a buffer with directory= cannot be used in a forked process if its parent can add to it, "
+      "or has updated a compressed field; give it shared=True");
   if (!lock.try_lock()) wait_for(lock);
   if (lock.shared()) [[unlikely]]
     enter_shared(lock);

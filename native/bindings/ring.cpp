@@ -167,6 +167,10 @@ Written Ring::writing(bool limited, Write write) {
     limited &= limiter.limited();
     if (limited && !limiter.admits_write(size)) return {{}, Declined::RateLimited};
     written.ids = write();
+    if (!run_.reaches(store, next_id)) [[unlikely]] {
+      run_ = {std::this_thread::get_id(), store.history(), next_id};
+    }
+    run_.stop = store.next_id();
     if (limited) [[unlikely]] {
       limiter.note_write(size, store.next_id() - next_id);
       store.commit();
@@ -177,6 +181,11 @@ Written Ring::writing(bool limited, Write write) {
     if (due >> warning & 1) warn_(kWarningMessages[warning]);
   }
   return written;
+}
+
+int64_t Ring::sole_writer_since() const {
+  const Locked locked(store);
+  return run_.reaches(store, store.next_id()) ? run_.first : store.next_id();
 }
 
 Written Ring::add(const Given& given, nb::handle stream) {

@@ -51,6 +51,9 @@ class Ring {
   // Writes saved steps, even if sealed. The last three are arrays with an entry for each.
   void replay(const Given& given, nb::handle stream_codes, nb::handle serials, nb::handle times);
 
+  // The id from which this thread has added every step.
+  int64_t sole_writer_since() const;
+
   Store store;
   int64_t definitions = 0;
   bool sealed = false;  // declines every write
@@ -63,6 +66,16 @@ class Ring {
   void check_aliasing(const Steps& steps);
   template <class Write>
   Written writing(bool limited, Write write);
+
+  // The newest ids that one thread added with no other writer in between.
+  struct Run {
+    std::thread::id thread;
+    int64_t history = 0, first = 0, stop = 0;
+
+    bool reaches(const Store& store, int64_t id) const {
+      return stop == id && history == store.history() && thread == std::this_thread::get_id();
+    }
+  } run_;
 
   nb::dict stream_codes_;
   nb::callable warn_;

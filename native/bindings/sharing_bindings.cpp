@@ -6,11 +6,22 @@
 namespace replaybank {
 namespace {
 
-void share(Ring& ring, int control, int log, Files files, bool create, nb::callable follow) {
+// While `follow` defines the fields the store looks empty, so no signal handler may see it then:
+// `without_signals` calls the function that it is given, and defers them meanwhile.
+void share(Ring& ring, int control, int log, Files files, bool create, nb::callable follow,
+           nb::callable without_signals) {
   Store& store = ring.store;
   require(!store.sharing && !store.lock.held_here() && ring.definitions == 0,
           "only a new ring can be shared");
-  store.sharing = std::make_unique<Sharing>(store, control, log, files, create, follow);
+  store.sharing = std::make_unique<Sharing>(store, control, log, files, create);
+  store.lock.on_entry = [&store, follow, without_signals] {
+    if ((store.lock.entered = store.sharing->catch_up({}))) return;
+    without_signals(nb::cpp_function([&store, follow] {
+      require(store.lock.held_here(), "the lock is not held");
+      store.lock.entered = true;
+      store.sharing->catch_up([&] { follow(); });
+    }));
+  };
 }
 
 template <auto Method>

@@ -191,8 +191,18 @@ void bind_lock(nb::class_<Ring>& ring) {
   };
   ring.def("__enter__", [](Ring& self) { acquire(self.store.lock); })
       .def("__exit__", release, any, any, any)
-      .def("after_fork", [](Ring& self) { self.store.lock.after_fork(); })
-      .def("disown", [](Ring& self) { self.store.lock.disowned = true; });
+      .def("after_fork",
+           [](Ring& self) {
+             if (!self.store.lock.held_here()) self.store.warnings.muted = false;
+             self.store.lock.after_fork();
+           })
+      .def_prop_ro("held_here", [](Ring& self) { return self.store.lock.held_here(); })
+      .def(
+          "disown_if",
+          [](Ring& self, nb::handle flag) {
+            self.store.lock.disowned = reinterpret_cast<uint8_t*>(bytes_for(flag, 1));
+          },
+          nb::keep_alive<1, 2>());
 }
 
 template <auto Change>
@@ -257,6 +267,7 @@ nb::class_<Ring> bind_store(nb::module_& module) {
       .def_prop_ro("first_id", locked_call<&Store::first_id>)
       .def_prop_ro("next_id", locked_call<&Store::next_id>)
       .def_prop_ro("size", locked_call<&Store::size>)
+      .def_prop_ro("sole_writer_since", &Ring::sole_writer_since)
       .def_prop_ro("history", locked_call<&Store::history>)
       .def_prop_ro("next_serial", locked_call<&Store::next_serial>)
       .def_prop_ro("cuts", locked_call<&Store::cuts>)

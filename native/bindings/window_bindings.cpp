@@ -64,15 +64,21 @@ nb::tuple fold_stored(Ring& ring, nb::handle start_ids, size_t width, double gam
 // Without `lambda` it gives returns, and otherwise advantages. Arrays may be None as in Scan.
 nb::object scan(Ring& ring, int64_t first_id, size_t count, double gamma, nb::handle rewards,
                 nb::handle values, nb::handle next_values, std::optional<double> lambda,
-                bool chained) {
+                bool chained, nb::handle included) {
   auto aligned = [&](nb::handle array) -> const float* {
     if (array.is_none()) return nullptr;
     require(Array<float>(array).size() == count, "an array is not aligned with the steps");
     return Array<float>(array).data();
   };
   const auto out = Array<float>::of({count});
-  const Scan scan{first_id,         out.span(),      gamma,
-                  aligned(rewards), aligned(values), aligned(next_values)};
+  const Scan scan{
+      first_id,
+      out.span(),
+      gamma,
+      aligned(rewards),
+      aligned(values),
+      aligned(next_values),
+      included.is_none() ? nullptr : reinterpret_cast<uint8_t*>(bytes_for(included, count))};
   require(!scan.values == !scan.next_values && (scan.values || !lambda), "values are missing");
   if (count == 0) return out.object();
   const Locked locked(ring.store);
@@ -117,7 +123,7 @@ void bind_windows(nb::module_& module, nb::class_<Ring>& ring) {
   module.def("fold", fold_windows).def("same_rows", same_rows);
   ring.def("follow", follow_steps)
       .def("fold", fold_stored)
-      .def("scan", scan, any, any, any, any, any, any, any, any)
+      .def("scan", scan, any, any, any, any, any, any, any, any, any)
       .def("timeline", [](Ring& self) { return new Timeline(self.store); }, nb::keep_alive<0, 1>());
   nb::enum_<Strategy>(module, "Strategy")
       .value("FUTURE", Strategy::Future)

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <thread>
 
@@ -21,7 +22,6 @@ class Lock {
   bool held_here() const {
     return owner_.load(std::memory_order_relaxed) == std::this_thread::get_id();
   }
-  bool held_once() const { return depth_ == 1; }
 
   bool try_lock() { return held_here() ? ++depth_ : mutex_->try_lock() && enter(); }
   // Gives up when Mutex::wait does. Precondition: !held_here().
@@ -52,14 +52,17 @@ class Lock {
     depth_ = 0;
   }
 
-  bool disowned = false;  // in a forked child, whose parent still writes to the same files
+  // In a forked child: a byte that is set if its parent may change the files that both map.
+  const volatile uint8_t* disowned = nullptr;
   // For a shared lock: brings this process up to date, each time that it comes to hold the lock.
   std::function<void()> on_entry;
+  bool entered = false;  // set by on_entry, so that it is not called again within this hold
 
  private:
   bool enter() {
     owner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
     depth_ = 1;
+    entered = false;
     return true;
   }
 

@@ -17,7 +17,8 @@ void scan_backwards(const Store& store, const Scan& scan, Target target) {
     const int64_t id = scan.first_id + static_cast<int64_t>(i);
     if (i >= kRowsAhead) prefetch_line(&store.head(id - kRowsAhead));
     const Head head = store.head(id);
-    const bool follows = head.has_successor() && i + head.link < count;
+    const bool follows = head.has_successor() && i + head.link < count &&
+                         (!scan.included || scan.included[i + head.link]);
     const double reward = scan.rewards ? scan.rewards[i] : head.reward;
     const double result = later[head.episode] =
         target(i, head, reward, follows, later[head.episode]);

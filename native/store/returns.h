@@ -17,6 +17,7 @@ struct Scan {
   const float* rewards;      // null: as stored
   const float* values;       // of obs; null for returns that only sum what was seen
   const float* next_values;  // of next_obs
+  const uint8_t* included;   // null: all; the others are left out as later steps are
 };
 
 // Reads next_values only at a scan's last step of an episode, and values only where next_obs is

@@ -15,10 +15,8 @@ struct Sharing::Snapshot {
   RateLimiter::State rate_limiter;
 };
 
-Sharing::Sharing(Store& store, int control, int log, Files files, bool create,
-                 std::function<void()> follow_catalog)
+Sharing::Sharing(Store& store, int control, int log, Files files, bool create)
     : journal(control, log, files, create), store_(store) {
-  store.lock.on_entry = [this, follow_catalog] { catch_up(follow_catalog); };
   store.lock.share(journal.mutex());
   if (create) commit();
 }
@@ -28,10 +26,11 @@ REPLAYBANK_NOINLINE void Sharing::commit() {
                           store_.rate_limiter.state});
 }
 
-void Sharing::catch_up(const std::function<void()>& follow_catalog) {
+bool Sharing::catch_up(const std::function<void()>& follow_catalog) {
   const auto committed = journal.recover<Snapshot>();
   const bool outdated = committed.sharing.edition != followed_;
   if (outdated) [[unlikely]] {
+    if (!follow_catalog) return false;
     followed_ = kLost;
     store_.state_ = {};  // so that the fields can be defined
     state_ = {.edition = committed.sharing.edition};
@@ -47,6 +46,7 @@ void Sharing::catch_up(const std::function<void()>& follow_catalog) {
     adopt_streams();
   if (std::exchange(state_.refilling, false)) [[unlikely]]
     store_.clear();
+  return true;
 }
 
 // A process that lets go of a buffer and attaches again goes on with its episodes.

@@ -16,9 +16,12 @@ class Store;
 // Every call needs the store's lock.
 class Sharing {
  public:
-  // The store must be new. `follow_catalog` defines its fields, whenever they may have changed.
-  Sharing(Store& store, int control, int log, Files files, bool create,
-          std::function<void()> follow_catalog);
+  // The store must be new.
+  Sharing(Store& store, int control, int log, Files files, bool create);
+
+  // Loads the counters, on taking the lock. `follow_catalog` defines the store's fields, if they
+  // may have changed; if that is needed but empty, nothing is loaded and the result is false.
+  bool catch_up(const std::function<void()>& follow_catalog);
 
   void commit();
   // A change to the catalog lies between these two. If publish() never comes, it is dropped.
@@ -47,7 +50,6 @@ class Sharing {
   struct Snapshot;
   static constexpr int64_t kLost = -1;
 
-  void catch_up(const std::function<void()>& follow_catalog);
   void adopt_streams();
 
   Store& store_;

@@ -91,9 +91,22 @@ class Ring:
         /,
     ) -> None: ...
     def after_fork(self) -> None: ...
-    def disown(self) -> None: ...
+    def disown_if(self, flag: np.ndarray, /) -> None:
+        """From now on, taking the lock raises while this one byte is set."""
+    @property
+    def held_here(self) -> bool: ...
+    @property
+    def sole_writer_since(self) -> int:
+        """The id from which this thread has added every step."""
     def share(
-        self, control: int, log: int, files: list[int], create: bool, follow: Callable[[], None], /
+        self,
+        control: int,
+        log: int,
+        files: list[int],
+        create: bool,
+        follow: Callable[[], None],
+        without_signals: Callable[[Callable[[], None]], None],
+        /,
     ) -> None: ...
     def set_writer(self, writer: int, /) -> None: ...
     def draft(self) -> None: ...
@@ -204,6 +217,7 @@ class Ring:
         next_values: _Floats | None,
         lam: float | None,
         chained: bool,
+        included: _Flags | None,
         /,
     ) -> _Floats:
         """The returns of consecutive ids, or with `lam` their advantages."""

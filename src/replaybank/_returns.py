@@ -1,4 +1,4 @@
-"""Returns and advantages for every step of a buffer."""
+"""Returns and advantages of a buffer's steps."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -8,109 +8,173 @@ import numpy as np
 from replaybank._arguments import instance_of, real_number
 from replaybank._batch import Batch
 from replaybank._callbacks import finite_numbers
-from replaybank._casting import FLOAT32, Ids, as_numbers, as_rewards, cast, one_per_row
-from replaybank._errors import InputError, InputTypeError, UnknownIdError
+from replaybank._casting import FLOAT32, Ids, as_numbers, as_rewards, as_row_ids, cast, one_per_row
+from replaybank._errors import InputError, InputTypeError
 from replaybank._native import End
 from replaybank._sampling.rewards import Reward, checked_reward, reward_override
 from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.store import Store
 
 Value: TypeAlias = Callable[[Any], Any] | tuple[Any, Any]
 
 
 def returns(
-    buffer: Buffer, gamma: float, *, value: Value | None = None, reward: Reward | None = None
+    buffer: Buffer,
+    gamma: float,
+    *,
+    value: Value | None = None,
+    reward: Reward | None = None,
+    ids: Any = None,
 ) -> np.ndarray:
-    """Each step's discounted return, as float32 aligned with `buffer.ids`.
+    """Each step's discounted return, as float32 aligned with `ids`.
 
     Args:
         value: a function of a batch of observations, or a pair of arrays `(v, next_v)` aligned with
-            `buffer.ids`. It bootstraps truncated and open episodes, and is itself the return of a
+            `ids`. It bootstraps truncated and open episodes, and is itself the return of a
             truncated step whose successor is unknown. Without it, returns sum what was seen.
         reward: replaces the stored reward, as in Sampler.
+        ids: held steps, in any order; by default `buffer.ids`. With a pair of arrays, a step whose
+            successor is not among them bootstraps from its `next_v`.
 
     >>> buffer = Buffer(10)
     >>> _ = buffer.extend([0, 1], [0, 0], [1, 2], [1, 2], [False, False], [False, True])
     >>> returns(buffer, 0.5), returns(buffer, 0.5, value=lambda obs: 4.0 * obs)
     (array([2., 2.], dtype=float32), array([4., 6.], dtype=float32))
     """
-    return _Targets(buffer).scan(gamma, None, value, reward)
+    return _targets(buffer, gamma, None, value, reward, ids)
 
 
 def advantages(
-    buffer: Buffer, value: Value, gamma: float, lam: float, *, reward: Reward | None = None
+    buffer: Buffer,
+    value: Value,
+    gamma: float,
+    lam: float,
+    *,
+    reward: Reward | None = None,
+    ids: Any = None,
 ) -> np.ndarray:
-    """Generalised advantage estimates, as float32 aligned with `buffer.ids`.
+    """Generalised advantage estimates, as float32 aligned with `ids`.
 
-    `value` and `reward` are as for `returns`. A truncated step whose successor is unknown gets 0.
+    `value`, `reward` and `ids` are as for `returns`. A truncated step whose successor is unknown
+    gets 0.
     """
     if value is None:
         raise InputTypeError("advantages need a value: a function, or a pair of arrays (v, next_v)")
-    return _Targets(buffer).scan(gamma, real_number("lam", lam, 0, 1), value, reward)
+    return _targets(buffer, gamma, real_number("lam", lam, 0, 1), value, reward, ids)
 
 
-class _Targets:
-    """Returns or advantages of the steps held when it is made. Others may be added meanwhile."""
+def _targets(
+    buffer: Buffer, gamma: float, lam: float | None, value: Any, reward: Any, ids: Any
+) -> np.ndarray:
+    """Returns, or with `lam` advantages. Steps that are added meanwhile are left out."""
+    instance_of("buffer", buffer, Buffer)
+    store, gamma, reward = (
+        store_of(buffer),
+        real_number("gamma", gamma, 0, 1),
+        checked_reward(reward),
+    )
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    if not (is_pair or value is None or callable(value)):
+        raise InputTypeError("value must be a function, or a pair of arrays (v, next_v)")
+    with store.lock:
+        if ids is None:
+            if is_pair:
+                cure = "pass their steps' ids=, compute them again, or give a function as value"
+                store.alignment.require("(v, next_v)", tuple(value), store.size, cure)
+            listing, scan = store.note_listing(), _Scan(store, store.first_id)
+        else:
+            store.alignment.require_same_history(ids)
+            store.require_held(ids := as_row_ids(ids).copy())
+            scan = _Scan(store, int(ids.min(initial=store.next_id)), ids if is_pair else None)
+        ends = store.episode_table() if callable(value) else None
+    values = next_values = None
+    if is_pair:
+        values, next_values = scan.placed("v", value[0], ids), scan.placed("next_v", value[1], ids)
+    elif ends is not None:
+        # Inside an episode a step's next value is its successor's, so few need their own.
+        stops = np.isin(ends.end, (End.TERMINATED, End.TERMINATED_NEXT_UNKNOWN))
+        lasts = np.sort(ends.last_id[~stops & (ends.last_id >= scan.first) & (ends.held > 0)])
+        values = next_values = scan.evaluated(value, "next_obs", lasts)
+        if lam is not None:
+            values = scan.evaluated(value, "obs", scan.ids())
+    out = scan.run(gamma, scan.rewards(reward), (values, next_values), lam, not is_pair)
+    out = out if ids is None else out[ids - scan.first]
+    if not np.isfinite(out).all():
+        last = (scan.ids() if ids is None else ids)[~np.isfinite(out)].max()
+        raise InputError(f"the target of step {last} is not finite; check its value and reward")
+    if ids is None:
+        store.alignment.mark(out, listing)
+    return out
 
-    def __init__(self, buffer: Buffer) -> None:
-        instance_of("buffer", buffer, Buffer)
-        self._store = store_of(buffer)
-        with self._store.lock:
-            self._first, self._count = self._store.list_from(), self._store.size
-            self._episodes = self._store.episode_table()
 
-    def scan(self, gamma: float, lam: float | None, value: Value | None, reward: Any) -> np.ndarray:
-        gamma = real_number("gamma", gamma, 0, 1)
-        rewards = self._rewards(checked_reward(reward))
-        values, next_values = self._values(value, every_step=lam is not None)
-        first, count, chained = self._first, self._count, callable(value)
-        try:
-            out = self._store.scan(first, count, gamma, rewards, values, next_values, lam, chained)
-        except UnknownIdError:
-            raise InputError("steps were evicted meanwhile; pause the writers first") from None
-        if not np.isfinite(out).all():
-            last = self._first + np.flatnonzero(~np.isfinite(out))[-1]
-            raise InputError(f"the target of step {last} is not finite; check its value and reward")
-        return out
+class _Scan:
+    """The steps from `first` on that are held when it is made, or `only` those among them."""
 
-    def _ids(self) -> Ids:
-        return np.arange(self._first, self._first + self._count, dtype=np.int64)
+    def __init__(self, store: Store, first: int, only: Ids | None = None) -> None:
+        self._store, self._history, self.first = store, store.history, first
+        self._count, self._included = store.next_id - first, None
+        if only is not None:
+            self._included = np.zeros(self._count, bool)
+            self._included[only - first] = True
 
-    def _rewards(self, reward: Reward | None) -> np.ndarray | None:
+    def ids(self) -> Ids:
+        ids: Ids = np.arange(self.first, self.first + self._count, dtype=np.int64)
+        return ids if self._included is None else ids[self._included]
+
+    def run(
+        self, gamma: float, rewards: Any, values: Any, lam: float | None, chained: bool
+    ) -> np.ndarray:
+        """Store.scan. `values` is the pair for obs and next_obs."""
+        store, (at_obs, at_next) = self._store, values
+        with store.lock:
+            self._require_held()
+            return store.scan(
+                self.first,
+                self._count,
+                gamma,
+                rewards,
+                at_obs,
+                at_next,
+                lam,
+                chained,
+                self._included,
+            )
+
+    def rewards(self, reward: Reward | None) -> np.ndarray | None:
         if reward is None or self._count == 0:
             return None
-        rewards = np.zeros(self._count, np.float32)
-        if override := reward_override(self._store, reward):
-            with self._store.lock:
-                override(rewards, self._ids())
-        elif callable(reward):
-            for chunk in self._store.chunks(self._ids()):
-                rows = chunk["id"] - self._first
+        rewards, ids = np.zeros(self._count, np.float32), self.ids()
+        with self._store.lock:
+            self._require_held()
+            if override := reward_override(self._store, reward):
+                override(found := rewards[: len(ids)].copy(), ids)
+                rewards[ids - self.first] = found
+        if callable(reward):
+            for chunk in self._store.chunks(ids):
+                rows = chunk["id"] - self.first
                 rewards[rows] = finite_numbers("reward", reward, len(rows), Batch(chunk))
         return rewards
 
-    def _values(self, value: Value | None, every_step: bool) -> tuple[Any, Any]:
-        if value is None:
-            return None, None
-        if callable(value):
-            # Inside an episode a step's next value is its successor's, so few need their own.
-            table = self._episodes
-            goes_on = ~np.isin(table.end, (End.TERMINATED, End.TERMINATED_NEXT_UNKNOWN)) & (
-                table.held > 0
-            )
-            at_ends = self._evaluated(value, "next_obs", np.sort(table.last_id[goes_on]))
-            return self._evaluated(value, "obs", self._ids()) if every_step else at_ends, at_ends
-        if not isinstance(value, tuple | list) or len(value) != 2:
-            raise InputTypeError("value must be a function, or a pair of arrays (v, next_v)")
-        return self._aligned("v", value[0]), self._aligned("next_v", value[1])
-
-    def _evaluated(self, value: Callable[[Any], Any], field: str, ids: Ids) -> np.ndarray:
+    def evaluated(self, value: Callable[[Any], Any], field: str, ids: Ids) -> np.ndarray:
         values = np.zeros(self._count, np.float32)
         for chunk in self._store.chunks(ids, [field]):
-            rows = chunk["id"] - self._first
+            rows = chunk["id"] - self.first
             values[rows] = finite_numbers("value", value, len(rows), chunk[field])
         return values
 
-    def _aligned(self, name: str, values: Any) -> np.ndarray:
+    def placed(self, name: str, values: Any, ids: Ids | None) -> np.ndarray:
+        """A caller's values of these ids, or of all, as an array with an entry for each step."""
         array = as_numbers(name, values)
         array = cast(name, array, FLOAT32) if array.dtype.kind == "f" else as_rewards(name, array)
-        return one_per_row(f"{name}, aligned with buffer.ids,", array, (self._count,))
+        if ids is None:
+            return one_per_row(f"{name}, aligned with buffer.ids,", array, (self._count,))
+        every = np.zeros(self._count, np.float32)
+        every[ids - self.first] = one_per_row(f"{name}, aligned with ids,", array, ids.shape)
+        return every
+
+    def _require_held(self) -> None:
+        self._store.require_history(self._history)
+        if self._count and self.first < self._store.first_id:
+            raise InputError(
+                "steps were evicted meanwhile; pause the writers, or pass ids= without the oldest"
+            )

@@ -87,7 +87,7 @@ def test_annotations_and_updates_reach_every_process(run):
     row = sampler.read([1])
     assert (row.reward[0], row.note["a"][0], row.note["b"].tolist()) == (9, 7, [[2, 3]])
     run(write, buffer, 1, 1)
-    with pytest.raises(rb.InputError, match="newer than that annotation"):
+    with pytest.raises(rb.InputError, match="it was added since"):
         buffer.read()
     run(call, buffer, "clear")
     assert len(buffer) == 0 and "note" not in buffer.read()

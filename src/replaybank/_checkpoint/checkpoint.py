@@ -16,6 +16,7 @@ from replaybank._checkpoint.sampling_state import priority_column
 from replaybank._checkpoint.writer import BufferWriter, Masses
 from replaybank._errors import FormatError, InputError, InputTypeError
 from replaybank._paths import as_path
+from replaybank._process import signals_deferred
 from replaybank._sampling.mix import Mix, mixer_of
 from replaybank._sampling.sampler import Sampler, source_of
 from replaybank._store.buffer import Buffer, store_of
@@ -29,7 +30,7 @@ def save(target: Target, path: str | os.PathLike[str]) -> None:
 
     The save is atomic: whatever happens, the folder holds the previous checkpoint or this one.
     Steps that this buffer already saved there, or restored from there, are not written again.
-    Other threads can go on adding steps meanwhile.
+    Other threads can go on adding steps meanwhile, and a signal handler can call it at any moment.
     """
     instance_of("target", target, Buffer, Sampler, Mix)
     with folders.writing(as_path("path", path)) as folder:
@@ -63,8 +64,10 @@ def open_saved(
         steps = reader.next_id - reader.first_id
         options = {"frame_stack": reader.frame_stack, "compress": reader.compress, **options}
         buffer = Buffer(capacity or max(steps, 1), like=like, **options)
-        reader.require_same_fields(store_of(buffer), "like")
-        reader.fill(store_of(buffer), max(reader.first_id, reader.next_id - buffer.capacity))
+        store = store_of(buffer)
+        reader.require_same_fields(store, "like")
+        with store.restoring():
+            reader.fill(store, max(reader.first_id, reader.next_id - store.capacity))
     buffer.cut()
     return buffer, steps
 
@@ -96,7 +99,7 @@ def read_from(target: Target, folder: Folder) -> None:
         raise InputError(f"cannot restore from {folder.path}: {error}") from None
     for reader in readers:
         reader.check(reader.first_id)
-    with graph.locked(), _emptied_on_failure(graph.stores):
+    with signals_deferred(), graph.locked(restoring=True):
         for store, reader in zip(graph.stores, readers, strict=True):
             reader.fill(store, reader.first_id)
         for restorer in restorers:
@@ -140,10 +143,10 @@ class _Graph:
         return f"the source {self._names[part]!r}" if part in self._names else "the target"
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, restoring: bool = False) -> Iterator[None]:
         with ExitStack() as stack:
             for store in sorted(self.stores, key=lambda store: store.lock_order):
-                stack.enter_context(store.lock)
+                stack.enter_context(store.restoring() if restoring else store.lock)
             yield
 
 
@@ -181,14 +184,3 @@ def _prepare_sampling(
             sampling_state.prepare_sampler(source, entry, reader, column, graph.name(source))
         )
     return [*restorers, sampling_state.prepare_mix(graph.mixer, mix)] if graph.mixer else restorers
-
-
-@contextmanager
-def _emptied_on_failure(stores: list[Store]) -> Iterator[None]:
-    """Empties the stores if the block fails, since no steps are better than some of them."""
-    try:
-        yield
-    except BaseException:
-        for store in stores:
-            store.clear()
-        raise

@@ -10,6 +10,7 @@ import fcntl
 import json
 import os
 import stat
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,13 @@ from replaybank._checkpoint.format1 import (
 )
 from replaybank._errors import FileAccessError, FormatError, MissingFileError, ReplayError
 from replaybank._paths import sync
+from replaybank._process import mend_after_fork, signals_deferred
+from replaybank._store.store import locks_released
 
 _PARTS, _UNFINISHED = "parts", "replaybank.unfinished"
 _IGNORED = {".DS_Store"}
 _MOST_WAITING = 16 << 20
+_PAUSE = 0.005  # seconds between tries at a folder's lock
 
 Stamp = tuple[int, int, int]  # a file's inode, size and time of change, which betray tampering
 
@@ -203,17 +207,46 @@ def _explained(action: str, path: Path) -> Iterator[None]:
         raise failure from error
 
 
+class _FolderLock:
+    """The lock on a folder, which the system frees if this process dies."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        mend_after_fork(self)
+
+    def try_to_take(self, mode: int) -> bool:
+        try:
+            fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):  # a child forked just now may have the descriptor too
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    after_fork = close  # or the lock would last as long as the child, if this process were killed
+
+
 @contextlib.contextmanager
 def _locked(path: Path, mode: int) -> Iterator[None]:
-    """Holds the folder's lock, which the system frees if this process dies."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # a forked child may hold a copy of the descriptor
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+    """Holds the folder's lock. Signal handlers, which may want it too, run only while it waits."""
+    with contextlib.closing(_FolderLock(path)) as lock:
+        while True:
+            with signals_deferred():
+                try:
+                    if lock.try_to_take(mode):
+                        yield
+                        return
+                finally:
+                    lock.release()
+            with locks_released():  # whoever has the folder may be waiting for a store
+                time.sleep(_PAUSE)
 
 
 def _require_ours(path: Path) -> None:

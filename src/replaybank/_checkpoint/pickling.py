@@ -4,6 +4,8 @@ A private buffer travels as a checkpoint in memory, and a shared one as a handle
 name the functions here that rebuild them, so those keep their names and arguments for ever.
 """
 
+import pickle
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from replaybank._casting import Ids
 from replaybank._checkpoint import sampling_state
 from replaybank._checkpoint.checkpoint import Target, read_from, write_to
 from replaybank._checkpoint.folder import MemoryFolder
+from replaybank._errors import FileAccessError
 from replaybank._sampling.mix import Mix, mixer_of
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import Sampler, source_of
@@ -38,13 +41,27 @@ def options_of(buffer: Buffer) -> dict[str, Any]:
 
 def reduce_buffer(buffer: Buffer) -> _Reduced:
     store = store_of(buffer)
-    if store.storage.shared:
-        return buffer_over, (store,)
-    return unpickle_buffer, (options_of(buffer), to_files(buffer), store.sealed)
+    if not store.storage.shared:
+        return unpickle_buffer, _contents(buffer)
+    if store.is_saved_in_pickles and get_spawning_popen() is None:
+        return attach_or_unpickle, (pickle.dumps(store), _contents(buffer))
+    return buffer_over, (store,)
+
+
+def _contents(buffer: Buffer) -> tuple[dict[str, Any], dict[str, bytes], bool]:
+    return options_of(buffer), to_files(buffer), store_of(buffer).sealed
+
+
+def attach_or_unpickle(handle: bytes, contents: tuple[Any, ...]) -> Buffer:
+    """A shared buffer if it still lives, and otherwise a private one with the steps it had."""
+    try:
+        return buffer_over(pickle.loads(handle))
+    except FileAccessError:
+        return unpickle_buffer(*contents)
 
 
 def copy_buffer(buffer: Buffer) -> Buffer:
-    return unpickle_buffer(options_of(buffer), to_files(buffer), store_of(buffer).sealed)
+    return unpickle_buffer(*_contents(buffer))
 
 
 def unpickle_buffer(options: dict[str, Any], files: dict[str, bytes], sealed: bool) -> Buffer:
@@ -64,7 +81,7 @@ def reduce_sampler(sampler: Sampler) -> _Reduced:
     with source.store.lock:
         generator, highest = source.state()
         if source.prioritized:
-            ids = source.store.list_ids()
+            ids = source.store.held_ids()
             priorities = (source.store.history, ids, source.masses(ids), highest)
     arguments, options = (sampler.buffer, sampler.select, sampler.view), source.options._asdict()
     return unpickle_sampler, (

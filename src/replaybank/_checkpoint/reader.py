@@ -69,22 +69,20 @@ class BufferReader:
                 self._column(chunk, name, first_id)
 
     def fill(self, store: Store, first_id: int) -> None:
-        """Replace the store's contents with the steps from `first_id` on.
+        """Replace the store's contents with the steps from `first_id` on, while it is `restoring`.
 
         A bad part raises midway, so a store whose steps must survive that needs check() first.
         """
-        with store.refilling(self.schema):
-            if self.schema is not None:
-                self._fill_steps(store, first_id)
-            # The next save to this folder can leave out what was just read from it.
-            for chunk in self.chunks:
-                for name, version in store.field_versions.items():
-                    part = chunk.columns[name].part if name in chunk.columns else None
-                    chunk.columns[name] = SavedColumn(version, part)
-            held = self._chunks_from(store.first_id)
-            note_saved(
-                store, self._folder.path, SavedChunks(store.history, held, self._folder.stamps)
-            )
+        store.start_over(self.schema)
+        if self.schema is not None:
+            self._fill_steps(store, first_id)
+        # The next save to this folder can leave out what was just read from it.
+        for chunk in self.chunks:
+            for name, version in store.field_versions.items():
+                part = chunk.columns[name].part if name in chunk.columns else None
+                chunk.columns[name] = SavedColumn(version, part)
+        held = self._chunks_from(store.first_id)
+        note_saved(store, self._folder.path, SavedChunks(store.history, held, self._folder.stamps))
 
     def column_arrays(self, chunk: Chunk, name: str) -> tuple[str, Arrays]:
         if name not in chunk.columns:

@@ -146,7 +146,8 @@ def add_hindsight(
     "future" no later than the step that achieved its goal.
 
     Args:
-        indices: positions in `source.episodes`, such as `[-1]` for the newest; all by default.
+        indices: positions in `source.episodes`, all by default. `[-1]` is the one that
+            began last, which with one stream is the newest.
     """
     instance_of("source", source, Buffer)
     instance_of("target", target, Buffer)
@@ -175,7 +176,7 @@ def _plan_copies(
     starts, lengths = store.whole_episodes()
     rng = np.random.default_rng(seed_sequence(seed))
     copies, goal_ids = [], []
-    for position in episode_positions(indices, len(starts)):
+    for position in episode_positions(store, indices):
         ids = store.episode_ids(starts[position], lengths[position])
         ids = ids[store.read(ids, ["next_known"])["next_known"]]
         for _ in range(count if len(ids) else 0):

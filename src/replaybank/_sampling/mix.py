@@ -1,7 +1,6 @@
 """Draws each batch from several samplers."""
 
 import math
-import threading
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
@@ -14,6 +13,7 @@ from replaybank._casting import Ids, as_errors, as_ids, as_row_ids, pick_rows
 from replaybank._errors import InputError, InputTypeError, NothingToSampleError, UnknownIdError
 from replaybank._native import MOST_SOURCES, check_errors, choose, split_ids, spread, tag_ids
 from replaybank._nested import Fields
+from replaybank._process import Lock
 from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, stand_in
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import BaseSampler, source_of
@@ -181,10 +181,12 @@ class Mix:
         limiter = next((found for found in limiters if found and found.limit), None)
         if limiter is None:
             raise NothingToSampleError(f"nothing to sample in any source. {self._why_empty()}")
-        limiter.wait_for(
-            lambda: self.can_sample() or None,
-            lambda: f"to sample from any source. {self._why_empty()}",
-        )
+
+        def ready() -> bool | None:
+            self._mixer.require_open()
+            return self.can_sample() or None
+
+        limiter.wait_for(ready, lambda: f"to sample from any source. {self._why_empty()}")
 
     def _why_empty(self) -> str:
         return ". ".join(
@@ -273,7 +275,7 @@ class Mixer:
     def __init__(self, names: tuple[str, ...], sources: list[RowSource], rng: Rng) -> None:
         self._names, self._sources, self.rng = names, sources, rng
         self.shares: Shares | None = None
-        self._lock = threading.Lock()  # guards the carried remainders
+        self._lock = Lock()  # guards the carried remainders
 
     def set_shares(self, shares: SharesArgument) -> None:
         if isinstance(shares, str) and shares == "priority":
@@ -282,7 +284,7 @@ class Mixer:
             self.share_highest()
             return
         new = Shares(self._names, shares)
-        with self._lock:
+        with self._lock.held:
             # A schedule that assigns before every batch must not lose the remainders.
             new.owed = new.owed if self.shares is None else self.shares.owed
             self.shares = new
@@ -291,15 +293,19 @@ class Mixer:
         """Each row's source, and each source's number of rows; None if there can be none."""
         masses = [source.poll() for source in self._sources]
         if not all(masses):
-            for source in self._sources:
-                if source.limiter:
-                    source.limiter.require_open()
+            self.require_open()
         if shares is None:
             self.share_highest()
             return choose(self.rng.random, masses, batch_size) if any(masses) else None
-        with self._lock:
+        with self._lock.held:
             counts = shares.counts(batch_size, list(map(bool, masses)))
         return None if counts is None else (spread(counts), counts)
+
+    def require_open(self) -> None:
+        """Raise if any source has been shut down."""
+        for source in self._sources:
+            if source.limiter:
+                source.limiter.require_open()
 
     def share_highest(self) -> None:
         """Let every source's new steps start at the highest priority of all."""

@@ -1,11 +1,9 @@
 """The random generators of samplers and mixes."""
 
-import os
-import weakref
-
 import numpy as np
 
 from replaybank._native import Random
+from replaybank._process import mend_after_fork
 
 
 class Rng:
@@ -14,7 +12,11 @@ class Rng:
     def __init__(self, seed: np.random.SeedSequence, seeded: bool = True) -> None:
         self.random, self.seeded = random_from(seed), seeded
         if not seeded:
-            _UNSEEDED.add(self)
+            mend_after_fork(self)
+
+    def after_fork(self) -> None:
+        if not self.seeded:
+            self.random = random_from(np.random.SeedSequence())
 
     def reseed(self, seed: np.random.SeedSequence) -> None:
         self.random, self.seeded = random_from(seed), True
@@ -25,15 +27,3 @@ class Rng:
 
 def random_from(seed: np.random.SeedSequence) -> Random:
     return Random(seed.generate_state(4, np.uint64).tolist())
-
-
-_UNSEEDED: weakref.WeakSet[Rng] = weakref.WeakSet()
-
-
-def _renew_unseeded() -> None:
-    for rng in _UNSEEDED:
-        if not rng.seeded:
-            rng.random = random_from(np.random.SeedSequence())
-
-
-os.register_at_fork(after_in_child=_renew_unseeded)

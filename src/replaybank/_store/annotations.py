@@ -43,7 +43,6 @@ class Annotation(Column):
 
     def write(self, ids: Ids, values: Nested) -> None:
         slots = ids % self._capacity
-        self._stamps[slots] = 0  # if this is cut short, the steps lack the field and are not torn
         map_leaves(lambda array, rows: array.__setitem__(slots, rows), self._values, values)
         self._stamps[slots] = ids + 1
 
@@ -52,8 +51,10 @@ class Annotation(Column):
         present = self.covers(ids) | padding
         if not present.all():
             raise InputError(
-                f"step {ids[~present][0]} has no {self.name!r}: it is newer than that annotation, "
-                "or an update was cut short. Annotate again, or leave it out with fields="
+                f"step {ids[~present][0]} has no {self.name!r}: it was added since, or was not "
+                "among the ids of the last annotate, which replaces the whole field. Fill it in "
+                f"with update(ids, {self.name}=...), annotate again, or remove the field with "
+                f"annotate({self.name!r}, None)"
             )
         slots = ids % self._capacity
 
@@ -84,31 +85,36 @@ def annotate(store: "Store", name: str, values: Any, ids: Any) -> None:
         store.set_annotation(name, None)
         return
     annotation = None
+    with store.lock:
+        history, ids = store.history, _annotated_ids(store, name, values, ids)
     try:
-        for part, rows in _pieces(store, name, values, _annotated_ids(store, name, values, ids)):
+        for part, rows in _pieces(store, name, values, ids):
             if annotation is None:
                 annotation = store.new_annotation(name, infer_specs(name, rows, 1))
             annotation.write(part, annotation.conform(rows, part.shape))
-    except BaseException:
+        if annotation is None:
+            raise InputError(f"there are no steps to annotate with {name!r}")
+        with store.lock:
+            store.require_history(history)
+            complete, annotation = annotation, None
+            store.set_annotation(name, complete)
+    finally:
         if annotation is not None:
             annotation.discard()
-        raise
-    if annotation is None:
-        raise InputError(f"there are no steps to annotate with {name!r}")
-    store.set_annotation(name, annotation)
 
 
 def _annotated_ids(store: "Store", name: str, values: Any, ids: Any) -> Ids:
-    with store.lock:
-        if ids is None:
-            if not callable(values):
-                store.require_as_listed(name)
-            return store.list_ids()
-        chosen = as_ids(ids).copy()
-        if chosen.ndim != 1 or (np.diff(chosen) <= 0).any():
-            raise InputError("ids must be one-dimensional and rising, as buffer.ids is")
-        store.ring.require_issued(chosen)
-        return chosen
+    if ids is None:
+        if not callable(values):
+            cure = "pass its steps' ids=, compute it again, or annotate with a function"
+            store.alignment.require(f"the array for {name!r}", values, store.size, cure)
+        return store.held_ids()
+    store.alignment.require_same_history(ids)
+    chosen = as_ids(ids).copy()
+    if chosen.ndim != 1 or (np.diff(chosen) <= 0).any():
+        raise InputError("ids must be one-dimensional and rising, as buffer.ids is")
+    store.ring.require_issued(chosen)
+    return chosen
 
 
 def _pieces(store: "Store", name: str, values: Any, ids: Ids) -> Iterator[tuple[Ids, Nested]]:

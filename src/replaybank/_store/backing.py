@@ -1,6 +1,7 @@
 """What backs a buffer: its scratch files, and how much memory and disk there is."""
 
 import contextlib
+import mmap
 import os
 import shutil
 import sys
@@ -50,6 +51,11 @@ def disk_errors(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise FileAccessError(f"cannot keep steps in {folder}: {error.strerror}") from error
+
+
+def flag_for_forks() -> np.ndarray:
+    """One boolean, which this process shares with those that it forks from now on."""
+    return np.frombuffer(mmap.mmap(-1, 1), bool)
 
 
 def prepared_folder(directory: str | os.PathLike[str]) -> Path:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 from replaybank._arguments import instance_of, truth_value, whole_number
 from replaybank._batch import Batch, adopt
@@ -162,7 +162,7 @@ class Buffer:
     @property
     def ids(self) -> Ids:
         """The ids of the steps held, oldest first."""
-        return self._store.list_ids()
+        return cast(Ids, self._store.read(None, ())["id"])
 
     @property
     def nbytes(self) -> int:
@@ -171,8 +171,23 @@ class Buffer:
 
     @property
     def episodes(self) -> Sequence[Batch]:
-        """The finished episodes that are held whole, by first step; each a Batch along time."""
+        """The finished episodes that are held whole, each a Batch along time.
+
+        They are in the order of their first steps, so with several streams the last is not always
+        the one that ended last. `episode_of` finds a given step's.
+        """
         return Episodes(self._store)
+
+    def episode_of(self, id: Any) -> Batch:
+        """What is held of this step's episode, open or finished, as a Batch along time."""
+        ids, store = as_ids(id, "id"), self._store
+        if ids.shape != (1,):
+            raise InputError(f"episode_of takes one id, not an array of shape {ids.shape}")
+        with store.lock:
+            store.require_held(ids)
+            (start,), (length,) = store.episode_extents(ids)
+            held = store.episode_ids(start, min(length, store.size))
+            return adopt(store.read(held[held >= 0]))
 
     def read(self, ids: Any = None, fields: Iterable[str] | None = None) -> Batch:
         """These steps as stored, or all of them.
@@ -201,12 +216,11 @@ class Buffer:
         if callable(where):
             where = accepted_by(where, store, indices)
         with store.lock:
-            starts, lengths = store.whole_episodes()
-            chosen = choose_episodes(starts, count, indices, where, seed)
-            steps = int(lengths[chosen].sum())
+            starts, lengths = choose_episodes(store, count, indices, where, seed)
+            steps = int(lengths.sum())
             size = steps if capacity is None else whole_number("capacity", capacity, steps)
             subset = Buffer(size, like=self, **store.storage.options)
-            copy_episodes(store, starts[chosen], lengths[chosen], subset._store)
+            copy_episodes(store, starts, lengths, subset._store)
         subset._store.sealed = capacity is None
         return subset
 
@@ -214,8 +228,9 @@ class Buffer:
         """Set a derived field, which batches then carry like any other; None removes it.
 
         `values` is an array aligned with `ids`, or a function that is run once over large Batch
-        chunks. Steps added later lack the field, and reading it for them raises. `ids` are by
-        default all that are held now; pass an array's own if others may have written since.
+        chunks. Each call replaces the whole field; `update` changes part of it. Other steps lack
+        the field, and reading it for them raises. Without `ids` an array is for all the steps, and
+        is refused if any has been evicted since they were listed.
         """
         annotate(self._store, name, values, ids)
 

@@ -15,6 +15,8 @@ from replaybank._store.schema import Steps
 from replaybank._store.store import Store
 from replaybank._store.writing import copy_in
 
+_CHOOSE_BY_FUNCTION = "list the episodes again with the writers paused, or choose with a function"
+
 
 class EpisodeIndexError(ReplayError, IndexError):
     """There is no episode at that position."""
@@ -37,17 +39,23 @@ class Episodes(Sequence[Batch]):
         with self._store.lock:
             starts, lengths = self._store.whole_episodes()
             if isinstance(position, slice):
+                self._store.episode_alignment.note(len(starts))
                 return list(map(self._episode, starts[position], lengths[position]))
             if not hasattr(position, "__index__"):
                 raise InputTypeError(f"episodes are picked by an int or a slice, not {position!r}")
             at = operator.index(position)
             if not -len(starts) <= at < len(starts):
                 raise EpisodeIndexError(f"no episode {at}; the buffer holds {len(starts)} whole")
+            if at == 0:  # as a loop over positions begins
+                self._store.episode_alignment.note(len(starts))
             return self._episode(starts[at], lengths[at])
 
     def __iter__(self) -> Iterator[Batch]:
         """The episodes held when iteration began, less any that are evicted on the way."""
-        for _, episode in _still_held(self._store, *self._store.whole_episodes()):
+        with self._store.lock:
+            starts, lengths = self._store.whole_episodes()
+            history = self._store.episode_alignment.note(len(starts)).history
+        for _, episode in _still_held(self._store, history, starts, lengths):
             yield episode
 
     def __repr__(self) -> str:
@@ -57,10 +65,13 @@ class Episodes(Sequence[Batch]):
         return adopt(self._store.read(self._store.episode_ids(start, length)))
 
 
-def _still_held(store: Store, starts: Ids, lengths: Ids) -> Iterator[tuple[int, Batch]]:
+def _still_held(
+    store: Store, history: int, starts: Ids, lengths: Ids
+) -> Iterator[tuple[int, Batch]]:
     """Each of these episodes, with its first id, if it is whole when its turn comes."""
     for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
         with store.lock:
+            store.require_history(history)
             if start < store.first_id:
                 continue
             episode = store.read(store.episode_ids(start, length))
@@ -71,13 +82,17 @@ class Accepted(NamedTuple):
     """The first ids of the episodes that a `where` function accepted."""
 
     starts: Ids
+    history: int
 
 
-def episode_positions(indices: Any, held: int) -> Ids:
-    """A caller's indices into `buffer.episodes` as positions; all of them for None."""
+def episode_positions(store: Store, indices: Any) -> Ids:
+    """A caller's indices into `buffer.episodes` as positions; all for None. It needs the lock."""
+    held = store.ring.whole_episodes
     if indices is None or isinstance(indices, slice):
         return np.arange(held)[slice(None) if indices is None else indices]
     positions = as_ids(indices, "indices").reshape(-1)
+    if (positions >= 0).any():
+        store.episode_alignment.require_positions("indices", _CHOOSE_BY_FUNCTION)
     outside = positions[(positions >= held) | (positions < -held)]
     if len(outside):
         raise InputError(f"indices has {outside[0]}, but the buffer holds {held} whole episodes")
@@ -86,38 +101,45 @@ def episode_positions(indices: Any, held: int) -> Ids:
 
 def accepted_by(where: Callable[[Batch], Any], store: Store, indices: Any) -> Accepted:
     """The episodes that `where` accepts. It runs with the lock free, so some may be evicted."""
-    starts, lengths = store.whole_episodes()
-    positions, accepted = episode_positions(indices, len(starts)), []
-    for start, episode in _still_held(store, starts[positions], lengths[positions]):
+    with store.lock:
+        history, (starts, lengths) = store.history, store.whole_episodes()
+        positions, accepted = episode_positions(store, indices), []
+    for start, episode in _still_held(store, history, starts[positions], lengths[positions]):
         verdict = call_back("where", where, episode)
         if np.size(verdict) != 1:
             raise InputError("the where function must give one True or False for an episode")
         if verdict:
             accepted.append(start)
-    return Accepted(np.array(accepted, np.int64))
+    return Accepted(np.array(accepted, np.int64), history)
 
 
-def choose_episodes(starts: Ids, count: Any, indices: Any, where: Any, seed: Any) -> Ids:
-    """The positions that Buffer.subset takes among `starts`, the whole episodes' first ids."""
+def choose_episodes(
+    store: Store, count: Any, indices: Any, where: Any, seed: Any
+) -> tuple[Ids, Ids]:
+    """The first ids and lengths of the episodes that Buffer.subset takes. It needs the lock."""
+    starts, lengths = store.whole_episodes()
     held = len(starts)
-    positions = episode_positions(None if isinstance(where, Accepted) else indices, held)
     if isinstance(where, Accepted):
+        store.require_history(where.history)
         positions = np.searchsorted(starts, where.starts[np.isin(where.starts, starts)])
-    elif where is not None:
-        mask = require_shape("where", as_numbers("where", where), (held,))
-        if mask.dtype != bool:
-            raise InputTypeError("where must be a function, or a mask with an entry an episode")
-        positions = positions[mask[positions]]
+    else:
+        positions = episode_positions(store, indices)
+        if where is not None:
+            mask = require_shape("where", as_numbers("where", where), (held,))
+            if mask.dtype != bool:
+                raise InputTypeError("where must be a function, or a mask with an entry an episode")
+            store.episode_alignment.require("the mask", mask, held, _CHOOSE_BY_FUNCTION)
+            positions = positions[mask[positions]]
     wanted = 1 if count is None else whole_number("count", count)
     if wanted > len(positions):
         raise InputError(
             f"{len(positions)} of the buffer's {held} whole episodes qualify, "
             f"but the subset needs {wanted}"
         )
-    if count is None:
-        return positions
-    rng = np.random.default_rng(seed_sequence(seed))
-    return positions[np.sort(rng.choice(len(positions), wanted, replace=False))]
+    if count is not None:
+        rng = np.random.default_rng(seed_sequence(seed))
+        positions = positions[np.sort(rng.choice(len(positions), wanted, replace=False))]
+    return starts[positions], lengths[positions]
 
 
 def copy_episodes(source: Store, starts: Ids, lengths: Ids, target: Store) -> None:

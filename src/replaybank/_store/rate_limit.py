@@ -1,7 +1,9 @@
 """Holds draws and writes near a ratio. The ring keeps the account, and calls wait here."""
 
+import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,6 +14,9 @@ from replaybank._native import Ring
 # Polling needs no waker, which could die, and lets Ctrl-C through.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2e-5, 2e-3
 _Result = TypeVar("_Result")
+
+# A background thread sets this to the event that tells it to stop, which then ends its waits.
+STOP_WAITING: ContextVar[threading.Event | None] = ContextVar("stop_waiting", default=None)
 
 
 @dataclass(frozen=True)
@@ -86,5 +91,7 @@ class RateLimiter:
             if timeout is not None and time.monotonic() - start >= timeout:
                 self.require_open()
                 raise RateLimitTimeoutError(f"the rate limit waited {timeout:g} s {goal()}")
+            if (stop := STOP_WAITING.get()) and stop.is_set():
+                raise ShutdownError(f"the thread was stopped while it waited {goal()}")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

@@ -13,15 +13,16 @@ import mmap
 import os
 import pickle
 import secrets
-import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank._errors import FileAccessError, InputError, OutOfMemoryError
+from replaybank._casting import Ids
+from replaybank._errors import FileAccessError, OutOfMemoryError
 from replaybank._nested import Nested, leaves
+from replaybank._process import Lock, signals_deferred
 from replaybank._store.annotations import STAMP, Annotation
 from replaybank._store.backing import available_memory
 from replaybank._store.columns import Column
@@ -53,11 +54,11 @@ class SharedStore(Store):
     ) -> None:
         self._shared = shared = files or SharedFiles.create(storage.folder)
         super().__init__(capacity, like, storage, limit, _STREAMS[shared.token])
-        self._listed_from: int | None = None
         self.lock_order, self._updates_here = shared.token, 0
         follow = functools.partial(SharedStore._follow, weakref.proxy(self))  # without a cycle
         self.ring.set_writer(_writer_of(os.getpid()))
-        self.ring.share(shared["control"], shared["log"], self._ring_files(), not files, follow)
+        descriptors = (shared["control"], shared["log"], self._ring_files())
+        self.ring.share(*descriptors, not files, follow, _without_signals)
         _ATTACHED[shared.token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,17 +91,6 @@ class SharedStore(Store):
             if isinstance(replaced, Annotation):
                 replaced.discard()
 
-    def list_from(self) -> int:
-        self._listed_from = super().list_from()
-        return self._listed_from
-
-    def require_as_listed(self, name: str) -> None:
-        if self._listed_from not in (None, self.first_id):
-            raise InputError(
-                "steps have been evicted since this process last read them all, so the values of "
-                f"{name!r} may not line up with them; pass their ids=, or annotate with a function"
-            )
-
     def require_room(self, schema: Schema) -> None:
         self.storage.require_room(self.capacity, schema, self._shared.reserved_bytes(FILE_ROLES))
 
@@ -108,8 +98,7 @@ class SharedStore(Store):
         self.ring.after_fork()
         self.ring.set_writer(_writer_of(os.getpid()))
 
-    def _count_update(self, column: Column) -> None:
-        super()._count_update(column)
+    def _before_update(self, column: Column) -> None:
         self.ring.count_update()
         self._updates_here += 1
 
@@ -164,6 +153,11 @@ class _SharedAnnotation(Annotation):
         self._mapping = mmap.mmap(file, _region_bytes(specs, capacity), offset=offset)
         super().__init__(name, specs, capacity, None)
 
+    def write(self, ids: Ids, values: Nested) -> None:
+        with signals_deferred():
+            self._stamps[ids % self._capacity] = 0  # if it dies, steps lack the field, untorn
+            super().write(ids, values)
+
     def discard(self) -> None:
         with contextlib.suppress(OSError):  # some file systems cannot free part of a file
             self._mapping.madvise(mmap.MADV_REMOVE)
@@ -173,6 +167,11 @@ class _SharedAnnotation(Annotation):
         array = np.frombuffer(self._mapping, spec.dtype, math.prod(shape), self._used)
         self._used += _aligned(array.nbytes, _ARRAY_ALIGNMENT)
         return array.reshape(shape)
+
+
+def _without_signals(function: Callable[[], None]) -> None:
+    with signals_deferred():
+        function()
 
 
 def _region_bytes(specs: Nested, capacity: int) -> int:
@@ -187,12 +186,12 @@ def _aligned(size: int, multiple: int) -> int:
 _ATTACHED: weakref.WeakValueDictionary[str, SharedStore] = weakref.WeakValueDictionary()
 # They outlast an attachment, since a process that attaches anew goes on with its episodes.
 _STREAMS: dict[str, StreamNames] = collections.defaultdict(StreamNames)
-_attaching = threading.Lock()
+_attaching = Lock()
 
 
 def _attached(settings: tuple[Any, ...], handle: Handle, sealed: bool) -> SharedStore:
     """This process's store for the buffer. It has only one, since its streams are one set."""
-    with _attaching:
+    with _attaching.held:
         store = _ATTACHED.get(handle.token)
         if store is None:
             capacity, like, storage, limit = settings

@@ -95,7 +95,7 @@ class _Moments:
 
 def stats_of(store: Store, field: str) -> Stats:
     moments = None
-    for chunk in store.chunks(store.list_ids(), [field]):
+    for chunk in store.chunks(store.held_ids(), [field]):
         values = get_at(chunk, find_path(chunk, field) or ())
         moments = map_leaves(lambda _: _Moments(), values) if moments is None else moments
         for leaf, rows in zip(leaves(moments), leaves(values), strict=True):

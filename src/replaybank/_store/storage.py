@@ -75,15 +75,15 @@ class Storage:
     def plan(self, schema: Schema) -> list[LeafPlan]:
         """How each leaf is kept, in the order of their numbers."""
         obs = zip(leaves(schema.obs), stacks_of(self.frame_stack, schema.obs), strict=True)
-        # Other floats, such as recurrent states, hardly compress and are often updated.
         others = leaves((schema.action, schema.extras))
         return [
             *(LeafPlan(spec, stack, self.compress) for spec, stack in obs),
-            *(
-                LeafPlan(spec, Stack(), self.compress and spec.dtype.kind in "biu")
-                for spec in others
-            ),
+            *(LeafPlan(spec, Stack(), self._compresses(spec)) for spec in others),
         ]
+
+    def moves_on_update(self, specs: Nested) -> bool:
+        """Whether an extra field is kept in blobs, which an update replaces with others."""
+        return any(self._compresses(s) and s.nbytes > LARGEST_UNCOMPRESSED for s in leaves(specs))
 
     def require_room(self, capacity: int, schema: Schema, reserved: int = 0) -> None:
         """Raise if the steps cannot fit. Files are reserved whole, private memory as it fills."""
@@ -111,6 +111,10 @@ class Storage:
             f"{capacity:,} steps need {size} of {place}, but "
             f"{because}. Try {'; or '.join(cure for cure, helps in cures.items() if helps)}"
         )
+
+    def _compresses(self, spec: Spec) -> bool:
+        """Whether an action's or extra field's leaf is. Floats, as in latents, hardly shrink."""
+        return self.compress and spec.dtype.kind in "biu"
 
     def _least_bytes(self, capacity: int, schema: Schema) -> int:
         return capacity * (HEAD_BYTES + sum(leaf.least_bytes for leaf in self.plan(schema)))

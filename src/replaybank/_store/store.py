@@ -1,9 +1,8 @@
 """A buffer's steps and fields, as the rest of the package sees them."""
 
-import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,10 @@ from replaybank._casting import Ids, as_ids, pick_rows
 from replaybank._errors import FileAccessError, InputError, OutOfMemoryError, warn
 from replaybank._native import End, Gather, Quantity, Ring
 from replaybank._nested import Fields, Nested, leaves, map_leaves
+from replaybank._process import mend_after_fork
+from replaybank._store.alignment import Alignment, Listing
 from replaybank._store.annotations import Annotation
-from replaybank._store.backing import ScratchFile
+from replaybank._store.backing import ScratchFile, flag_for_forks
 from replaybank._store.columns import Column, next_action_column, ring_columns
 from replaybank._store.rate_limit import RateLimit, RateLimiter
 from replaybank._store.reading import Reader
@@ -55,6 +56,8 @@ class Store:
     that a draw pays for no Python frame; _native.pyi describes them.
     """
 
+    is_saved_in_pickles = False  # whether a shared store's pickle needs steps beside its handle
+
     def __init__(
         self,
         capacity: int,
@@ -68,18 +71,22 @@ class Store:
         self.ring = ring = Ring(capacity, self.streams.codes, warn)
         self.lock: AbstractContextManager[None, None] = ring
         self.lock_order = f"~{id(self)}"  # several are locked in this order, against deadlock
+        self.alignment, self.episode_alignment = Alignment(ring), Alignment(ring)
         self.limiter = RateLimiter(ring, capacity, limit)
         self.selection, self.timeline = ring.selection, ring.timeline
         self.follow, self.fold, self.scan = ring.follow, ring.fold, ring.scan
         self.version = 0  # changes whenever the set of fields does; read it with the lock
         self._files: list[ScratchFile] = []
         self._laid_out: Schema | None = None
+        self._restoring = self._inherited = False
+        self._moved = flag_for_forks() if storage.folder else np.zeros(1, bool)
         self._whole: tuple[Any, Ids, Ids] = (None, np.empty(0, np.int64), np.empty(0, np.int64))
         extents = (Quantity.EPISODE_START, Quantity.EPISODE_LENGTH)
         self._extents = Gather(ring, [(kind, 0, np.empty(0, np.int64)) for kind in extents], (0, 1))
         self._set_annotations({})
         self._set_schema(None)
-        _STORES.add(self)
+        _STORES[id(self)] = self
+        mend_after_fork(self)
 
     # The steps held.
 
@@ -128,17 +135,21 @@ class Store:
     def nbytes(self) -> int:
         return self.ring.nbytes + self._annotation_bytes() * min(self.next_id, self.capacity)
 
-    def list_ids(self) -> Ids:
-        """The ids held, for a result that will be aligned with them."""
+    def held_ids(self) -> Ids:
         with self.lock:
-            return np.arange(self.list_from(), self.next_id, dtype=np.int64)
+            return np.arange(self.first_id, self.next_id, dtype=np.int64)
 
-    def list_from(self) -> int:
-        """The first id, for a result that will be aligned with all the steps held."""
-        return self.ring.first_id
+    def note_listing(self) -> Listing:
+        """Record that a caller is being shown all the steps. It needs the lock."""
+        self.episode_alignment.note(self.ring.whole_episodes)
+        return self.alignment.note(self.size)
 
-    def require_as_listed(self, name: str) -> None:
-        """Raise if an array that was aligned with the steps may no longer be."""
+    def require_history(self, history: int) -> None:
+        """Raise if the store has been restored since a call that is under way began."""
+        if self.history != history:
+            raise InputError(
+                "the buffer was restored during this call, so its ids are other steps'"
+            )
 
     def require_held(self, ids: Ids) -> None:
         self.ring.require_held(ids)
@@ -266,16 +277,20 @@ class Store:
             return self._readers[key]
 
     def read(self, ids: Ids | None, names: Iterable[str] | None = None) -> Fields:
-        """These steps, or all, with their `id`. By default: the usual fields and `next_known`."""
+        """These steps with their `id`; by default, their usual fields and `next_known`.
+
+        For None they are all the steps, as a listing for a caller.
+        """
         with self.lock:
-            if ids is None:
-                ids = self.list_ids()
-            else:
-                self.ring.require_held(ids)
+            listing = self.note_listing() if ids is None else None
+            ids = self.held_ids() if ids is None else ids
+            self.ring.require_held(ids)
             reader = self.reader((*self.usual_names, "next_known") if names is None else names)
             fetched = reader.fetch(ids, ids)
-        fetched["id"] = ids
-        return reader.finish(fetched)
+        fields = {**reader.finish(fetched), "id": ids}
+        if listing:
+            self.alignment.mark(fields, listing)
+        return fields
 
     def chunks(self, ids: Ids, names: Iterable[str] | None = None) -> Iterator[Fields]:
         """The steps in pieces that fit in memory, with their `id`, less any evicted on the way.
@@ -283,8 +298,10 @@ class Store:
         Without `names`, a chunk has the written fields and the annotations that cover all of it.
         """
         rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, self.step_bytes)))
+        history = self.history
         for start in range(0, len(ids), rows):
             with self.lock:
+                self.require_history(history)
                 part = ids[start : start + rows]
                 part = part[part >= self.first_id]
                 if len(part) == 0:
@@ -306,6 +323,7 @@ class Store:
         """Check a Buffer.update, and return the function that makes it."""
         if not fields:
             raise InputError("update needs a field to write, as in update(ids, reward=...)")
+        self.alignment.require_same_history(ids)
         given = as_ids(ids).reshape(()) if np.isscalar(ids) else as_ids(ids)
         real = given != -1
         wanted, columns, rows = given[real], self.columns, {}
@@ -328,8 +346,11 @@ class Store:
             if len(ids) == 0:
                 return 0
             for name, values in rows.items():
-                self._count_update(columns[name])
+                self._before_update(columns[name])
+                # Before in case of an interrupt, and after in case a signal handler has saved.
+                columns[name].updates += 1
                 columns[name].write(ids, values)
+                columns[name].updates += 1
         return len(ids)
 
     def clear(self) -> None:
@@ -351,21 +372,32 @@ class Store:
     # Restoring.
 
     @contextmanager
-    def refilling(self, schema: Schema | None) -> Iterator[None]:
-        """Starts a new history from id 0, for the block to fill with `skip_to` and `replay`.
+    def restoring(self) -> Iterator[None]:
+        """Holds the lock for a block that calls `start_over`, and then `skip_to` and `replay`.
 
-        If this process dies on the way, others find the store empty and not half-filled.
+        No steps are better than some of them. So the store is left empty if the block fails, for
+        others if this process dies in it, and for a child that is forked during it.
         """
         with self.warnings_muted():
-            self.clear()
-            self.ring.reset()
-            if schema is not None:
-                self.define(schema)
-            self.ring.set_refilling(True)
             try:
+                self._restoring = True
+                self.ring.set_refilling(True)
                 yield
+            except BaseException:
+                self.clear()
+                raise
             finally:
+                self._restoring = False
                 self.ring.set_refilling(False)
+
+    def start_over(self, schema: Schema | None) -> None:
+        """Drop everything, and begin a new history from id 0."""
+        self.clear()
+        self.ring.reset()
+        if self._files:
+            self._laid_out = None  # new files, since a forked process may be reading these
+        if (schema := schema or self._schema) is not None:
+            self.define(schema)
 
     def skip_to(self, first_id: int, next_serial: int) -> None:
         """Evict every step, and set the numbers of the next step and episode."""
@@ -381,15 +413,25 @@ class Store:
         """Make a child's copy usable: no thread of the parent's can release it or its limit."""
         self.ring.after_fork()
         self.limiter.lift()
-        # It shares its parent's files but not its counters, so would read them half-changed.
-        if self.storage.folder is not None and not self.sealed:
-            self.ring.disown()
+        if self._restoring:
+            self._restoring = False
+            self.clear()
+        if self.storage.folder is not None:
+            # It maps its parent's files but has its own counters, so cannot follow their changes.
+            self._inherited = True
+            self.ring.disown_if(self._moved if self.sealed else np.ones(1, bool))
 
     def _annotation_bytes(self) -> int:
         return sum(column.step_bytes for column in self.annotations.values())
 
-    def _count_update(self, column: Column) -> None:
-        column.updates += 1
+    def _before_update(self, column: Column) -> None:
+        if self._inherited:
+            raise InputError(
+                "a buffer with directory= cannot be updated in a forked process, since its files "
+                "are its parent's; give it shared=True"
+            )
+        if self._files and self.storage.moves_on_update(column.specs):
+            self._moved[0], self._moved = True, flag_for_forks()
 
     def _updates_elsewhere(self) -> int:
         return 0
@@ -410,6 +452,7 @@ class Store:
 
     def _ring_files(self) -> Sequence[int]:
         folder = self.storage.folder
+        self._inherited = False
         self._files = [ScratchFile(folder, role) for role in FILE_ROLES] if folder else []
         return [file.descriptor for file in self._files] or _NO_FILES
 
@@ -434,12 +477,15 @@ class Store:
             raise self.storage.no_room(self.capacity, schema, str(error)) from None
 
 
-_STORES: weakref.WeakSet[Store] = weakref.WeakSet()
+_STORES: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
 
 
-def _after_fork() -> None:
-    for store in _STORES:
-        store.after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+@contextmanager
+def locks_released() -> Iterator[None]:
+    """Lets go of every store that this thread has locked, as it may have in a signal handler."""
+    with ExitStack() as stack:
+        for reference in _STORES.valuerefs():
+            while (store := reference()) and store.ring.held_here:
+                store.ring.__exit__(None, None, None)
+                stack.callback(store.ring.__enter__)
+        yield

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import os
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -12,16 +14,19 @@ import numpy as np
 
 from replaybank._arguments import instance_of, whole_number
 from replaybank._batch import Batch, converted
-from replaybank._errors import warn
+from replaybank._errors import InputError, warn
 from replaybank._nested import leaves
 from replaybank._optional import require
 from replaybank._sampling.mix import Mix, mixer_of, samplers_of
 from replaybank._sampling.sampler import BaseSampler, Sampler, source_of
 from replaybank._store.buffer import store_of
+from replaybank._store.rate_limit import STOP_WAITING
 
 torch = require("torch", extra="torch", purpose="replaybank.integrations.torch")
 
 __all__ = ["Prefetcher", "ReplayDataset"]
+
+_LONGEST_CLOSE = 5.0  # seconds; a thread that is stuck in a callback, or on a lock, is left behind
 
 
 class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defined]
@@ -29,8 +34,11 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
 
     Give a DataLoader `batch_size=None`. Its workers each draw different batches: from the steps of
     a shared buffer as they arrive, and otherwise from those held when the workers started.
-    Priorities belong to a sampler, so later updates never reach a worker.
+    Priorities belong to a sampler, so later updates never reach a worker. A worker's
+    batches follow from the source's seed, PyTorch's seed and the process's rank.
     """
+
+    _rank = 0  # for the first release's pickles
 
     def __init__(
         self,
@@ -43,15 +51,14 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
         _require_source(source)
         self._source, self._batch_size = source, whole_number("batch_size", batch_size)
         self._batches = None if batches is None else whole_number("batches", batches, 0, 2**62)
-        self._device, self._passes = device, 0
+        self._device, self._passes, self._rank = device, 0, _rank()
 
     def __iter__(self) -> Iterator[Batch]:
         source, worker, first, step = self._source, torch.utils.data.get_worker_info(), 0, 1
         if worker is not None:
             first, step = worker.id, worker.num_workers
             self._passes += 1  # a persistent worker keeps its seed from one pass to the next
-            inner = mixer_of(source) if isinstance(source, Mix) else source_of(source)
-            inner.reseed(np.random.SeedSequence([worker.seed, self._passes]))
+            _reseed(source, [worker.seed, self._passes, self._rank])
             if worker.id == 0:
                 _warn_of_frozen_priorities(source)
         for _ in itertools.count() if self._batches is None else range(first, self._batches, step):
@@ -74,14 +81,18 @@ class Prefetcher(Iterator[Batch]):
         _require_source(source)
         draw = functools.partial(source.sample, whole_number("batch_size", batch_size))
         self._ready: queue.Queue[Any] = queue.Queue(whole_number("depth", depth))
-        self._stop, self._transfer = threading.Event(), _Transfer(device)
+        self._stop, self._transfer, self._pid = threading.Event(), _Transfer(device), os.getpid()
         # The thread knows nothing of this object, so dropping the object can stop the thread.
         arguments = (draw, self._transfer, self._ready, self._stop)
         thread = threading.Thread(target=_fill, args=arguments, daemon=True)
-        self._finalizer = weakref.finalize(self, _shut_down, thread, self._ready, self._stop)
+        self._finalizer = weakref.finalize(
+            self, _shut_down, thread, self._ready, self._stop, self._pid
+        )
         thread.start()
 
     def __next__(self) -> Batch:
+        if os.getpid() != self._pid:
+            raise InputError("a Prefetcher's thread does not survive a fork; make a new one here")
         while not self._stop.is_set():
             try:
                 item = self._ready.get(timeout=0.1)
@@ -94,7 +105,7 @@ class Prefetcher(Iterator[Batch]):
         raise StopIteration
 
     def close(self) -> None:
-        """Stop the thread, and wait for it."""
+        """Stop the thread, and wait for it, though for no more than a few seconds."""
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -138,6 +149,21 @@ def _is_cuda(device: Any) -> bool:
     return device is not None and torch.device(device).type == "cuda"
 
 
+def _rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return int(torch.distributed.get_rank())
+    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
+
+
+def _reseed(source: BaseSampler[Any] | Mix, words: list[int]) -> None:
+    """Seed a worker's copy of the source from these words and from its own generators."""
+    for sampler in samplers_of(source):
+        words += source_of(sampler).rng.random.state
+    inner = mixer_of(source) if isinstance(source, Mix) else source_of(source)
+    words += inner.rng.random.state if inner.rng.seeded else []
+    inner.reseed(np.random.SeedSequence(words))
+
+
 def _warn_of_frozen_priorities(source: BaseSampler[Any] | Mix) -> None:
     samplers = [sampler for sampler in samplers_of(source) if isinstance(sampler, Sampler)]
     if any(source_of(s).prioritized and store_of(s.buffer).storage.shared for s in samplers):
@@ -158,6 +184,7 @@ def _on_device(batch: Batch, device: Any) -> Batch:
 def _fill(
     draw: Callable[[], Batch], transfer: _Transfer, ready: queue.Queue[Any], stop: threading.Event
 ) -> None:
+    STOP_WAITING.set(stop)
     try:
         while not stop.is_set():
             ready.put(transfer.start(draw()))
@@ -165,9 +192,16 @@ def _fill(
         ready.put(error)
 
 
-def _shut_down(thread: threading.Thread, ready: queue.Queue[Any], stop: threading.Event) -> None:
+def _shut_down(
+    thread: threading.Thread, ready: queue.Queue[Any], stop: threading.Event, pid: int
+) -> None:
+    if os.getpid() != pid:  # the thread is not here, and may have left the queue locked
+        return
     stop.set()
+    deadline = time.monotonic() + _LONGEST_CLOSE
     while thread.is_alive() and thread is not threading.current_thread():
         while not ready.empty():
             ready.get_nowait()
+        if time.monotonic() > deadline:
+            return
         thread.join(0.01)

@@ -93,7 +93,7 @@ def _field_specs(store: Store) -> Fields:
 
 def _by_episode(store: Store) -> tuple[Ids, Ids, Ids, np.ndarray]:
     """The ids in that order, then each episode's steps held, End, and whether its start is gone."""
-    ids, table = store.list_ids(), store.episode_table()
+    ids, table = store.held_ids(), store.episode_table()
     serials = np.concatenate([chunk["episode"] for chunk in store.chunks(ids, ["episode"])])
     order = np.argsort(table.serial)
     order = order[table.held[order] > 0]
@@ -143,7 +143,7 @@ def common_fields(stores: Mapping[str, Store], losses: list[str]) -> Fields:
 def _complete_fields(store: Store, losses: list[str]) -> Fields:
     specs, complete = _field_specs(store), {}
     for name, field in specs.items():
-        if name in store.annotations and name not in store.annotations_of(store.list_ids()):
+        if name in store.annotations and name not in store.annotations_of(store.held_ids()):
             losses.append(f"skipped the annotation {name!r}, which some steps lack; annotate again")
         elif find_path({"next_obs": specs["obs"], **specs}, name) != (name,):
             losses.append(f"skipped {name!r}, whose name also stands for a part of another field")

@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from replaybank._arguments import real_number, whole_number
 from replaybank._batch import Batch
 from replaybank._checkpoint.pickling import from_files, options_of, to_files
-from replaybank._errors import InputError, ReplayWarning
+from replaybank._errors import InputError, ReplayWarning, warn
 from replaybank._nested import map_leaves
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
@@ -90,6 +90,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             demos, self._transposed = conventions.demonstrations(
                 demos, observation_space, action_space, options
             )
+            store_of(demos).is_saved_in_pickles = True  # model.save pickles these arguments
         seed = int(np.random.randint(2**31)) if seed is None else seed  # noqa: NPY002
         self._build({"capacity": rows * n_envs, **storage}, demos, seed)
 
@@ -174,6 +175,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             "steps": options_of(self.steps),
             "demos": None if demos is None else (options_of(demos), store_of(demos).sealed),
             "files": to_files(self.source),
+            "were_shared": demos is not None and store_of(demos).storage.shared,
         }
         return state
 
@@ -185,6 +187,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
             store_of(demos).sealed = saved["demos"][1]
         self._build(saved["steps"], demos, 0)
         from_files(self.source, saved["files"])
+        if saved.get("were_shared"):
+            warn(
+                "the demonstrations were a shared buffer, but this replay buffer has its own copy "
+                "of them as they were saved; later ones reach it only through replay_buffer.demos"
+            )
 
     def _build(self, options: dict[str, Any], demos: Buffer | None, seed: int) -> None:
         like = (self.observation_space, conventions.stored_action_space(self.action_space))
