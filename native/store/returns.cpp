@@ -12,17 +12,18 @@ constexpr size_t kRowsAhead = 48;
 template <class Target>
 void scan_backwards(const Store& store, const Scan& scan, Target target) {
   std::vector<double> later(store.episodes().extent());
-  const size_t count = scan.out.size();
-  for (size_t i = count; i-- > 0;) {
-    const int64_t id = scan.first_id + static_cast<int64_t>(i);
-    if (i >= kRowsAhead) prefetch_line(&store.head(id - kRowsAhead));
-    const Head head = store.head(id);
-    const bool follows = head.has_successor() && i + head.link < count &&
-                         (!scan.included || scan.included[i + head.link]);
-    const double reward = scan.rewards ? scan.rewards[i] : head.reward;
+  const auto [first_id, out, gamma, rewards, values, next_values, included] = scan;
+  const Store::Rows rows = store.rows();
+  for (size_t i = out.size(); i-- > 0;) {
+    const int64_t id = first_id + static_cast<int64_t>(i);
+    if (i >= kRowsAhead) prefetch_line(&rows.head(id - kRowsAhead));
+    const Head head = rows.head(id);
+    const bool follows = head.has_successor() && i + head.link < out.size() &&
+                         (!included || included[i + head.link]);
+    const double reward = rewards ? rewards[i] : head.reward;
     const double result = later[head.episode] =
         target(i, head, reward, follows, later[head.episode]);
-    scan.out[i] = static_cast<float>(result);
+    out[i] = static_cast<float>(result);
   }
 }
 
