@@ -24,8 +24,9 @@ def interrupted(call, moment):
         file = frame.f_code.co_filename
         if not file.startswith(PACKAGE):
             return None
-        # Python handles no signal between the end of a `with` block and its exit.
-        real = event == "line" and "with " not in linecache.getline(file, frame.f_lineno)
+        # Python handles no signal between the end of a `with` block and its exit, nor at `try:`.
+        line = linecache.getline(file, frame.f_lineno)
+        real = event == "line" and "with " not in line and line.strip() != "try:"
         if real and next(lines) == moment:
             raise KeyboardInterrupt
         return trace
