@@ -12,8 +12,14 @@ from replaybank._errors import InputError, InputTypeError
 LARGEST_COUNT = 2**31 - 1
 
 
+def _scalar(value: Any) -> Any:
+    """The Python number in any framework's array of no axes, or else the value itself."""
+    return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+
+
 def whole_number(name: str, value: Any, least: int = 1, most: int = LARGEST_COUNT) -> int:
     """`value` as an int. A float such as 1e6 is accepted if it is whole."""
+    value = _scalar(value)
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not (isinstance(value, numbers.Integral) or float(value).is_integer()):
         raise InputTypeError(f"{name} must be a whole number, not {value!r}")
@@ -26,9 +32,13 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = LARGEST_COUN
 
 
 def real_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    value = _scalar(value)
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise InputTypeError(f"{name} must be a number, not {value!r}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
     if not math.isfinite(number):
         raise InputError(f"{name} must be finite, not {value}")
     if not least <= number <= most:
@@ -38,9 +48,18 @@ def real_number(name: str, value: Any, least: float = -math.inf, most: float = m
 
 
 def truth_value(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(_scalar(value), bool):
         raise InputTypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """The items of a collection; None for a string, and for what cannot be iterated."""
+    try:
+        items = None if isinstance(value, str) else iter(value)
+    except TypeError:
+        return None
+    return None if items is None else list(items)
 
 
 def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:

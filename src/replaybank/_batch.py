@@ -1,28 +1,53 @@
 """The rows that every read and draw returns."""
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from replaybank._errors import InputError
-from replaybank._nested import Fields, map_named, named_leaves
+from replaybank._casting import as_numbers
+from replaybank._errors import InputError, InputTypeError, ReplayError
+from replaybank._nested import Fields, is_mapping, map_named, named_leaves
 from replaybank._optional import require
 
 # These only ever come back to replaybank. JAX would cut ids to 32 bits, and names can be strings.
 _STAY_NUMPY = frozenset(("id", "step_id", "stream"))
 _ARRAY = np.ndarray
+_TEXT = "OSUT"  # kinds of dtype
+_MOVING = np.empty(0)  # holds the place of an array that is on its way to JAX
 _HINTS = {
     "discount": "give the view a gamma, as in Transition(gamma=0.99)",
     "weight": "only Prioritized and Mix add importance weights",
+    **dict.fromkeys(
+        _STAY_NUMPY,
+        "ids and stream names are left out of what jax.jit, jax.tree.map and device_put make, so "
+        "take them from the batch that went in",
+    ),
 }
+_unknown_to_jax = True
+
+
+class MissingFieldError(ReplayError, AttributeError, KeyError):
+    """A batch has no field of that name."""
+
+    __str__ = ReplayError.__str__  # KeyError's would quote the message
+
+
+class RowIndexError(InputError, IndexError):
+    """An index does not fit a batch's rows."""
 
 
 class Batch(Mapping[str, Any]):
     """A mapping from field names to arrays, with attribute access.
 
-    Rows run along axis 0. The arrays are contiguous, and the caller's to keep or change.
+    Rows run along axis 0. The arrays are contiguous, and the caller's to keep or change. A slice
+    of rows can share their memory, as in NumPy.
+
+    It is a JAX pytree whose ids and strings are not leaves. A batch that JAX makes of it lacks
+    them, since its rows may no longer be theirs.
 
     >>> batch = Batch({"reward": np.array([1.0, 2.0, 3.0])})
     >>> batch.size, batch[1:].reward
@@ -31,12 +56,23 @@ class Batch(Mapping[str, Any]):
 
     # The instance's own __dict__ holds the fields, which makes attribute access direct.
     def __init__(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        self.__dict__.update(fields or {}, **named)
+        try:
+            self.__dict__.update(() if fields is None else fields, **named)
+        except (TypeError, ValueError):
+            raise InputTypeError(f"Batch takes a dict of arrays, not {fields!r:.60}") from None
+        if _unknown_to_jax and "jax" in sys.modules:
+            _register_pytree()
+
+    def __setstate__(self, fields: Fields) -> None:
+        Batch.__init__(self, fields)
 
     @property
     def size(self) -> int:
         """The number of rows."""
-        return next((len(leaf) for _, leaf in named_leaves(self)), 0)
+        try:
+            return next((len(leaf) for _, leaf in named_leaves(self)), 0)
+        except TypeError:
+            raise InputTypeError("this batch has no axis of rows; batch[[i]] keeps one") from None
 
     @overload
     def __getitem__(self, key: str) -> Any: ...
@@ -45,8 +81,12 @@ class Batch(Mapping[str, Any]):
     def __getitem__(self, key: Any) -> Any:
         """A field by name, or a Batch of the rows picked by a slice, indices or a mask."""
         if isinstance(key, str):
-            return self.__dict__[key]
-        return adopt(map_named(lambda _, leaf: _contiguous(leaf[key]), self))
+            return self.__dict__[key] if key in self.__dict__ else self.__getattr__(key)
+        # Each framework reads lists and tensors in its own way, and ids must get the same rows.
+        if isinstance(key, list | range) or hasattr(key, "detach"):
+            key = as_numbers("an index of rows", key)
+            key = key if key.size else key.astype(np.int64)
+        return adopt(map_named(functools.partial(_rows_of, key), self))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.__dict__)
@@ -59,8 +99,9 @@ class Batch(Mapping[str, Any]):
         return name in self.__dict__
 
     def __getattr__(self, name: str) -> Any:
-        hint = _HINTS.get(name, f"it has {', '.join(self.__dict__)}")
-        raise AttributeError(f"this batch has no field {name!r}; {hint}")
+        hint = _HINTS.get(name) if name not in _STAY_NUMPY or "id" not in self.__dict__ else None
+        hint = hint or f"it has {', '.join(map(str, self.__dict__))}"
+        raise MissingFieldError(f"this batch has no field {name!r}; {hint}")
 
     if TYPE_CHECKING:
 
@@ -83,26 +124,50 @@ class Batch(Mapping[str, Any]):
         return f"Batch({', '.join(described)})"
 
     def to_torch(self, device: Any = None) -> "Batch":
-        """The same fields as PyTorch tensors, sharing memory on the CPU. Ids stay NumPy."""
-        from_numpy = require("torch", extra="torch", purpose="to_torch").from_numpy
-        if device is None:
-            return converted(self, from_numpy)
-        return converted(self, lambda array: from_numpy(array).to(device))
+        """The same fields as PyTorch tensors, sharing memory on the CPU.
+
+        Ids stay the same NumPy arrays.
+        """
+        torch = require("torch", extra="torch", purpose="to_torch")
+        from_numpy = torch.from_numpy
+        try:
+            if device is None:
+                return converted(self, from_numpy)
+            return converted(self, lambda array: from_numpy(array).to(device))
+        except (TypeError, ValueError, RuntimeError, AssertionError):  # all of these are PyTorch's
+            require_device(torch, device)
+            return adopt(map_named(functools.partial(_as_tensor, torch, device), self))
 
     def to_jax(self) -> "Batch":
-        """The same fields as JAX arrays, in JAX's default precision. Ids stay NumPy."""
+        """Copies of the fields as JAX arrays, in JAX's default precision. Ids stay NumPy."""
         jax = require("jax", extra="jax", purpose="to_jax")
-
+        if _unknown_to_jax:
+            _register_pytree()
         arrays: list[np.ndarray] = []
 
-        def collect(array: np.ndarray) -> None:
-            if array.itemsize == 8 and array.dtype.kind in "iu" and not jax.config.jax_enable_x64:
-                array = _in_32_bits(array)
-            arrays.append(array)
+        def collect(leaf: Any) -> Any:
+            if type(leaf) is not _ARRAY:
+                if _is_text(leaf) or isinstance(leaf, jax.Array):
+                    return leaf
+                leaf = as_numbers("a field", leaf)
+            if (kind := leaf.dtype.kind) in _TEXT:
+                return leaf.copy()
+            if kind in "iu" and leaf.itemsize == 8 and not jax.config.jax_enable_x64:
+                leaf = _in_32_bits(leaf, self)
+            arrays.append(leaf)
+            return _MOVING
 
-        converted(self, collect)
-        moved = iter(_jax_identity(jax)(arrays))
-        return converted(self, lambda _: next(moved))
+        batch = converted(self, collect)
+        copies = _jax_identity(jax)(arrays)
+        # JAX reads the arrays in the background. It is one computation, so one wait covers all.
+        if copies and hasattr(copies[0], "block_until_ready"):
+            copies[0].block_until_ready()
+        moved = iter(copies)
+        batch = converted(batch, lambda leaf: next(moved) if leaf is _MOVING else leaf)
+        for name in _STAY_NUMPY:
+            if type(ids := batch.__dict__.get(name)) is _ARRAY:
+                batch.__dict__[name] = ids.copy()
+        return batch
 
 
 def converted(batch: Batch, convert: Callable[[np.ndarray], Any]) -> Batch:
@@ -118,6 +183,8 @@ def converted(batch: Batch, convert: Callable[[np.ndarray], Any]) -> Batch:
 
 def adopt(fields: Fields) -> Batch:
     """A Batch that takes over `fields` instead of copying it."""
+    if _unknown_to_jax and "jax" in sys.modules:
+        _register_pytree()
     batch = Batch.__new__(Batch)
     if "one_step" in fields:
         fields["one_step"] = Batch(fields["one_step"])
@@ -135,11 +202,35 @@ def _convert(convert: Callable[[np.ndarray], Any], value: Any) -> Any:
         return tuple(_convert(convert, child) for child in value)
     if type(value) is Batch:
         return converted(value, convert)
-    return convert(value) if isinstance(value, _ARRAY) else value
+    return convert(value) if hasattr(value, "__array__") and not is_mapping(value) else value
 
 
-def _contiguous(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.c_contiguous else leaf
+def _rows_of(key: Any, name: str, leaf: Any) -> Any:
+    try:
+        rows = leaf[key]
+    except (IndexError, TypeError, ValueError, OverflowError) as error:
+        raise RowIndexError(
+            f"cannot pick these rows of {name}: {error}. A batch takes a field's name, or a slice, "
+            "indices or a mask of its rows"
+        ) from None
+    return rows.copy() if isinstance(rows, np.ndarray) and not rows.flags.c_contiguous else rows
+
+
+def require_device(torch: Any, device: Any) -> None:
+    try:
+        torch.empty(0).to(device)
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise InputError(f"PyTorch cannot use device={device!r}: {error}") from error
+
+
+def _as_tensor(torch: Any, device: Any, name: str, leaf: Any) -> Any:
+    """The slow way, for a batch with text, tensors, or arrays that PyTorch cannot share."""
+    if name in _STAY_NUMPY or _is_text(leaf) or not hasattr(leaf, "__array__"):
+        return leaf
+    if not isinstance(leaf, torch.Tensor):
+        array = as_numbers(name, leaf)
+        leaf = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    return leaf.to(device)
 
 
 @functools.cache
@@ -148,11 +239,42 @@ def _jax_identity(jax: Any) -> Any:
     return jax.jit(lambda arrays: arrays, donate_argnums=0)
 
 
-def _in_32_bits(integers: np.ndarray) -> np.ndarray:
+def _in_32_bits(integers: np.ndarray, batch: Batch) -> np.ndarray:
     narrowed = integers.astype(f"{integers.dtype.kind}4")
     if (narrowed != integers).any():
+        name = next((name for name, leaf in named_leaves(batch) if leaf is integers), "a field")
         raise InputError(
-            "this batch has integers beyond 32 bits, which JAX would change; "
-            "leave that field out with fields=, or set jax_enable_x64"
+            f"{name} has integers beyond 32 bits, which JAX would change; "
+            "take it out of the batch first, or set jax_enable_x64"
         )
     return narrowed
+
+
+def _register_pytree() -> None:
+    """JAX has no protocol for this, so the first batch that is made after its import does it."""
+    global _unknown_to_jax
+    trees = getattr(sys.modules["jax"], "tree_util", None)
+    if trees is None:  # another thread is still importing it
+        return
+
+    # Only names go into the tree's structure. Ids there would either force a compilation for each
+    # batch or come back from its cache, and nothing tells whether a map has reordered the rows.
+    def flatten(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
+        fields = batch.__dict__
+        names = sorted(n for n in fields.keys() - _STAY_NUMPY if not _is_text(fields[n]))
+        return [fields[name] for name in names], tuple(names)
+
+    def with_keys(batch: Batch) -> tuple[list[Any], tuple[str, ...]]:
+        values, names = flatten(batch)
+        return list(zip(map(trees.DictKey, names), values, strict=True)), names
+
+    def unflatten(names: tuple[str, ...], values: Any) -> Batch:
+        return Batch(dict(zip(names, values, strict=True)))
+
+    with contextlib.suppress(ValueError):  # the user, or another thread, has registered it
+        trees.register_pytree_with_keys(Batch, with_keys, unflatten, flatten)
+    _unknown_to_jax = False
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (type(value) is _ARRAY and value.dtype.kind in _TEXT)

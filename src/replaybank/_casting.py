@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaybank._errors import InputError, InputTypeError
-from replaybank._nested import Nested, map_named
+from replaybank._nested import Nested, map_named, named_leaves
 
 Ids: TypeAlias = NDArray[np.int64]
 
@@ -121,14 +121,22 @@ def one_per_row(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndar
     return require_shape(name, array, shape)
 
 
-def pick_rows(name: str, value: Nested, mask: np.ndarray) -> Nested:
-    """The rows under a mask over the leading axes. The others may hold anything."""
+def pick_rows(name: str, value: Nested, mask: np.ndarray, specs: Nested = None) -> Nested:
+    """The rows under a mask over the leading axes. The others may hold anything.
 
-    def pick(leaf_name: str, leaf: Any) -> np.ndarray:
+    `specs`, if known, has the shape of each leaf's row.
+    """
+    known = {} if specs is None else dict(named_leaves(specs, name))
+
+    def pick(leaf_name: str, leaf: Any) -> Any:
         array = as_numbers(leaf_name, leaf)
-        rows: np.ndarray = require_shape(leaf_name, array, mask.shape + array.shape[mask.ndim :])[
-            mask
-        ]
-        return rows
+        if leaf_name in known:
+            require_shape(leaf_name, array, mask.shape + known[leaf_name].shape)
+        elif array.shape[: mask.ndim] != mask.shape:
+            raise InputError(
+                f"{leaf_name} must have a row for each step, so a shape that starts with "
+                f"{mask.shape}, not {array.shape}"
+            )
+        return array[mask]
 
     return map_named(pick, value, name)

@@ -1,10 +1,15 @@
 """The errors and the warning. Each error also derives from the built-in that fits."""
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from types import FrameType
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class ReplayError(Exception):
@@ -52,11 +57,34 @@ class MissingExtraError(ReplayError, ImportError):
 
 
 class OutOfMemoryError(ReplayError, MemoryError):
-    """The steps do not fit in the machine."""
+    """The steps, or a batch of them, do not fit in the machine."""
 
 
 class ReplayWarning(UserWarning):
     """The data was taken, but something about it looks wrong or had to be assumed."""
+
+
+def out_of_memory(error: MemoryError, advice: str) -> MemoryError:
+    """NumPy's or Python's error as ours."""
+    if isinstance(error, OutOfMemoryError):
+        return error
+    return OutOfMemoryError(f"there is not enough memory ({str(error) or 'refused'}); {advice}")
+
+
+def memory_advice(advice: str) -> Callable[[_Function], _Function]:
+    """A decorator that turns any MemoryError into an OutOfMemoryError with this advice."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def call(*arguments: Any, **options: Any) -> Any:
+            try:
+                return function(*arguments, **options)
+            except MemoryError as error:
+                raise out_of_memory(error, advice) from None
+
+        return cast(_Function, call)
+
+    return decorate
 
 
 _NOT_THE_CALLER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)

@@ -9,12 +9,19 @@ Nested: TypeAlias = Any
 Fields: TypeAlias = dict[str, Nested]
 
 
+def is_mapping(node: Nested) -> bool:
+    """Whether it is a Mapping, or acts as one without being an array, as Tianshou's Batch does."""
+    kind = type(node)
+    return isinstance(node, Mapping) or (hasattr(kind, "items") and not hasattr(kind, "__array__"))
+
+
 def children(node: Nested) -> Iterator[tuple[Any, Nested]] | None:
     """The (key, child) pairs of a dict or tuple; None for a leaf."""
     if type(node) is np.ndarray:  # the usual case, and the Mapping test is slow
         return None
-    if isinstance(node, Mapping):
-        return iter(node.items())
+    if is_mapping(node):
+        pairs: Iterator[tuple[Any, Nested]] = iter(node.items())
+        return pairs
     return enumerate(node) if isinstance(node, tuple) else None
 
 

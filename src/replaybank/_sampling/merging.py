@@ -12,7 +12,10 @@ from replaybank._nested import Fields, Nested, children, dotted, map_leaves, map
 from replaybank._sampling.source import Template
 
 _PER_ROW = ("id", "weight", "relabeled")
-_CURE = "give the buffers the same like=, or leave it out with fields="
+_CURE = (
+    "store it alike in the buffers, or make a Mix of Samplers that convert it with transform= or "
+    "leave it out with fields="
+)
 
 
 def stand_in(template: Template, real: Fields) -> Fields:

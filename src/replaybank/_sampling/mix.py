@@ -7,16 +7,29 @@ from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from replaybank._arguments import LARGEST_COUNT, real_number, seed_sequence, whole_number
+from replaybank._arguments import real_number, seed_sequence
 from replaybank._batch import Batch, adopt
-from replaybank._casting import Ids, as_errors, as_ids, as_row_ids, pick_rows
-from replaybank._errors import InputError, InputTypeError, NothingToSampleError, UnknownIdError
+from replaybank._casting import Ids, as_errors, as_ids, as_row_ids
+from replaybank._errors import (
+    InputError,
+    InputTypeError,
+    NothingToSampleError,
+    UnknownIdError,
+    memory_advice,
+    out_of_memory,
+)
 from replaybank._native import MOST_SOURCES, check_errors, choose, split_ids, spread, tag_ids
 from replaybank._nested import Fields
 from replaybank._process import Lock
 from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, stand_in
 from replaybank._sampling.rng import Rng
-from replaybank._sampling.sampler import BaseSampler, source_of
+from replaybank._sampling.sampler import (
+    FEWER_ROWS,
+    USUAL_ROWS,
+    BaseSampler,
+    checked_batch_size,
+    source_of,
+)
 from replaybank._sampling.source import RowSource
 
 SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
@@ -77,16 +90,19 @@ class Mix:
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         """Draw rows. `beta` overrides that of every prioritized source."""
-        if type(batch_size) is not int or not 0 < batch_size <= LARGEST_COUNT:
-            batch_size = whole_number("batch_size", batch_size)
+        if type(batch_size) is not int or not 0 < batch_size <= USUAL_ROWS:
+            batch_size = checked_batch_size(batch_size, self._sources)
         if beta is not None:
             beta = real_number("beta", beta, 0)
-        while not (drawn := self._draw_parts(shares := self._mixer.shares, batch_size, beta)):
-            self._await_steps()
-        sources, parts, leasts = drawn
-        if self._prioritized:
-            _normalise_weights(parts, _weight_scales(self._sources, shares, leasts, beta))
-        fields = self._merged(parts, sources)
+        try:
+            while not (drawn := self._draw_parts(shares := self._mixer.shares, batch_size, beta)):
+                self._await_steps()
+            sources, parts, leasts = drawn
+            if self._prioritized:
+                _normalise_weights(parts, _weight_scales(self._sources, shares, leasts, beta))
+            fields = self._merged(parts, sources)
+        except MemoryError as error:
+            raise out_of_memory(error, FEWER_ROWS) from None
         if not self._prioritized:
             fields["weight"] = np.empty(batch_size, np.float32)
             fields["weight"].fill(1)
@@ -99,9 +115,12 @@ class Mix:
         pairs = zip(weights, self._sources, strict=True)
         return any(weight > 0 and source.poll() > 0 for weight, source in pairs)
 
+    @memory_advice(FEWER_ROWS)
     def read(self, ids: Any) -> Batch:
         """The rows for ids from this mix's batches, without importance weights."""
-        sources, groups = self._split_real(as_row_ids(ids))
+        sources, groups = split_ids(as_row_ids(ids), len(self._sources))
+        if (sources < 0).any():
+            raise UnknownIdError("id -1 is padding, and not a step")
         parts = [
             source.read(local_ids) if len(local_ids) else None
             for source, (_, local_ids) in zip(self._sources, groups, strict=True)
@@ -112,8 +131,10 @@ class Mix:
         """As Sampler.update_priorities, for ids from this mix's batches."""
         ids = as_ids(ids)
         errors = as_errors(errors, ids)
-        groups = zip(self._sources, self._split_real(ids)[1], strict=True)
+        groups = zip(self._sources, split_ids(ids, len(self._sources))[1], strict=True)
         updates = [(source, local_ids, errors.take(rows)) for source, (rows, local_ids) in groups]
+        if sum(len(local_ids) for _, local_ids, _ in updates) < ids.size:
+            errors[ids == -1] = 0
         check_errors(errors, 0, 0)  # here the error names a row by its place in the whole batch
         for source, local_ids, local_errors in updates:
             source.update_priorities(local_ids, local_errors, False)
@@ -125,14 +146,13 @@ class Mix:
     def update(self, ids: Any, **fields: Any) -> int:
         """As Buffer.update, for `id` or `step_id` from this mix's batches."""
         sources, groups = split_ids(as_ids(ids), len(self._sources))
-        sources = sources.reshape(()) if np.isscalar(ids) else sources
-        writes = [
-            source.prepare_update(local_ids, pick_rows("", fields, np.asarray(sources == index)))
-            for index, (source, (_, local_ids)) in enumerate(
-                zip(self._sources, groups, strict=True)
-            )
-            if len(local_ids)
-        ]
+        writes = []
+        for source, (rows, local_ids) in zip(self._sources, groups, strict=True):
+            if len(rows):  # to each source, the others' rows are padding
+                padded = np.full_like(sources, -1)
+                padded.flat[rows] = local_ids
+                own_ids = padded[0] if np.isscalar(ids) else padded
+                writes.append(source.prepare_update(own_ids, fields))
         return sum(write() for write in writes)
 
     def split(self, ids: Any) -> dict[str, Ids]:
@@ -148,12 +168,6 @@ class Mix:
         from replaybank._checkpoint.pickling import reduce_mix
 
         return reduce_mix(self) if type(self) is Mix else super().__reduce_ex__(protocol)
-
-    def _split_real(self, ids: Ids) -> tuple[Ids, list[tuple[Ids, Ids]]]:
-        sources, groups = split_ids(ids, len(self._sources))
-        if sum(len(rows) for rows, _ in groups) < ids.size:
-            raise UnknownIdError("id -1 is padding, and not a step")
-        return sources, groups
 
     def _draw_parts(
         self, shares: "Shares | None", batch_size: int, beta: float | None

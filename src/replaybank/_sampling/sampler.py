@@ -1,10 +1,12 @@
 """The public face of a source of rows."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, SupportsIndex, TypeVar
 
+import numpy as np
+
 from replaybank._arguments import (
-    LARGEST_COUNT,
     instance_of,
     real_number,
     seed_sequence,
@@ -12,7 +14,15 @@ from replaybank._arguments import (
 )
 from replaybank._batch import Batch, adopt
 from replaybank._casting import as_errors, as_ids, as_row_ids
-from replaybank._errors import InputError, NothingToSampleError
+from replaybank._errors import (
+    InputError,
+    NothingToSampleError,
+    OutOfMemoryError,
+    memory_advice,
+    out_of_memory,
+)
+from replaybank._native import check_errors
+from replaybank._nested import leaves
 from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.rewards import Reward
 from replaybank._sampling.rng import Rng
@@ -20,10 +30,14 @@ from replaybank._sampling.selectors import Initial, Selector, Uniform
 from replaybank._sampling.source import RowSource
 from replaybank._sampling.store_source import Options, StoreSource
 from replaybank._sampling.views import Transition, View
+from replaybank._store.backing import memory_limit
 from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.reading import field_names
 
 _Source = TypeVar("_Source", bound=RowSource)
+
+USUAL_ROWS = 1 << 16  # for a larger batch it is worth asking first whether it can fit
+FEWER_ROWS = "ask for fewer rows, or make the Sampler with a shorter view or fewer fields="
 
 
 class BaseSampler(Generic[_Source]):
@@ -36,11 +50,14 @@ class BaseSampler(Generic[_Source]):
 
         With a rate limit it waits for steps, and otherwise raises if none is eligible.
         """
-        if type(batch_size) is not int or not 0 < batch_size <= LARGEST_COUNT:
-            batch_size = whole_number("batch_size", batch_size)
+        if type(batch_size) is not int or not 0 < batch_size <= USUAL_ROWS:
+            batch_size = checked_batch_size(batch_size, [self._source])
         if beta is not None:
             beta = real_number("beta", beta, 0)
-        return adopt(self._source.draw(batch_size, beta)[0])
+        try:
+            return adopt(self._source.draw(batch_size, beta)[0])
+        except MemoryError as error:
+            raise out_of_memory(error, FEWER_ROWS) from None
 
     def can_sample(self) -> bool:
         """Whether any step can be drawn.
@@ -49,6 +66,7 @@ class BaseSampler(Generic[_Source]):
         """
         return self._source.poll() > 0
 
+    @memory_advice("sample needs no list of all the steps")
     def epoch(self, batch_size: int) -> Iterator[Batch]:
         """Everything that the selector covers now, once and shuffled. The last batch may be short.
 
@@ -61,9 +79,11 @@ class BaseSampler(Generic[_Source]):
         ids = source.shuffled_ids()
         if len(ids) == 0:
             raise NothingToSampleError(f"nothing to go through: {source.why_empty()}")
-        parts = (source.read_served(ids[at : at + size]) for at in range(0, len(ids), size))
+        read = memory_advice(FEWER_ROWS)(source.read_served)
+        parts = (read(ids[at : at + size]) for at in range(0, len(ids), size))
         return (adopt(fields) for fields in parts if fields)
 
+    @memory_advice(FEWER_ROWS)
     def read(self, ids: Any) -> Batch:
         """The rows that drawing these ids would give, without importance weights."""
         return adopt(self._source.read(as_row_ids(ids)))
@@ -71,11 +91,34 @@ class BaseSampler(Generic[_Source]):
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Set priorities from errors, and return how many of the ids were still held.
 
-        Evicted ids are skipped, and of repeated ids the last wins. An error that is not finite
-        raises and changes nothing. Without `Prioritized` the call only checks and counts.
+        Padding (-1) and evicted ids are skipped, and of repeated ids the last wins. A step's error
+        that is not finite raises and changes nothing. Without `Prioritized` the call only checks
+        and counts.
         """
         ids = as_ids(ids)
-        return self._source.update_priorities(ids, as_errors(errors, ids), True)
+        errors = as_errors(errors, ids)
+        try:
+            return self._source.update_priorities(ids, errors, True)
+        except InputError:  # nothing has changed, and ids without padding never pay for a search
+            if (real := ids != -1).all():
+                raise
+        check_errors(np.where(real, errors, 0), 0, 0)  # names a row by its place among them all
+        return self._source.update_priorities(ids[real], errors[real], True)
+
+
+def checked_batch_size(batch_size: Any, sources: list[RowSource]) -> int:
+    """Refuses a batch that cannot fit, since the system may grant its arrays and then kill us."""
+    rows = whole_number("batch_size", batch_size)
+    if rows > USUAL_ROWS:
+        templates = [leaves(source.template().fields) for source in sources]
+        sizes = [sum(a.itemsize * math.prod(a.shape[1:]) for a in part) for part in templates]
+        size = rows * min(filter(None, sizes), default=0)
+        if size > memory_limit():
+            raise OutOfMemoryError(
+                f"a batch of {rows:,} rows needs {size / 1e9:,.1f} GB, but this machine has "
+                f"{memory_limit() / 1e9:,.1f} GB; {FEWER_ROWS}"
+            )
+    return rows
 
 
 def source_of(sampler: BaseSampler[_Source]) -> _Source:

@@ -10,7 +10,16 @@ import numpy as np
 
 from replaybank._casting import as_numbers, cast, require_shape
 from replaybank._errors import InputError
-from replaybank._nested import Fields, Nested, children, dotted, leaves, map_leaves, map_named
+from replaybank._nested import (
+    Fields,
+    Nested,
+    children,
+    dotted,
+    is_mapping,
+    leaves,
+    map_leaves,
+    map_named,
+)
 
 STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 RESERVED_NAMES = frozenset(
@@ -131,7 +140,7 @@ def _require_plain_nesting(name: str, value: Nested, depth_left: int) -> None:
 def conform(name: str, value: Nested, specs: Nested, leading: tuple[int, ...]) -> Nested:
     """`value` as exactly the arrays that `specs` describe, or an error naming the leaf."""
     if isinstance(specs, Spec):
-        if isinstance(value, Mapping):
+        if is_mapping(value):
             raise InputError(f"{name} must be {specs}, not a dict")
         array = require_shape(name, as_numbers(name, value), leading + specs.shape)
         return cast(name, array, specs.dtype)
@@ -140,10 +149,11 @@ def conform(name: str, value: Nested, specs: Nested, leading: tuple[int, ...]) -
             raise InputError(f"{name} must be a tuple of {len(specs)} items")
         pairs = enumerate(zip(value, specs, strict=True))
         return tuple(conform(dotted(name, i), item, spec, leading) for i, (item, spec) in pairs)
-    if not isinstance(value, Mapping):
+    if not is_mapping(value):
         raise InputError(
             f"{name} must be a dict with keys {list(specs)}, not {type(value).__name__}"
         )
+    value = dict(value.items())  # a TensorDict iterates over its rows
     _require_same_keys(name, value, specs)
     return {key: conform(dotted(name, key), value[key], specs[key], leading) for key in specs}
 

@@ -1,10 +1,12 @@
 """Reads `like=`: Gymnasium environments and spaces, told by their attributes and not imported."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from replaybank._arguments import LARGEST_COUNT
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Nested, dotted, map_named
@@ -46,11 +48,14 @@ def time_limit_of(like: Any) -> int | None:
     limit = getattr(spec, "kwargs", {}).get("max_episode_steps") or getattr(
         spec, "max_episode_steps", None
     )
-    # A TimeLimit put on by hand leaves no trace in an unregistered environment's spec.
+    # A TimeLimit put on by hand leaves no trace in an unregistered environment's spec, and
+    # envpool's limit is in a config that wrappers do not pass on.
     while limit is None and env is not None:
-        limit = getattr(env, "__dict__", {}).get("_max_episode_steps")
-        env = getattr(env, "__dict__", {}).get("env")
-    return None if limit is None else int(limit)
+        attributes = getattr(env, "__dict__", {})
+        config = getattr(attributes.get("spec"), "config", None)
+        limit = attributes.get("_max_episode_steps", getattr(config, "max_episode_steps", None))
+        env = attributes.get("env", attributes.get("venv"))
+    return None if limit is None or limit >= LARGEST_COUNT else int(limit)  # that is envpool's none
 
 
 def _shared_by_agents(env: Any) -> tuple[Any, ...]:
@@ -69,15 +74,17 @@ def _shared_by_agents(env: Any) -> tuple[Any, ...]:
 
 
 def _unfold(name: str, space: Any) -> Nested:
-    members = getattr(space, "spaces", None)
+    members = getattr(space, "spaces", space if isinstance(space, Mapping | tuple) else None)
     if isinstance(members, Mapping):
         return {key: _unfold(dotted(name, key), member) for key, member in members.items()}
     if members is not None and hasattr(space, "__getitem__") and type(space).__name__ != "OneOf":
         return tuple(_unfold(dotted(name, i), member) for i, member in enumerate(members))
     dtype = getattr(space, "dtype", None)
-    if getattr(space, "shape", None) is None or dtype is None or dtype.kind not in NUMERIC_KINDS:
-        raise InputTypeError(
-            f"the space of {name} is a {type(space).__name__}, which has no fixed numeric shape; "
-            "wrap the environment so that it gives arrays"
-        )
-    return space
+    if getattr(space, "shape", None) is not None and dtype is not None:
+        with contextlib.suppress(TypeError):  # scripts assign types, such as np.float32
+            if np.dtype(dtype).kind in NUMERIC_KINDS:
+                return space
+    raise InputTypeError(
+        f"the space of {name} is a {type(space).__name__}, which has no fixed numeric shape; "
+        "wrap the environment so that it gives NumPy arrays"
+    )

@@ -1,14 +1,23 @@
 """A field's statistics, and normalisation with them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from replaybank._casting import as_numbers
-from replaybank._errors import InputError
-from replaybank._nested import Nested, children, dotted, find_path, get_at, leaves, map_leaves
+from replaybank._errors import InputError, memory_advice
+from replaybank._nested import (
+    Nested,
+    children,
+    dotted,
+    find_path,
+    get_at,
+    is_mapping,
+    leaves,
+    map_leaves,
+)
 from replaybank._store.store import Store
 
 
@@ -17,7 +26,8 @@ class Stats:
     """Population statistics in float64, shaped and nested like one step's value.
 
     The methods suit `transform=`. They take any leading axes, return float32 unless given float64,
-    and turn a constant dimension into 0.
+    and turn a constant dimension into 0. One that varies only by rounding counts as constant, and
+    has a `std` of 0.
     """
 
     mean: Any
@@ -35,11 +45,17 @@ class Stats:
 
     def to_unit_range(self, values: Any) -> Any:
         """To between 0 and 1."""
-        return _rescale(_forward, values, self.min, map_leaves(np.subtract, self.max, self.min))
+        return _rescale(_forward, values, self.min, self._spans())
 
     def from_unit_range(self, values: Any) -> Any:
         """The inverse of `to_unit_range`."""
-        return _rescale(_backward, values, self.min, map_leaves(np.subtract, self.max, self.min))
+        return _rescale(_backward, values, self.min, self._spans())
+
+    def _spans(self) -> Nested:
+        def span(low: Any, high: Any, std: Any) -> Any:
+            return np.where(np.equal(std, 0), 0, np.subtract(high, low))
+
+        return map_leaves(span, self.min, self.max, self.std)
 
 
 def _forward(values: np.ndarray, origin: np.ndarray, scale: np.ndarray) -> Any:
@@ -56,6 +72,7 @@ def _rescale(
     """`change` applied to each leaf of `values`, which may lack keys, as after `fields=`."""
     if children(origin) is None:
         array = as_numbers(name, values)
+        origin, scale = as_numbers("a statistic", origin), as_numbers("a statistic", scale)
         if array.shape[max(0, array.ndim - origin.ndim) :] != origin.shape:
             raise InputError(f"{name} has shape {array.shape}, but the statistics {origin.shape}")
         return change(array, origin, scale).astype(
@@ -68,14 +85,14 @@ def _rescale(
         key: _rescale(change, value, origin[key], scale[key], dotted(name, key))
         for key, value in pairs.items()
     }
-    return changed if isinstance(values, Mapping) else tuple(changed.values())
+    return changed if is_mapping(values) else tuple(changed.values())
 
 
 class _Moments:
     """Running statistics. Merging each chunk's mean and squares stays exact far from zero."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype, self.count = dtype, 0
         self.mean: Any = 0.0
         self.squares: Any = 0.0
         self.min: Any = np.inf
@@ -92,12 +109,23 @@ class _Moments:
         self.mean += shift * share
         self.count += len(rows)
 
+    @property
+    def constant(self) -> Any:
+        """Which dimensions vary by no more than a few rounding steps."""
+        if self.dtype.kind != "f":
+            return self.min == self.max
+        with np.errstate(all="ignore"):
+            step = np.spacing(np.maximum(abs(self.min), abs(self.max)).astype(self.dtype))
+            steps = 1 if self.dtype == np.float16 else 4  # four of float16's are a real change
+            return (self.min == self.max) | (self.max - self.min <= steps * step)
 
+
+@memory_advice("take the statistics of a subset")
 def stats_of(store: Store, field: str) -> Stats:
     moments = None
     for chunk in store.chunks(store.held_ids(), [field]):
         values = get_at(chunk, find_path(chunk, field) or ())
-        moments = map_leaves(lambda _: _Moments(), values) if moments is None else moments
+        moments = map_leaves(lambda v: _Moments(v.dtype), values) if moments is None else moments
         for leaf, rows in zip(leaves(moments), leaves(values), strict=True):
             leaf.include(rows)
     if moments is None:
@@ -105,7 +133,7 @@ def stats_of(store: Store, field: str) -> Stats:
     # Rounding must not give a constant dimension a tiny spread to be divided by.
     return Stats(
         map_leaves(lambda m: np.where(m.min == m.max, m.min, m.mean), moments),
-        map_leaves(lambda m: np.where(m.min == m.max, 0, np.sqrt(m.squares / m.count)), moments),
+        map_leaves(lambda m: np.where(m.constant, 0, np.sqrt(m.squares / m.count)), moments),
         map_leaves(lambda m: np.asarray(m.min), moments),
         map_leaves(lambda m: np.asarray(m.max), moments),
     )

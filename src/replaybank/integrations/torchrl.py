@@ -1,12 +1,13 @@
 """A replay buffer that takes and returns TensorDicts in TorchRL's layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from replaybank._arguments import instance_of
+from replaybank._arguments import as_list, instance_of
+from replaybank._batch import require_device
 from replaybank._casting import as_numbers
 from replaybank._checkpoint.pickling import from_files, to_files
 from replaybank._errors import InputError, InputTypeError
@@ -50,13 +51,10 @@ class TensorDictReplay:
         instance_of("buffer", buffer, Buffer)
         self.buffer, self.source = buffer, Sampler(buffer) if source is None else source
         instance_of("source", self.source, Sampler, Mix)
-        for keys in (observation_keys, extra_keys):
-            if isinstance(keys, str) or not all(isinstance(key, str) for key in keys):
-                raise InputTypeError(
-                    f"keys must be a list of root keys, whose values may be nested, not {keys!r}"
-                )
+        self._observation_keys, self._extra_keys = map(_root_keys, (observation_keys, extra_keys))
+        if not self._observation_keys:
+            raise InputError("observation_keys needs at least one key")
         self.batch_size, self._device = batch_size, device
-        self._observation_keys, self._extra_keys = tuple(observation_keys), tuple(extra_keys)
 
     def add(self, data: Any) -> Any:
         """Add one step for each environment in the batch, and return the ids."""
@@ -89,7 +87,7 @@ class TensorDictReplay:
         if size is None:
             raise InputError("give batch_size, here or when making the TensorDictReplay")
         fields = dict(self.source.sample(size))
-        shape = _along_time(fields) if self._has_time_axis() else (size,)
+        shape = _along_time(fields) if self._has_time_axis() else fields["id"].shape
         following = self._observations(fields.pop("next_obs", None))
         for name in fields.keys() & {"reward", "terminated", "truncated"}:
             following[name] = fields.pop(name)[..., None]
@@ -103,10 +101,14 @@ class TensorDictReplay:
             root[_TORCHRL_NAMES.get(name, name)] = dict(values) if name == "one_step" else values
         tensors = map_leaves(torch.from_numpy, {**root, "next": following})
         result = tensordict.TensorDict(tensors, batch_size=shape)
-        return result if self._device is None else result.to(self._device)
+        if self._device is None:
+            return result
+        require_device(torch, self._device)
+        return result.to(self._device)
 
     def update_tensordict_priority(self, data: Any) -> None:
         """From the "td_error" that loss modules write. With several a row, the largest counts."""
+        instance_of("data", data, tensordict.TensorDictBase, Mapping, wanted="TensorDict")
         if "td_error" not in data:
             return
         errors, ids = (as_numbers(key, data[key]) for key in ("td_error", "index"))
@@ -141,6 +143,7 @@ class TensorDictReplay:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the source, which must be built as it was for `state_dict`."""
+        instance_of("state", state, Mapping, wanted="dict from state_dict")
         from_files(
             self.source, {name: as_numbers(name, data).tobytes() for name, data in state.items()}
         )
@@ -195,6 +198,14 @@ class TensorDictReplay:
             "truncated": done,
             **{key: get(key) for key in self._extra_keys},
         }
+
+
+def _root_keys(keys: Any) -> tuple[str, ...]:
+    if (listed := as_list(keys)) is None or not all(isinstance(key, str) for key in listed):
+        raise InputTypeError(
+            f"keys must be a list of root keys, whose values may be nested, not {keys!r}"
+        )
+    return tuple(listed)
 
 
 def _along_time(fields: Fields) -> tuple[int, ...]:

@@ -129,7 +129,7 @@ class ShardedSource(RowSource):
 
     def prepare_update(self, ids: Ids, fields: Fields) -> Callable[[], int]:
         with self.lock:
-            groups = self._group(ids, allow_padding=True)
+            groups = self._group(np.asarray(ids), allow_padding=True)
         rows = [pick_rows("", fields, np.asarray(group.mask)) for group in groups]
 
         def update(apply: bool) -> int:

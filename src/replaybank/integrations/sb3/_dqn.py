@@ -1,4 +1,4 @@
-"""DQN with prioritized replay, and with demonstrations DQfD."""
+"""DQN with prioritized replay, and with demonstrations DQfD's losses."""
 
 from typing import Any
 
@@ -17,9 +17,12 @@ from replaybank.integrations.sb3._buffers import ReplayBuffer
 class PrioritizedDQN(DQN):
     """SB3's DQN, with importance weights and priorities written back.
 
-    With `demos` in `replay_buffer_kwargs` it is DQfD: one priority distribution over both sources,
-    double Q-learning, and the margin loss. The model's `n_steps` and `gamma` reach the buffer, and
-    with `n_steps > 1` the loss has both a 1-step and an n-step term.
+    With `demos` in `replay_buffer_kwargs` it has DQfD's parts: one priority distribution over both
+    sources, double Q-learning, and the margin loss. The model's `n_steps` and `gamma` reach the
+    buffer, and with `n_steps > 1` the loss has both a 1-step and an n-step term.
+
+    The defaults are not the DQfD paper's, which are `n_steps=10`, `alpha=0.4`, `beta=0.6`,
+    `pretrain_steps=750_000`, an exploration rate of 0.01, and an L2 penalty of 1e-5.
 
     Args:
         alpha, epsilon, demo_epsilon: as for `Prioritized` and `dqfd`.
