@@ -9,7 +9,7 @@ from replaybank._arguments import instance_of, real_number
 from replaybank._batch import Batch
 from replaybank._callbacks import finite_numbers
 from replaybank._casting import FLOAT32, Ids, as_numbers, as_rewards, as_row_ids, cast, one_per_row
-from replaybank._errors import InputError, InputTypeError
+from replaybank._errors import InputError, InputTypeError, memory_advice
 from replaybank._native import End
 from replaybank._sampling.rewards import Reward, checked_reward, reward_override
 from replaybank._store.buffer import Buffer, store_of
@@ -18,6 +18,7 @@ from replaybank._store.store import Store
 Value: TypeAlias = Callable[[Any], Any] | tuple[Any, Any]
 
 
+@memory_advice("work on a subset of the episodes at a time")
 def returns(
     buffer: Buffer,
     gamma: float,
@@ -44,6 +45,7 @@ def returns(
     return _targets(buffer, gamma, None, value, reward, ids)
 
 
+@memory_advice("work on a subset of the episodes at a time")
 def advantages(
     buffer: Buffer,
     value: Value,

@@ -18,7 +18,7 @@ from replaybank._arguments import one_of, truth_value, whole_number
 from replaybank._casting import as_ids, as_rewards
 from replaybank._checkpoint.checkpoint import open_saved
 from replaybank._checkpoint.folder import is_checkpoint
-from replaybank._errors import FormatError, InputError, InputTypeError, warn
+from replaybank._errors import FormatError, InputError, InputTypeError, memory_advice, warn
 from replaybank._formats.arrays import shapes_agree
 from replaybank._formats.columns import checked_columns
 from replaybank._formats.dataset import Dataset, Pick, ReadOptions, StepChunk
@@ -38,6 +38,7 @@ _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
+@memory_advice("load less with episodes= or fields=, or keep the steps on disk with directory=")
 def load(
     path: str | os.PathLike[str] | Mapping[str, Any],
     *,

@@ -41,7 +41,7 @@ class Episodes(Sequence[Batch]):
             if isinstance(position, slice):
                 self._store.episode_alignment.note(len(starts))
                 return list(map(self._episode, starts[position], lengths[position]))
-            if not hasattr(position, "__index__"):
+            if not hasattr(position, "__index__") or np.ndim(position):
                 raise InputTypeError(f"episodes are picked by an int or a slice, not {position!r}")
             at = operator.index(position)
             if not -len(starts) <= at < len(starts):
@@ -106,7 +106,7 @@ def accepted_by(where: Callable[[Batch], Any], store: Store, indices: Any) -> Ac
         positions, accepted = episode_positions(store, indices), []
     for start, episode in _still_held(store, history, starts[positions], lengths[positions]):
         verdict = call_back("where", where, episode)
-        if np.size(verdict) != 1:
+        if np.prod(np.shape(verdict)) != 1:
             raise InputError("the where function must give one True or False for an episode")
         if verdict:
             accepted.append(start)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from replaybank._arguments import as_list
 from replaybank._casting import Ids
 from replaybank._errors import InputError, InputTypeError
 from replaybank._native import Gather, Ring
@@ -56,10 +57,8 @@ def field_names(fields: Any) -> tuple[str, ...] | None:
     """A caller's `fields=` as a tuple, without `id`, which every batch has."""
     if fields is None:
         return None
-    names = (
-        [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else list(fields)
-    )
-    if not all(isinstance(name, str) for name in names):
+    names = [fields] if isinstance(fields, str) else as_list(fields)
+    if names is None or not all(isinstance(name, str) for name in names):
         raise InputTypeError(f"fields must be a list of field names, not {fields!r}")
     return tuple(name for name in names if name != "id")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank._casting import Ids, as_ids, pick_rows
-from replaybank._errors import FileAccessError, InputError, OutOfMemoryError, warn
+from replaybank._errors import FileAccessError, InputError, OutOfMemoryError, memory_advice, warn
 from replaybank._native import End, Gather, Quantity, Ring
 from replaybank._nested import Fields, Nested, leaves, map_leaves
 from replaybank._process import mend_after_fork
@@ -276,6 +276,7 @@ class Store:
                 self._readers[key] = Reader(self.ring, columns, names)
             return self._readers[key]
 
+    @memory_advice("read fewer steps at a time, or fewer fields, with buffer.read(ids, fields)")
     def read(self, ids: Ids | None, names: Iterable[str] | None = None) -> Fields:
         """These steps with their `id`; by default, their usual fields and `next_known`.
 
@@ -334,7 +335,8 @@ class Store:
                     f"{name!r} cannot be updated; only {', '.join(self.field_versions)} can. "
                     "annotate adds a new field"
                 )
-            rows[name] = columns[name].conform(pick_rows(name, values, real), wanted.shape)
+            picked = pick_rows(name, values, real, columns[name].specs)
+            rows[name] = columns[name].conform(picked, wanted.shape)
         return lambda: self.update(wanted, rows)
 
     def update(self, ids: Ids, rows: Fields) -> int:

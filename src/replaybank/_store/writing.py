@@ -5,11 +5,12 @@ not be fast.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from replaybank._arguments import as_list
 from replaybank._casting import Ids, as_flags, as_numbers, as_rewards, pick_rows, require_shape
 from replaybank._errors import InputError, InputTypeError
 from replaybank._native import Declined
@@ -63,7 +64,7 @@ def extend(
         return ids
     name = as_stream(stream)
     count = _count_rows(given.reward)
-    if count == 0 and not any(np.size(leaf) for leaf in leaves(given.obs)):
+    if count == 0 and not any(as_numbers("obs", leaf).size for leaf in leaves(given.obs)):
         return np.empty(0, np.int64)
     schema, steps = _converted(store, given, (count,), in_sequence=True)
     if steps.next_obs is None:
@@ -161,9 +162,9 @@ def _as_mask(where: Any) -> np.ndarray:
 def _stream_names(streams: Any, count: int) -> list[Stream]:
     if streams is None:
         return list(range(count))
-    if isinstance(streams, str) or not isinstance(streams, Iterable):
+    if (given := as_list(streams)) is None:
         raise InputTypeError(f"streams must be a list of names, not {streams!r}")
-    names = [as_stream(name) for name in streams]
+    names = [as_stream(name) for name in given]
     if len(names) != count:
         raise InputError(f"streams has {len(names)} names for {count} steps")
     if len(set(names)) != count:
@@ -188,4 +189,4 @@ def _same_arrays(obs: Nested, next_obs: Nested) -> bool:
     if obs is next_obs and isinstance(obs, dict | list):
         return True
     pairs = list(zip(leaves(obs), leaves(next_obs), strict=False))
-    return bool(pairs) and all(a is b and np.ndim(a) > 0 and np.size(a) > 0 for a, b in pairs)
+    return bool(pairs) and all(a is b and np.ndim(a) > 0 and 0 not in np.shape(a) for a, b in pairs)

@@ -146,7 +146,10 @@ def _require_source(source: Any) -> None:
 
 
 def _is_cuda(device: Any) -> bool:
-    return device is not None and torch.device(device).type == "cuda"
+    try:
+        return device is not None and torch.device(device).type == "cuda"
+    except (TypeError, ValueError, RuntimeError):
+        return False  # to_torch says what is wrong with it
 
 
 def _rank() -> int:

@@ -111,7 +111,7 @@ def test_bad_updates_change_nothing(pair):
     for bad in (np.nan, np.inf, 1e300):
         with pytest.raises(rb.ReplayError, match=r"errors\[99\].*no priority was changed"):
             replay.update_priorities(ids, [50.0] * 99 + [bad])
-    for stranger in (3, -1, ids[0] + 1000, ids[0] + 2**40, ids[0] + 2**52, ids[0] | 3 << 38):
+    for stranger in (3, -2, ids[0] + 1000, ids[0] + 2**40, ids[0] + 2**52, ids[0] | 3 << 38):
         with pytest.raises(rb.ReplayError, match="not from this replay's batches"):
             replay.update_priorities([*ids, stranger], np.full(101, 50.0))
     with pytest.raises(rb.ReplayError, match="one for each id"):
@@ -187,6 +187,8 @@ def test_uniform_shards_are_split_by_eligible_steps():
 
         with pytest.raises(rb.ReplayError, match="shard 0: 'other' cannot be updated"):
             replay.update(batch.step_id, other=batch.obs)
+        errors = np.where(batch.mask, 1.0, np.nan)
+        assert replay.update_priorities(batch.step_id, errors) == batch.mask.sum() < errors.size
         assert replay.update(batch.step_id, state=-batch.obs) == batch.mask.sum()
         assert (replay.read(batch.id).state == -batch.obs).all()
 

@@ -92,4 +92,4 @@ def _arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
             return Unreadable("holds pickled objects, which are never loaded")
         return convert(str(key), value, 1)
 
-    return {str(key): member(key) for key in data}
+    return {str(key): member(key) for key in data.keys()}  # noqa: SIM118, a TensorDict

@@ -209,17 +209,17 @@ def _nested(columns: Nested, describe: Callable[[OutputArray], Description]) -> 
 
 
 def _given(column: OutputArray, space: Any, losses: list[str]) -> Description:
-    if space.dtype != column.spec.dtype:
+    if (dtype := np.dtype(space.dtype)) != column.spec.dtype:
         losses.append(
-            f"{column.name} was written as {column.spec.dtype}, but its space is {space.dtype}; "
+            f"{column.name} was written as {column.spec.dtype}, but its space is {dtype}; "
             "to convert the values, load them with like="
         )
     if hasattr(space, "low"):
-        return _box(Spec(space.shape, space.dtype), space.low, space.high)
+        return _box(Spec(space.shape, dtype), space.low, space.high)
     if hasattr(space, "nvec"):
         start = getattr(space, "start", np.zeros_like(space.nvec))
         sizes = {"nvec": space.nvec.tolist(), "start": start.tolist()}
-        return {"type": "MultiDiscrete", "dtype": str(space.dtype), **sizes}
+        return {"type": "MultiDiscrete", "dtype": str(dtype), **sizes}
     if hasattr(space, "start"):
         return _discrete(int(space.start), int(space.n))
     if hasattr(space, "n"):
