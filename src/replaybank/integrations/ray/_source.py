@@ -9,12 +9,12 @@ import numpy as np
 
 from replaybank._casting import Ids, pick_rows
 from replaybank._errors import NothingToSampleError, UnknownIdError
-from replaybank._native import check_errors
+from replaybank._native import ID_BITS, check_errors
 from replaybank._nested import Fields
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.source import PriorityStats, RowSource, SourceState, Template
 from replaybank._sampling.store_source import StoreSource
-from replaybank.integrations.ray._messages import ID_BITS, merge_rows
+from replaybank.integrations.ray._messages import merge_rows
 from replaybank.integrations.ray._prefetch import PrefetchQueue
 from replaybank.integrations.ray._shard import Shard
 from replaybank.integrations.ray._shard_client import ShardClient, ShardError, ShardState
