@@ -15,6 +15,7 @@ from torchrl.trainers import ReplayBufferTrainer
 from replaybank import (
     Buffer,
     InputError,
+    Mix,
     NothingToSampleError,
     Prioritized,
     Sampler,
@@ -41,6 +42,23 @@ def test_a_persistent_worker_draws_afresh_in_each_pass():
     dataset = ReplayDataset(Sampler(buffer_of(50)), 8, batches=1)
     loader = DataLoader(dataset, batch_size=None, num_workers=1, persistent_workers=True)
     assert next(iter(loader)).obs.tolist() != next(iter(loader)).obs.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("kind", ["sampler", "mix", "mix of seeded samplers"])
+def test_ranks_draw_different_rows_that_their_seeds_reproduce(kind, monkeypatch):
+    def drawn(seed):
+        source = Sampler(buffer_of(50), seed=None if kind == "mix" else seed)
+        if kind != "sampler":
+            source = Mix({"only": source}, seed=seed if kind == "mix" else None)
+        torch.manual_seed(0)
+        loader = DataLoader(ReplayDataset(source, 16, batches=1), batch_size=None, num_workers=1)
+        return next(iter(loader)).obs.tolist()
+
+    first = drawn(100)
+    assert first == drawn(100) != drawn(101) and drawn(None) != drawn(None)
+    monkeypatch.setenv("RANK", "1")
+    assert first != drawn(100) == drawn(100)
 
 
 def test_prefetched_batches_are_the_samplers_own_in_order():

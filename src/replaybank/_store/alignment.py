@@ -4,6 +4,7 @@ The rule: an array without `ids=` belongs to the listing that it came from, and 
 the buffer still holds exactly those steps.
 """
 
+import functools
 import weakref
 from typing import Any, NamedTuple
 
@@ -29,7 +30,8 @@ class Alignment:
     """The listings of one ring's steps, or of its episodes. It needs the lock.
 
     An array that a listing gave knows its listing. Any other is taken to come from the latest one
-    of its length; or, if others have been writing, from the earliest that has not yet been used.
+    of its length; or, if others have been writing, from the earliest steps that no array has
+    been handed in for.
     """
 
     def __init__(self, ring: Ring) -> None:
@@ -43,7 +45,8 @@ class Alignment:
         now, earlier = self._now(), self._listings.pop(length, None)
         stays = earlier and length in self._unused and self._others_wrote_since(earlier)
         self._listings[length] = earlier if earlier and stays else now
-        self._unused.add(length)
+        if now != earlier:
+            self._unused.add(length)
         if len(self._listings) > _MOST_LENGTHS:
             del self._listings[oldest := next(iter(self._listings))]
             self._unused.discard(oldest)
@@ -51,21 +54,16 @@ class Alignment:
 
     def mark(self, arrays: Nested, listing: Listing) -> None:
         """Remember that these arrays, and any views of them, came from the listing."""
-        known = self._of_array
         for array in leaves(arrays):
-            key = id(array)
-            known[key] = (weakref.ref(array, lambda _, key=key: known.pop(key, None)), listing)  # type: ignore[misc]
+            forget = functools.partial(self._of_array.pop, id(array))
+            self._of_array[id(array)] = (weakref.ref(array, forget), listing)
 
     def require(self, name: str, values: Nested, length: int, cure: str) -> None:
         """Raise if `values`, which should line up with all `length` held, are for others."""
         self._unused.discard(length)
         for leaf in leaves(values):
             listing = self._listing_of(leaf) or self._likely_listing(name, leaf, length)
-            if listing and listing[:2] != self._now()[:2]:
-                raise InputError(
-                    f"{name} may not line up with the buffer, whose steps have been evicted or "
-                    f"restored since they were listed; {cure}"
-                )
+            self._require_current(name, listing, cure)
 
     def require_same_history(self, ids: Any) -> None:
         """Raise if the ids came from a listing, and a restore has given them to other steps."""
@@ -77,7 +75,15 @@ class Alignment:
         """Raise if other writers have moved what was last listed, to which positions refer."""
         length = next(reversed(self._listings), None)
         if length in self._unused and self._others_wrote_since(self._listings[length]):
-            self.require(name, 0, length, cure)
+            self._unused.discard(length)
+            self._require_current(name, self._listings[length], cure)
+
+    def _require_current(self, name: str, listing: Listing | None, cure: str) -> None:
+        if listing and listing[:2] != self._now()[:2]:
+            raise InputError(
+                f"{name} may not line up with the buffer, whose steps have been evicted or "
+                f"restored since they were listed; {cure}"
+            )
 
     def _now(self) -> Listing:
         return Listing(self._ring.history, self._ring.first_id, self._ring.next_id)
@@ -88,18 +94,17 @@ class Alignment:
         return self._of_array[id(array)][1] if isinstance(array, np.ndarray) else None
 
     def _likely_listing(self, name: str, values: Any, length: int) -> Listing | None:
-        listing = self._listings.get(length)
-        if listing is None or listing[:2] == self._now()[:2] or self._others_wrote_since(listing):
+        """None for a constant, and after a whole rollout by this thread, which need no listing."""
+        listing, ring = self._listings.get(length), self._ring
+        if listing is None or listing[:2] == self._now()[:2]:
             return listing
-        # The only writer needs no listing for a constant, or for a rollout that it has just added.
+        replaced = ring.first_id >= listing.next_id or ring.history != listing.history
         rows = np.atleast_1d(as_numbers(name, values))
-        is_rollout = self._ring.first_id >= self._ring.sole_writer_since and (
-            self._ring.first_id >= listing.next_id or self._ring.history != listing.history
-        )
+        is_rollout = replaced and not self._others_wrote_since(listing)
         return None if is_rollout or (rows == rows[:1]).all() else listing
 
     def _others_wrote_since(self, listing: Listing) -> bool:
-        """Whether another thread or process has added steps, or anyone has restored them."""
+        """Whether any step since was added by another thread or process, or by a restore."""
         ring = self._ring
         since = listing.next_id if ring.history == listing.history else ring.first_id
         return ring.sole_writer_since > since

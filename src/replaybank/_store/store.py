@@ -283,11 +283,11 @@ class Store:
         For None they are all the steps, as a listing for a caller.
         """
         with self.lock:
-            listing = self.note_listing() if ids is None else None
-            ids = self.held_ids() if ids is None else ids
+            is_listing, ids = ids is None, self.held_ids() if ids is None else ids
             self.ring.require_held(ids)
             reader = self.reader((*self.usual_names, "next_known") if names is None else names)
             fetched = reader.fetch(ids, ids)
+            listing = self.note_listing() if is_listing else None
         fields = {**reader.finish(fetched), "id": ids}
         if listing:
             self.alignment.mark(fields, listing)

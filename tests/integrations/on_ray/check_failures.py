@@ -1,5 +1,6 @@
 """Shards that are killed, saved and restored."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ import pytest
 from helpers import add_episode
 
 import replaybank as rb
-from replaybank.integrations.ray import ShardedReplay
+from replaybank.integrations.ray import ShardedReplay, ShardError
 
 
 def wait_until(condition):
@@ -143,3 +144,21 @@ def test_a_restored_replay_draws_as_the_saved_one_did(tmp_path):
     with build(checkpoints=saved, resume=True) as replay:
         assert [shard.steps for shard in replay.status()] == [20, 25]
     assert len(rb.load(saved / "shard-1-of-2")) == 25
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_is_refused_and_does_not_hang():
+    with ShardedReplay(10, shards=1) as replay, replay.writer() as writer:
+        count_up(writer, 0, 3)
+        writer.flush()
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            refused = 0
+            for call in (lambda: replay.sample(1), writer.flush):
+                with contextlib.suppress(ShardError):
+                    refused += 1
+                    call()
+                    refused -= 1
+            os._exit(refused)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+        assert replay.sample(1).size == 1

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import os
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,6 +34,24 @@ def require_cluster() -> None:
     """Raise unless Ray is running, since it would start a cluster at the first call without one."""
     if not ray.is_initialized():
         raise ShardError("this process has not joined a Ray cluster; call ray.init first")
+
+
+class ProcessLock:
+    """A recursive lock that a forked child is refused, since its calls to Ray would never end."""
+
+    def __init__(self) -> None:
+        self._lock, self._pid = threading.RLock(), os.getpid()
+
+    def __enter__(self) -> None:
+        if os.getpid() != self._pid:
+            raise ShardError(
+                "a forked process cannot use its parent's connection to Ray; use Prefetcher or "
+                "num_workers=0 to draw, and Ray's own tasks or actors to write"
+            )
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
 
 
 def is_ready(reference: Any) -> bool:

@@ -1,7 +1,6 @@
 """The source of rows behind a ShardedReplay: one distribution over all the shards."""
 
 import math
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +16,12 @@ from replaybank._sampling.store_source import StoreSource
 from replaybank.integrations.ray._messages import merge_rows
 from replaybank.integrations.ray._prefetch import PrefetchQueue
 from replaybank.integrations.ray._shard import Shard
-from replaybank.integrations.ray._shard_client import ShardClient, ShardError, ShardState
+from replaybank.integrations.ray._shard_client import (
+    ProcessLock,
+    ShardClient,
+    ShardError,
+    ShardState,
+)
 
 _MAX_WAITING_UPDATES = 8
 
@@ -40,7 +44,7 @@ class ShardedSource(RowSource):
 
     def __init__(self, client: ShardClient, prototype: RowSource, prefetch: int, rng: Rng) -> None:
         super().__init__(prototype.select, prototype.view, rng)
-        self.client, self.prefetch, self.lock = client, prefetch, threading.RLock()
+        self.client, self.prefetch, self.lock = client, prefetch, ProcessLock()
         self._queue = PrefetchQueue(client, prefetch, rng, self.ragged)
         self._prototype = prototype
         self._template: Template | None = None

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -21,6 +20,7 @@ from replaybank._store.store import Store
 from replaybank._store.streams import Stream
 from replaybank.integrations.ray._messages import read_steps
 from replaybank.integrations.ray._outbox import Outbox, Settings
+from replaybank.integrations.ray._shard_client import ProcessLock
 
 _SMALL_ERROR = 1e6
 
@@ -40,7 +40,7 @@ class Writer:
         self._outbox = Outbox(store_of(self._stage), settings)
         select = settings.prioritized
         self._initial = _InitialPriority(select) if select and select.initial else None
-        self._lock, self._copies = threading.RLock(), itertools.count()
+        self._lock, self._copies = ProcessLock(), itertools.count()
         self._send_at, self._closed = math.inf, False
 
     def add(
