@@ -78,6 +78,13 @@ def test_a_prefetcher_passes_errors_on_and_stops_when_dropped():
     assert threading.active_count() == threads
 
 
+@pytest.mark.parametrize("kind", [Prefetcher, ReplayDataset])
+@pytest.mark.parametrize("device", ["cuda:99", "gpu"])
+def test_a_device_that_is_not_there_is_named(kind, device):
+    with pytest.raises(InputError, match=f"device='{device}'"):
+        next(iter(kind(Sampler(buffer_of(5)), 2, device=device)))
+
+
 def test_a_copied_buffer_is_whole_and_its_own():
     buffer = buffer_of(3, 4, capacity=5)
     copied = copy.deepcopy(buffer)

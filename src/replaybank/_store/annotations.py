@@ -9,7 +9,7 @@ import numpy as np
 from replaybank._batch import Batch
 from replaybank._callbacks import call_back
 from replaybank._casting import INT64, Ids, as_ids, as_numbers
-from replaybank._errors import InputError, OutOfMemoryError
+from replaybank._errors import InputError, OutOfMemoryError, memory_advice
 from replaybank._nested import Nested, leaves, map_leaves, map_named
 from replaybank._store.backing import ScratchFile
 from replaybank._store.columns import Column
@@ -76,6 +76,7 @@ class Annotation(Column):
         return self._files[-1].array(shape, spec.dtype)
 
 
+@memory_advice("annotate with a function, which is given a chunk at a time")
 def annotate(store: "Store", name: str, values: Any, ids: Any) -> None:
     """Buffer.annotate. The new annotation takes the old one's place only once it is complete."""
     require_free_name(name)

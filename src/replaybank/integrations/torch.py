@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from replaybank._arguments import instance_of, whole_number
-from replaybank._batch import Batch, converted
+from replaybank._batch import Batch, converted, require_device
 from replaybank._errors import InputError, warn
 from replaybank._nested import leaves
 from replaybank._optional import require
@@ -61,6 +61,7 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
             _reseed(source, [worker.seed, self._passes, self._rank])
             if worker.id == 0:
                 _warn_of_frozen_priorities(source)
+        require_device(torch, self._device)
         for _ in itertools.count() if self._batches is None else range(first, self._batches, step):
             yield _on_device(source.sample(self._batch_size), self._device)
 
@@ -119,6 +120,7 @@ class _Transfer:
     """Takes batches to a device: `start` in one thread, and `finish` in the one that uses them."""
 
     def __init__(self, device: Any) -> None:
+        require_device(torch, device)
         self._device, self._stream = device, None
         if _is_cuda(device):
             self._stream = torch.cuda.Stream(device)
