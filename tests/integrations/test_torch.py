@@ -52,8 +52,9 @@ def test_ranks_draw_different_rows_that_their_seeds_reproduce(kind, monkeypatch)
         if kind != "sampler":
             source = Mix({"only": source}, seed=seed if kind == "mix" else None)
         torch.manual_seed(0)
-        loader = DataLoader(ReplayDataset(source, 16, batches=1), batch_size=None, num_workers=1)
-        return next(iter(loader)).obs.tolist()
+        dataset = ReplayDataset(source, 16, batches=1)
+        loader = DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context="fork")
+        return [batch.obs.tolist() for batch in loader]
 
     first = drawn(100)
     assert first == drawn(100) != drawn(101) and drawn(None) != drawn(None)
