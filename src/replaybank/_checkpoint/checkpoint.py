@@ -20,7 +20,7 @@ from replaybank._process import signals_deferred
 from replaybank._sampling.mix import Mix, mixer_of
 from replaybank._sampling.sampler import Sampler, source_of
 from replaybank._store.buffer import Buffer, store_of
-from replaybank._store.store import Store
+from replaybank._store.store import Store, locks_released
 
 Target: TypeAlias = Buffer | Sampler | Mix
 
@@ -74,6 +74,14 @@ def open_saved(
 
 def write_to(target: Target, folder: Folder) -> None:
     graph = _Graph(target)
+    with ExitStack() as stack:
+        if len(graph.stores) > 1 and any(store.locked_here for store in graph.stores):
+            with locks_released():  # a signal handler has one, but they must be taken in order
+                stack.enter_context(graph.locked())
+        _write(graph, folder)
+
+
+def _write(graph: "_Graph", folder: Folder) -> None:
     writers = [BufferWriter(store, folder, graph.priorities(store)) for store in graph.stores]
     for writer in writers:
         writer.catch_up()

@@ -66,7 +66,7 @@ class SharedStore(Store):
         return _attached, (settings, self._shared.handle(), self.sealed)
 
     def define(self, schema: Schema) -> None:
-        with self._changing_catalog():
+        with self._undisturbed(), self._changing_catalog():
             super().define(schema)
 
     def new_annotation(self, name: str, specs: Nested) -> Annotation:
@@ -75,7 +75,7 @@ class SharedStore(Store):
         if self.storage.folder is None and size > available_memory():
             raise OutOfMemoryError(f"{needs} of shared memory, which are not free")
         try:
-            with self.lock:
+            with self._undisturbed():
                 offset = _aligned(os.fstat(file).st_size, mmap.ALLOCATIONGRANULARITY)
                 os.posix_fallocate(file, offset, size)
                 return _SharedAnnotation(name, specs, self.capacity, file, offset)
@@ -84,7 +84,7 @@ class SharedStore(Store):
             raise kind(f"{needs}: {error.strerror}") from error
 
     def set_annotation(self, name: str, column: Column | None) -> None:
-        with self.lock:
+        with self._undisturbed():
             replaced = self.annotations.get(name)
             with self._changing_catalog():
                 super().set_annotation(name, column)
@@ -110,16 +110,21 @@ class SharedStore(Store):
         return [self._shared[role] for role in FILE_ROLES]
 
     @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Holds the lock, and keeps out signal handlers, whose saves may let go of it."""
+        with self.lock, signals_deferred():
+            yield
+
+    @contextlib.contextmanager
     def _changing_catalog(self) -> Iterator[None]:
         """Publishes the block's changes. Editions take turns in two files, in case it dies."""
-        with self.lock:
-            self.ring.draft()
-            yield
-            annotations: dict[str, Any] = self._annotations
-            places = {name: (column.specs, column.offset) for name, column in annotations.items()}
-            file = self._catalog_file(self.ring.edition + 1)
-            os.pwrite(file, pickle.dumps(_Catalog(self._schema, places)), 0)
-            self.ring.publish()
+        self.ring.draft()
+        yield
+        annotations: dict[str, Any] = self._annotations
+        places = {name: (column.specs, column.offset) for name, column in annotations.items()}
+        file = self._catalog_file(self.ring.edition + 1)
+        os.pwrite(file, pickle.dumps(_Catalog(self._schema, places)), 0)
+        self.ring.publish()
 
     def _follow(self) -> None:
         """Take on the newest catalog, which only this buffer's own processes can have written."""

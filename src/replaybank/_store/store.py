@@ -127,6 +127,11 @@ class Store:
         self.ring.sealed = sealed
 
     @property
+    def locked_here(self) -> bool:
+        """Whether this thread holds the lock."""
+        return self.ring.held_here
+
+    @property
     def step_bytes(self) -> int:
         """About the size of one step when read."""
         return self._annotation_bytes() + (2 * self.schema.step_bytes if self.schema else 0)
@@ -487,7 +492,7 @@ def locks_released() -> Iterator[None]:
     """Lets go of every store that this thread has locked, as it may have in a signal handler."""
     with ExitStack() as stack:
         for reference in _STORES.valuerefs():
-            while (store := reference()) and store.ring.held_here:
+            while (store := reference()) and store.locked_here:
                 store.ring.__exit__(None, None, None)
                 stack.callback(store.ring.__enter__)
         yield
