@@ -19,6 +19,10 @@ STREAMS = st.sampled_from([0, 0, 1, 5000, "agent"])
 _KNOWN = ["go"] * 8 + ["terminated", "truncated", "both", "jump"]
 KNOWN_EVENTS = st.sampled_from(_KNOWN)
 EVENTS = st.sampled_from([*_KNOWN, "terminated unknown", "truncated unknown"])
+# What a second writer does: it extends a stream, cuts it, or clears the buffer.
+INTERLUDES = st.tuples(
+    STREAMS, st.sampled_from(["cut", "clear"]) | st.lists(KNOWN_EVENTS, max_size=4)
+)
 ERRORS = st.sampled_from([0.0, 0.25, -1.0, 3.0, -7.0])
 
 _FLAGS = {name: st.booleans() for name in ("next_action", "one_step", "require_next")}
@@ -48,11 +52,25 @@ SELECTORS = st.one_of(
     st.builds(Initial, st.integers(1, 3)),
     st.builds(Recent, st.integers(1, 10)) | st.builds(Earliest, st.integers(1, 30)),
 )
-REWARDS = st.sampled_from([None, None, 2.0, "bonus", lambda steps: steps.reward + steps.bonus])
+
+
+def with_bonus(steps):
+    return steps.reward + steps.bonus
+
+
+def goal_reward(achieved, desired, info):
+    return (achieved - desired) % 5 - info["bonus"]
+
+
+def goal_reached(achieved, desired, info):
+    return (achieved - desired) % 4 == 0
+
+
+REWARDS = st.sampled_from([None, None, 2.0, "bonus", with_bonus])
 HINDSIGHTS = st.none() | st.builds(
     Hindsight,
-    st.just(lambda achieved, desired, info: (achieved - desired) % 5 - info["bonus"]),
+    st.just(goal_reward),
     strategy=st.sampled_from(["future", "final", "episode", "random"]),
     goals=st.just(3),
-    terminated=st.sampled_from([None, lambda achieved, desired, _: (achieved - desired) % 4 == 0]),
+    terminated=st.sampled_from([None, goal_reached]),
 )

@@ -3,6 +3,7 @@
 Samplers are checked by a rule and not an invariant, so they often have much to catch up on.
 """
 
+import pickle
 import sys
 import tempfile
 
@@ -10,11 +11,13 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from model import derived, listings
 from model.checks import check_mix, check_sampler, keys_of
 from model.choices import (
     ERRORS,
     EVENTS,
     HINDSIGHTS,
+    INTERLUDES,
     KNOWN_EVENTS,
     PRIORITIZED,
     REWARDS,
@@ -130,10 +133,41 @@ class Machine(RuleBasedStateMachine):
             models[0].highest = models[1].highest = max(model.highest for model in models)
         self.mixed_ids = check_mix(self.mix, models)
 
-    @rule(side=SIDES)
-    def derive(self, side):
-        self.worlds[side].check_targets()
-        self.worlds[side].check_subset_and_stats()
+    @rule(side=SIDES, data=st.data())
+    def derive(self, side, data):
+        world = self.worlds[side]
+        ids = self.draw_ids(data, world.model)
+        derived.check_targets(world, None)
+        derived.check_targets(world, [i for i in ids if world.model.holds(world.model.steps[i])])
+        derived.check_episode_of(world, ids)
+        derived.check_annotating(world, sorted(set(ids)), data.draw(st.booleans()))
+
+    @rule(
+        side=SIDES,
+        indices=st.sampled_from([None, slice(None, None, -2), [0], [-1, 0], [1, 1, -2]]),
+        where=st.sampled_from([None, "mask", "function"]),
+        count=st.sampled_from([None, None, 1, 2]),
+    )
+    def subset(self, side, indices, where, count):
+        derived.check_subset(self.worlds[side], indices, where, count)
+
+    @rule(
+        side=SIDES,
+        uses=st.lists(st.sampled_from(listings.USES), min_size=1, max_size=3),
+        interlude=INTERLUDES,
+        list_again=st.booleans(),
+    )
+    def use_a_listing_after_a_second_writer(self, side, uses, interlude, list_again):
+        for use in uses:
+            listings.check(self.worlds[side], use, interlude, list_again)
+
+    @rule()
+    def go_on_with_unpickled_copies(self):
+        reals = [[world.real for world in self.worlds], [real for real, _ in self.samplers]]
+        buffers, samplers, self.mix = pickle.loads(pickle.dumps([*reals, self.mix]))
+        for world, buffer in zip(self.worlds, buffers, strict=True):
+            world.replace_real(buffer)
+        self.samplers = list(zip(samplers, [model for _, model in self.samplers], strict=True))
 
     @rule(wander=st.booleans(), annotated=st.booleans())
     def save_and_restore(self, wander, annotated):

@@ -2,14 +2,14 @@
 
 import itertools
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 
 from model.buffer import ModelBuffer
 from model.rows import stack
-from model.targets import model_advantage, model_return
-from replaybank import Buffer, advantages, returns
+from replaybank import Buffer
 from replaybank._nested import named_leaves
 from replaybank._store.buffer import buffer_over
 from replaybank._store.shared_files import SharedFiles
@@ -53,16 +53,29 @@ def assert_row(batch, index, expected, ignore=()):
             assert np.array_equal(actual[name], value), name
 
 
+def assert_steps(batch, steps, names, ignore=()):
+    assert batch.size == len(steps)
+    if "stream" in names:  # whose names may be of several types
+        assert batch.stream.tolist() == [step["stream"] for step in steps]
+    rows = [{name: step[name] for name in names if name != "stream"} for step in steps]
+    assert_row(batch, ..., stack(rows), (*ignore, "stream"))
+
+
+def in_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(function, *arguments).result()
+
+
 def attached_anew(buffer):
     """A second attachment, which sees the first one's changes only as another process would."""
     store = buffer._store
     files = SharedFiles.attach(store._shared.handle())
-    twin = SharedStore(store.capacity, None, store.storage, None, files)
+    twin = SharedStore(store.capacity, None, store.storage, store.limiter.limit, files)
     return buffer_over(twin)
 
 
 class World:
-    def __init__(self, capacity, form, storage=()):
+    def __init__(self, capacity, form, storage=(), limit=None):
         stacks = 3 if form == "flat" else {"frames": 3, "channels": (3, -1)}
         self.folder = tempfile.TemporaryDirectory() if storage else None
         options = {
@@ -71,10 +84,11 @@ class World:
             "directory": self.folder and self.folder.name,
             "shared": True,
         }
-        self.real = Buffer(capacity, **{name: options[name] for name in storage})
+        self.real = Buffer(capacity, rate_limit=limit, **{name: options[name] for name in storage})
         self.writer = attached_anew(self.real) if "shared" in storage else self.real
         self.model = ModelBuffer(capacity)
         self.form = form
+        self.has_second_writer = "shared" in storage
         self.numbers = itertools.count(1)
         self.current = {}  # each stream's last three observation numbers
 
@@ -140,30 +154,19 @@ class World:
         self.real.annotate("note", None)
         self.model.annotated = ()
 
-    def check_targets(self):
-        model, held = self.model, self.model.held
-        pair = [[value_of(step[name]) for step in held] for name in ("obs", "next_obs")]
-        for value, modelled in ((None, None), (value_of, value_of), (pair, value_of)):
-            expected = [model_return(model, step, 0.9, modelled) for step in held]
-            np.testing.assert_allclose(returns(self.real, 0.9, value=value), expected, atol=1e-4)
-            if value is not None:
-                expected = [model_advantage(model, step, 0.9, 0.8, modelled) for step in held]
-                np.testing.assert_allclose(
-                    advantages(self.real, value, 0.9, 0.8), expected, atol=1e-4
-                )
+    def replace_real(self, copy):
+        shared = self.writer is not self.real
+        self.real, self.writer = copy, attached_anew(copy) if shared else copy
+        self.has_second_writer = True  # its steps were restored, and not added by this thread
 
-    def check_subset_and_stats(self):
-        steps = [step for episode in self.model.whole_episodes()[::-2] for step in episode]
-        if not steps:
-            return
-        subset = self.real.subset(indices=slice(None, None, -2))
-        names = [name for name in steps[0] if name not in ("id", "episode", "note")]
-        copied = subset.read(fields=names)
-        assert copied.size == len(steps)
-        for index, step in enumerate(steps):
-            assert_row(copied, index, {name: step[name] for name in names}, ignore=("id",))
-        actions, stats = [step["action"] for step in steps], subset.stats("action")
-        np.testing.assert_allclose((stats.mean, stats.std), (np.mean(actions), np.std(actions)))
+    def interlude(self, stream, action):
+        """A second writer acts, in another thread."""
+        self.has_second_writer = True
+        if action in ("cut", "clear"):
+            for buffer in (self.writer, self.model):
+                in_another_thread(getattr(buffer, action))
+        elif action:
+            in_another_thread(self.extend, stream, action)
 
     def check(self):
         held = self.model.held
@@ -171,9 +174,7 @@ class World:
         assert self.real.ids.tolist() == [step["id"] for step in held]
         if held:
             names = [name for name in held[0] if name != "note"]
-            batch = self.real.read(fields=names)
-            for index, step in enumerate(held):
-                assert_row(batch, index, {name: step[name] for name in names})
+            assert_steps(self.real.read(fields=names), held, names)
         whole = [[step["id"] for step in episode] for episode in self.model.whole_episodes()]
         assert len(self.real.episodes) == len(whole)
         assert [episode.id.tolist() for episode in self.real.episodes] == whole
