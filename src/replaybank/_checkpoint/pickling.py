@@ -5,6 +5,7 @@ name the functions here that rebuild them, so those keep their names and argumen
 """
 
 import pickle
+from multiprocessing import parent_process
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -39,9 +40,11 @@ def options_of(buffer: Buffer) -> dict[str, Any]:
     return {"capacity": buffer.capacity, **store_of(buffer).storage.options}
 
 
-def reduce_buffer(buffer: Buffer) -> _Reduced:
+def reduce_buffer(buffer: Buffer, for_pipe: bool = False) -> _Reduced:
     store = store_of(buffer)
     if not store.storage.shared:
+        if (spawning := get_spawning_popen() is not None) or for_pipe:
+            return receive_buffer, (_contents(buffer), spawning)
         return unpickle_buffer, _contents(buffer)
     if store.is_saved_in_pickles and get_spawning_popen() is None:
         return attach_or_unpickle, (pickle.dumps(store), _contents(buffer))
@@ -69,6 +72,13 @@ def unpickle_buffer(options: dict[str, Any], files: dict[str, bytes], sealed: bo
     from_files(buffer, files)
     store = store_of(buffer)
     store.sealed, store.like = sealed, store.schema
+    return buffer
+
+
+def receive_buffer(contents: tuple[Any, ...], spawning: bool) -> Buffer:
+    """A buffer that another process has sent. One that comes back to the main one is its own."""
+    buffer = unpickle_buffer(*contents)
+    store_of(buffer).is_copy = spawning or parent_process() is not None
     return buffer
 
 

@@ -57,6 +57,7 @@ class Store:
     """
 
     is_saved_in_pickles = False  # whether a shared store's pickle needs steps beside its handle
+    is_copy = False  # whether it is a child process's copy of a store that is not shared
 
     def __init__(
         self,
@@ -401,6 +402,7 @@ class Store:
         """Drop everything, and begin a new history from id 0."""
         self.clear()
         self.ring.reset()
+        self.is_copy = False
         if self._files:
             self._laid_out = None  # new files, since a forked process may be reading these
         if (schema := schema or self._schema) is not None:
@@ -420,6 +422,7 @@ class Store:
         """Make a child's copy usable: no thread of the parent's can release it or its limit."""
         self.ring.after_fork()
         self.limiter.lift()
+        self.is_copy = True
         if self._restoring:
             self._restoring = False
             self.clear()
