@@ -27,6 +27,7 @@ class _Moves:
         self._open: set[Any] = set()
 
     def begin(self, agent: Any, obs: Nested, action: Nested) -> None:
+        self._tape.warn_if_copy()
         self.waiting[agent] = _Move(obs, action)
 
     def note(self, rewards: Mapping[Any, Any], infos: Mapping[Any, Any]) -> None:
@@ -37,13 +38,13 @@ class _Moves:
     def finish(self, agent: Any, next_obs: Nested, terminated: bool, truncated: bool) -> None:
         """An agent that has not acted since its last step has nothing to add."""
         move, stream = self.waiting.pop(agent, None), self._tape.stream(agent)
-        ends = terminated or truncated or next_obs is None
+        truncated = truncated or (next_obs is None and not terminated)
         if move is not None:
             self._open.add(agent)
             extras: Fields = self._tape.extras(move.info or {})
-            step = (move.obs, move.action, move.reward, next_obs, terminated, ends)
+            step = (move.obs, move.action, move.reward, next_obs, terminated, truncated)
             self._tape.buffer.add(*step, stream=stream, **extras)
-        if ends and agent in self._open:
+        if (terminated or truncated) and agent in self._open:
             self._open.remove(agent)
             self._tape.buffer.cut(stream)
 
@@ -84,7 +85,8 @@ class ParallelRecorder(BaseParallelWrapper):
         for agent in list(self._moves.waiting):
             if agent in seen or agent not in alive:
                 ended = bool(terminated.get(agent))
-                self._moves.finish(agent, seen.get(agent), ended, agent not in alive)
+                timed_out = bool(truncated.get(agent)) or not (ended or agent in alive)
+                self._moves.finish(agent, seen.get(agent), ended, timed_out)
         self._moves.drop_all_but(alive)
         return result
 

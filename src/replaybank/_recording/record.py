@@ -28,9 +28,10 @@ def record(env: Any, buffer: Buffer, *, info_keys: Iterable[str] | Mapping[str, 
 
         kind: Any = TurnRecorder if _is(env, "pettingzoo", "AECEnv") else ParallelRecorder
     elif _is(env, "gymnasium.vector", "VectorEnv"):
-        from replaybank._recording.vector import VectorRecorder
+        from replaybank._recording.vector import AtariRecorder, VectorRecorder
 
-        kind = VectorRecorder
+        is_atari = _is(env.unwrapped, "ale_py.vector_env", "AtariVectorEnv")
+        kind = AtariRecorder if is_atari else VectorRecorder
     elif _is(env, "gymnasium", "Env"):
         from replaybank._recording.single import Recorder
 

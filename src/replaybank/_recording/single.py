@@ -29,6 +29,7 @@ class Recorder(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         if self._obs is None:
             raise step_before_reset()
+        self._tape.warn_if_copy()
         kept_action = copied("action", action)
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
         obs, self._obs = self._obs, copied("obs", next_obs)

@@ -1,17 +1,27 @@
 """What every recorder needs: streams of its own, copies of values, and the chosen info keys."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from replaybank._casting import as_numbers
+from replaybank._checkpoint.pickling import reduce_buffer
 from replaybank._errors import InputError, InputTypeError, warn
 from replaybank._nested import Fields, Nested, map_named
 from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.schema import require_free_name
 
 PAST_THE_END = "steps taken after an episode's end are not recorded; call reset first"
+_IN_A_COPY = (
+    "this process records to its own copy of the buffer, so the steps never reach the process that "
+    "made it. Make the buffer with shared=True, or record the vector environment as a whole"
+)
 _REQUIRED = object()
+
+# So that a buffer which arrives through a queue or a pool is known for a copy.
+ForkingPickler.register(Buffer, functools.partial(reduce_buffer, for_pipe=True))
 
 
 class Tape:
@@ -33,6 +43,7 @@ class Tape:
         self._number = store.streams.new_recorder_number()
         # A recorder can be passed to a process that has recorders of its own.
         self.name = f"recorder {self._number}" + f" of {os.getpid()}" * store.storage.shared
+        self.warn_if_copy()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copied buffer counts its recorders anew."""
@@ -48,6 +59,10 @@ class Tape:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
+
+    def warn_if_copy(self) -> None:
+        if store_of(self.buffer).is_copy:
+            self.warn_once(_IN_A_COPY)
 
     def extras(self, info: Mapping[str, Any]) -> Fields:
         extras = {key: info.get(key, default) for key, default in self.defaults.items()}

@@ -52,12 +52,12 @@ class VectorRecorder(VectorWrapper):
     def step(self, actions: Any) -> Any:
         if self._obs is None:
             raise step_before_reset()
+        self._tape.warn_if_copy()
         kept_actions = copied("action", _nested_as(self.single_action_space, actions))
         result = returned, rewards, terminated, truncated, info = self.env.step(actions)
         obs, self._obs = self._obs, copied("obs", returned)
-        real, next_obs = ~self._ended, self._obs
         ended = as_flags("terminated", terminated) | as_flags("truncated", truncated)
-        final = ended & (self._mode == AutoresetMode.SAME_STEP)
+        next_obs, (real, final) = self._obs, self._real_and_final(ended, info)
         self._ended = ended & ~final | self._ended & (self._mode == AutoresetMode.DISABLED)
         if self._mode == AutoresetMode.DISABLED and not real.all():
             self._tape.warn_once(PAST_THE_END)
@@ -74,6 +74,10 @@ class VectorRecorder(VectorWrapper):
             self._tape.buffer.cut(stream)
         super().close(**options)
 
+    def _real_and_final(self, ended: np.ndarray, info: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The members that took a real step, and those whose next_obs is in `info`."""
+        return ~self._ended, ended & (self._mode == AutoresetMode.SAME_STEP)
+
     def _extras(self, info: Any, real: np.ndarray, final: np.ndarray) -> Fields:
         def of_member(index: int) -> Fields:
             own = info[index] if isinstance(info, list) else _member_info(info, index)
@@ -86,6 +90,41 @@ class VectorRecorder(VectorWrapper):
         every = [copied("", rows.get(index, filler)) for index in range(self.num_envs)]
         stacked: Fields = map_leaves(lambda *values: np.stack(values), *every)
         return stacked
+
+
+class AtariRecorder(VectorRecorder):
+    """ale-py can flag a lost life and play on, so its resets are told by its counts of frames."""
+
+    def __init__(self, env: VectorEnv, tape: Tape) -> None:
+        batch_size = getattr(env.unwrapped, "batch_size", env.num_envs)
+        if batch_size != env.num_envs:
+            raise InputError(
+                f"record needs every environment in each step, but this AtariVectorEnv returns "
+                f"{batch_size} of {env.num_envs}; make it without batch_size"
+            )
+        super().__init__(env, tape)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        obs, info = super().reset(seed=seed, options=options)
+        self._first_frames = _first_frames(info)
+        return obs, info
+
+    def _real_and_final(self, ended: np.ndarray, info: Any) -> tuple[np.ndarray, np.ndarray]:
+        before, self._first_frames = self._first_frames, _first_frames(info)
+        was_reset = before != self._first_frames
+        # Or the buffer would warn of episodes that start where the last one ended.
+        for index in np.flatnonzero(self._ended):
+            self._tape.buffer.cut(self._streams[index])
+        if self._mode == AutoresetMode.SAME_STEP:
+            return np.ones_like(ended), ended & was_reset
+        return ~was_reset, np.zeros_like(ended)
+
+
+def _first_frames(info: Any) -> np.ndarray:
+    """The frame at which each of ale-py's games began."""
+    if isinstance(info, list):
+        return np.array([_first_frames(member) for member in info])
+    return np.asarray(info["frame_number"] - info["episode_frame_number"])
 
 
 def _nested_as(space: Any, actions: Any) -> Nested:
