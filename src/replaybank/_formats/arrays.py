@@ -17,6 +17,7 @@ from replaybank._nested import Nested, leaves, map_leaves
 OPEN_IT_YOURSELF = "open it yourself and pass load a dict of arrays"
 _CHUNK_BYTES = 8 << 20
 _BYTES_AT_ONCE = 4 << 20
+_BYTES_WORTH_SKIPPING, _BYTES_WORTH_A_TURN = 256 << 10, 1 << 20
 _MOST_READINGS = 3
 
 RowFunction = Callable[[np.ndarray], np.ndarray]
@@ -193,24 +194,38 @@ def flag_on_last(rows: int, flag: bool) -> Array:
 
 
 class Taken:
-    """Some of an array's rows, in a given order, each at most once."""
+    """Some of an array's rows, in a given order. Rows that lie close together are read at once."""
 
     def __init__(self, array: Array, rows: np.ndarray) -> None:
         self._array, self._rows = array, rows
-        self._ascending = bool((rows[1:] > rows[:-1]).all())
-        self._copy: np.ndarray | None = None
         self.shape, self.dtype = (len(rows), *array.shape[1:]), array.dtype
+        turns = np.count_nonzero(rows[1:] <= rows[:-1])
+        self._is_scattered = turns * _BYTES_WORTH_A_TURN > len(rows) * row_bytes(array)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        wanted = self._rows[rows]
+        if self._is_scattered and not isinstance(self._array, np.ndarray):
+            self._copy_in_order()
+        array, wanted = self._array, self._rows[rows]
+        if isinstance(array, np.ndarray):
+            array = np.asarray(array)
+            return array.take(wanted, axis=0) if array.flags.c_contiguous else array[wanted]
         if wanted.size == 0:
             return np.empty((0, *self.shape[1:]), self.dtype)
-        if self._ascending:
-            span = self._array[int(wanted[0]) : int(wanted[-1]) + 1]
-            return np.asarray(span[wanted - wanted[0]])
-        if self._copy is None:
-            self._copy = _copy_of(self._array)  # the source is only quick to read forwards
-        return np.asarray(self._copy[wanted])
+        size, rises = max(row_bytes(array), 1), np.diff(wanted)
+        apart = (rises <= 0) | (rises > 1 + _BYTES_WORTH_SKIPPING // size)
+        apart |= np.diff(wanted // max(_CHUNK_BYTES // size, 1)) != 0
+        pieces = []
+        for near in np.split(wanted, np.flatnonzero(apart) + 1):
+            span = array[int(near[0]) : int(near[-1]) + 1]
+            pieces.append(span if len(span) == len(near) else span.take(near - near[0], axis=0))
+        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+
+    def _copy_in_order(self) -> None:
+        """Copies the wanted rows in one pass, since files are only quick to read forwards."""
+        wanted = np.zeros(self._array.shape[0], bool)
+        wanted[self._rows] = True
+        self._array = _copy_of(Taken(self._array, np.flatnonzero(wanted)))
+        self._rows = np.cumsum(wanted)[self._rows] - 1
 
 
 class Forwards:
@@ -247,7 +262,8 @@ def taken(arrays: Nested, rows: np.ndarray, count: int) -> Nested:
             return array
         return Taken(array, rows) if array.shape[:1] == (count,) else np.empty(())
 
-    return arrays if np.array_equal(rows, np.arange(count)) else map_leaves(take, arrays)
+    is_all = len(rows) == count and np.array_equal(rows, np.arange(count))
+    return arrays if is_all else map_leaves(take, arrays)
 
 
 def _copy_of(array: Array) -> np.ndarray:

@@ -5,14 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from replaybank._formats import episode_ends
-from replaybank._formats.arrays import chunk_slices, rows_of
+from replaybank._formats.arrays import chunk_slices, rows_of, taken
 from replaybank._formats.dataset import Dataset, Pick, ReadOptions, StepChunk, picked
 from replaybank._formats.episode_ends import Ends
 from replaybank._formats.episodes import EpisodeList, StepRows, line_up
 from replaybank._formats.load_checks import report_overlooked
 from replaybank._nested import Fields, Nested, map_leaves
-
-Span = tuple[int, int]
 
 
 def read_steps(format: str, contents: EpisodeList | StepRows, options: ReadOptions) -> Dataset:
@@ -29,46 +27,40 @@ def read_steps(format: str, contents: EpisodeList | StepRows, options: ReadOptio
     ends, next_known = episode_ends.cut_at_unknown_successors(columns, ends)
     if pick is not None and contents.outline is None:
         ends = episode_ends.cut_at_jumps(columns, ends)
-    spans = _picked_spans(pick, ends)
-    chunks = _chunks(columns.roles, extras, ends, next_known, spans)
+    if pick is not None:
+        steps, states = _picked_rows(pick, ends)
+        columns, extras = columns.take(steps, states), taken(extras, steps, len(next_known))
+        ends, next_known = Ends(ends.ending[steps], ends.finals[steps]), next_known[steps]
+    chunks = _chunks(columns.roles, extras, ends, next_known)
     return Dataset(
         contents.format or format,
-        sum(stop - start for start, stop in spans),
+        len(next_known),
         map(_with_scalar_integers, chunks) if "episode_start" in columns.roles else chunks,
         contents.details,
         {**columns.file_names, **extra_names},
-        lambda step: columns.place(_row_among(spans, step)),
+        columns.place,
     )
 
 
-def _picked_spans(pick: Pick, ends: Ends) -> list[Span]:
-    """The ranges of rows of the picked episodes, neighbours merged."""
-    if pick is None:
-        return [(0, len(ends.ending))]
-    bounds = np.append(0, np.flatnonzero(ends.last) + 1).tolist()
-    spans: list[Span] = []
-    for position in picked(pick, len(bounds) - 1, {}):
-        start = bounds[position]
-        if spans and spans[-1][1] == start:
-            start = spans.pop()[0]
-        spans.append((start, bounds[position + 1]))
-    return spans
+def _picked_rows(pick: Pick, ends: Ends) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of the picked episodes' steps, and of their observations, final ones included."""
+    stops = np.flatnonzero(ends.last) + 1
+    positions = np.array(picked(pick, len(stops), {}))
 
+    def rows(stops: np.ndarray) -> np.ndarray:
+        lengths = np.diff(stops, prepend=0)[positions]
+        shifts = np.repeat(stops[positions] - np.cumsum(lengths), lengths)
+        return np.asarray(np.arange(len(shifts)) + shifts)
 
-def _row_among(spans: list[Span], step: int) -> int:
-    """The row that comes `step` rows after the first, when these ranges are read in turn."""
-    for start, stop in spans:
-        if step < stop - start:
-            break
-        step -= stop - start
-    return start + step
+    steps, finals = rows(stops), ends.finals[stops - 1]
+    return steps, rows(stops + np.cumsum(finals)) if finals.any() else steps
 
 
 def _chunks(
-    roles: Fields, extras: Fields, ends: Ends, next_known: np.ndarray, spans: list[Span]
+    roles: Fields, extras: Fields, ends: Ends, next_known: np.ndarray
 ) -> Iterator[StepChunk]:
     steps_with_finals = np.flatnonzero(ends.finals)
-    for rows in (rows for span in spans for rows in chunk_slices((roles, extras), *span)):
+    for rows in chunk_slices((roles, extras), 0, len(next_known)):
         first = rows.start + int(np.searchsorted(steps_with_finals, rows.start))
         has_successor = "next_obs" not in roles and bool(next_known[rows.stop - 1])
         states, places = _states(roles["obs"], first, ends.finals[rows], has_successor)

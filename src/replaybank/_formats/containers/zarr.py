@@ -14,7 +14,7 @@ import numpy as np
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable
+from replaybank._formats.arrays import Forwards, Unreadable
 from replaybank._formats.containers.files import (
     MOST_METADATA_BYTES,
     beyond_limits,
@@ -106,7 +106,8 @@ def _member(
     expected = math.prod(-(-size // step) for size, step in zip(array.shape, block, strict=True))
     if expected > max(1000, 100 * chunks):
         return Unreadable(f"has only {chunks:,} of its {expected:,} chunks; fetch it again")
-    return _Array(name, array, expected - chunks, diagnostics)
+    rows = _Array(name, array, expected - chunks, diagnostics)
+    return Forwards(rows, lambda row: row - row % array.chunks[0])
 
 
 def _codecs(node: Any, listed: bool = False) -> Iterator[str]:
