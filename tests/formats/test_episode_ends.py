@@ -80,3 +80,68 @@ def test_own_boundaries_override_flags(saved):
 def test_one_more_observation_than_actions_is_the_final_one(saved):
     batch = load(saved({"obs": [0, 1], "acts": [0], "rews": [5], "dones": [1]})).read()
     assert (batch.obs, batch.reward, batch.next_obs, batch.terminated) == (0, 5, 1, True)
+
+
+@pytest.fixture(params=["arrays", "table", "table without extras"])
+def load_saved(request, saved, tmp_path):
+    def load_arrays(arrays):
+        if request.param == "arrays":
+            return load(saved(arrays))
+        path, cells = tmp_path / "a.csv", np.transpose(list(arrays.values()))
+        np.savetxt(path, cells, "%g", ",", header=",".join(arrays), comments="")
+        return load(path, fields=[] if "without" in request.param else None)
+
+    return load_arrays
+
+
+@pytest.mark.parametrize("flag", ["dones", "terminals"])
+@pytest.mark.parametrize(
+    ("masks", "first"), [([1, 1, 0, 1, 1, 1, 1], "terminated"), ([1] * 7, "truncated")]
+)
+def test_masks_tell_the_two_ends_apart(load_saved, flag, masks, first):
+    arrays = rows(7, masks=masks, **{flag: [0, 0, 1, 0, 0, 0, 1]})
+    assert ends(load_saved(arrays)) == [(3, first), (4, "truncated")]
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"masks": [1, 1, 0, 1, 0]},
+        {"masks": [0, 1, 1, 0, 1]},
+        {"masks": [1, 2, 0, 1, 1]},
+        {"masks": np.ones((5, 3))},
+        {"masks": [1] * 5, "timeouts": [0] * 5},
+    ],
+)
+def test_masks_that_mean_something_else_or_add_nothing_have_no_say(saved, others):
+    buffer = load(saved(rows(5, dones=[0, 0, 1, 0, 1], **others)))
+    assert ends(buffer) == [(3, "terminated"), (2, "terminated")]
+    assert np.array_equal(buffer.read().masks, others["masks"])
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_the_trajectories_of_ogbenchs_loader_are_truncated(saved, compact):
+    states, final = np.array([0.0, 1, 2, 3, 10, 11, 12, 13]), np.arange(8) % 4 == 3
+    success = np.isin(states, (1, 11, 12))
+    arrays = {"observations": states, "actions": states, "terminals": final | np.roll(final, -1)}
+    arrays |= {"rewards": success - 1.0, "masks": 1.0 - success}
+    if compact:
+        arrays["valids"] = 1.0 - final
+    else:
+        arrays = {name: values[~final] for name, values in arrays.items()}
+        arrays["next_observations"] = arrays["observations"] + 1
+    with pytest.warns(ReplayWarning, match="'masks' is 0 at 2 steps inside episodes"):
+        buffer = load(saved(arrays))
+    assert ends(buffer) == [(3, "truncated"), (3, "terminated")]
+    assert buffer.read().next_obs.tolist() == [1, 2, 3, 11, 12, 13]
+    assert buffer.read().masks.tolist() == [1, 0, 1, 1, 0, 0]
+
+
+def test_dones_saved_as_terminated_are_reported_with_a_cure(saved):
+    source = saved(rows(30, terminated=[0, 1, 0, 0, 1] * 6, truncated=[0, 0, 0, 0, 1] * 6))
+    assert len(load(source).episodes) == 12  # too few to judge by
+    source = saved(rows(50, terminated=[0, 1, 0, 0, 1] * 10, truncated=[0, 0, 0, 0, 1] * 10))
+    with pytest.warns(ReplayWarning, match='every timeout.*{"done": "terminated"}'):
+        load(source)
+    cured = load(source, columns={"done": "terminated"})
+    assert ends(cured) == [(2, "terminated"), (3, "truncated")] * 10

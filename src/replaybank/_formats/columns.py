@@ -31,6 +31,7 @@ from replaybank._store.schema import is_reserved
 Names: TypeAlias = Mapping[str, str]  # from our name for a field, dotted when nested, to a file's
 
 UNAMBIGUOUS_TERMINATED = ("terminated", "terminations", "terminateds")
+NEGATED = ("not_done", "not_dones")
 USUAL_NAMES = {
     "obs": ("obs", "observations", "observation", "obs_old"),
     "action": ("actions", "action", "acts", "act", "acs"),
@@ -238,7 +239,7 @@ def _take_usual_names(columns: Columns, undecided: set[str]) -> None:
         take("next_obs", STATE_NAMES["next_obs"])
     # "masks" can mean many things, but beside "dones_float" it is jaxrl's.
     masks = ("masks",) if columns.file_names.get("done") == "dones_float" else ()
-    if take("terminated", ("not_done", "not_dones", *masks)):
+    if take("terminated", (*NEGATED, *masks)):
         negated = columns.roles["terminated"]
         if shape_of(negated):
             columns.roles["terminated"] = mapped(negated, _negate)

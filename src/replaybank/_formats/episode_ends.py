@@ -12,13 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, chunk_slices, rows_equal, rows_of
-from replaybank._formats.columns import BOUNDARIES, FLAGS, UNAMBIGUOUS_TERMINATED, Columns
+from replaybank._formats.arrays import Array, chunk_slices, rows_equal, rows_of, shape_of
+from replaybank._formats.columns import BOUNDARIES, FLAGS, NEGATED, UNAMBIGUOUS_TERMINATED, Columns
 from replaybank._formats.dataset import Ending, ReadOptions, StepChunk
 from replaybank._formats.diagnostics import Diagnostics
 from replaybank._nested import leaves
 
 _SHORTEST_USUAL_LIMIT = 25
+_FEWEST_TIMEOUTS, _FEWEST_TIMEOUTS_IF_EXPLICIT = 2, 8
+_PLAIN_TIMEOUT_WEIGHT = 20  # one timeout that is not terminated outweighs this many that are
 
 
 class Outline(NamedTuple):
@@ -60,6 +62,7 @@ def find_ends(columns: Columns, outline: Outline | None, options: ReadOptions) -
     """The ends that an outline gives, or else columns of boundaries, or else the flags."""
     steps, diagnostics = columns.count_steps(), options.diagnostics
     ending = _flagged(columns, steps, diagnostics)
+    has_masks = _settle_by_masks(ending, columns, options)
     if outline is not None:
         _keep_to_boundaries(ending, last_steps(outline.lengths), diagnostics)
     elif columns.roles.keys() & BOUNDARIES:
@@ -68,7 +71,8 @@ def find_ends(columns: Columns, outline: Outline | None, options: ReadOptions) -
         _report_runs_of_flags(ending, columns, diagnostics)
         if "next_obs" not in columns.roles:  # with it, every reset shows as a jump
             if options.time_limit is None:
-                _report_unseen_resets(ending, columns, diagnostics)
+                if not has_masks:
+                    _report_unseen_resets(ending, columns, diagnostics)
             elif "truncated" not in columns.roles or not ending.any():
                 _end_at_time_limit(ending, options.time_limit, diagnostics)
         ending[-1] = ending[-1] or Ending.TRUNCATED
@@ -196,12 +200,16 @@ def _flagged(columns: Columns, steps: int, diagnostics: Diagnostics) -> np.ndarr
     ending[truncated] = Ending.TRUNCATED
     name = columns.file_names.get("terminated", "")
     is_explicit = name.lower() in UNAMBIGUOUS_TERMINATED
-    if not is_explicit and np.count_nonzero(truncated) >= 2 and terminated[truncated].all():
+    both, plain = (np.count_nonzero(truncated & flags) for flags in (terminated, ~terminated))
+    fewest = _FEWEST_TIMEOUTS_IF_EXPLICIT if is_explicit else _FEWEST_TIMEOUTS
+    if both >= fewest + _PLAIN_TIMEOUT_WEIGHT * plain:
         diagnostics.report(
             "timeout-as-terminal",
-            f"{name!r} is also set on every timeout, which looks like a time limit, yet those "
-            "steps were loaded as terminations",
-            f'to load them as truncations, pass columns={{"done": "{name}"}}',
+            f"{name!r} is also set on {'nearly ' if plain else ''}every timeout, which looks like "
+            "a time limit, yet those steps were loaded as terminations",
+            'to load them as truncations, replace it with its opposite, named "dones"'
+            if name.lower() in (*NEGATED, "masks")
+            else f'to load them as truncations, pass columns={{"done": "{name}"}}',
         )
     is_certain = (
         is_explicit
@@ -211,6 +219,36 @@ def _flagged(columns: Columns, steps: int, diagnostics: Diagnostics) -> np.ndarr
     )
     ending[terminated] = Ending.TERMINATED if is_certain else Ending.DONE
     return ending
+
+
+def _settle_by_masks(ending: np.ndarray, columns: Columns, options: ReadOptions) -> bool:
+    """Lets `masks`, which is 0 where nothing bootstraps, say how the flagged episodes end.
+
+    The name can mean other things, so it must be 0 only at flags, unless the file is OGBench's.
+    Returns whether it had a say.
+    """
+    done = ending == Ending.DONE
+    masks = next((array for name, array in columns.others.items() if name.lower() == "masks"), None)
+    if not done.any() or shape_of(masks) not in ((len(done),), (len(done), 1)):
+        return False
+    assert masks is not None
+    values = masks[:].reshape(-1)
+    zero = values == 0
+    # One that merely repeats the flags knows no more than they do.
+    if not (zero | (values == 1)).all() or np.array_equal(zero, done):
+        return False
+    if (inner := np.flatnonzero(zero & ~done)).size:
+        if not {"observations", "terminals"} <= {*columns.file_names.values()}:
+            return False
+        options.diagnostics.report(
+            "masks-inside-episodes",
+            f"'masks' is 0 at {inner.size:,} steps inside episodes, the first at row {inner[0]}, "
+            "as where OGBench's tasks succeed. Those steps end nothing, so they bootstrap",
+            "to stop that, multiply a 1-step batch's discount by its masks",
+            int(inner[0]),
+        )
+    ending[done] = np.where(zero[done], Ending.TERMINATED, Ending.TRUNCATED)
+    return True
 
 
 def _stated_boundaries(columns: Columns, steps: int, diagnostics: Diagnostics) -> np.ndarray:

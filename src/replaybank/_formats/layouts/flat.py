@@ -41,9 +41,13 @@ def is_ogbench(container: Container, options: ReadOptions) -> bool:
     """Whether it is OGBench's. A flat file can have the same names, so a guess is reported."""
     if options.format is not None:
         return container.kind is not None
-    if container.kind != "npz" or options.columns.keys() & END_ROLES:
+    if container.kind is None or options.columns.keys() & END_ROLES:
         return False
     arrays = container.arrays
+    if _is_compact(arrays):
+        return True
+    if container.kind != "npz":
+        return False
     if not _D4RL_NAMES <= set(arrays) <= _D4RL_NAMES | _OGBENCH_EXTRAS or not _has_even_rows(
         arrays
     ):
@@ -70,9 +74,12 @@ def read_ogbench(container: Container, options: ReadOptions) -> EpisodeList:
     arrays = container.arrays
     if not set(arrays) >= _D4RL_NAMES or not _has_even_rows(arrays):
         raise FormatError("an OGBench file needs observations, actions and terminals, equally long")
-    bounds = episode_bounds("terminals", arrays["terminals"])
+    compact = _is_compact(arrays)
+    finals = arrays["valids"][:] == 0 if compact else arrays["terminals"]
+    bounds = episode_bounds("terminals", finals)
     per_row = {name: rows for name, rows in arrays.items() if shape_of(rows)[:1] == (bounds[-1],)}
-    del per_row["terminals"]
+    if not (compact and "masks" in arrays):  # which then says how each flagged step ends
+        del per_row["terminals"]
 
     def episode(at: int) -> Fields:
         start, stop = bounds[at : at + 2]
@@ -84,6 +91,17 @@ def read_ogbench(container: Container, options: ReadOptions) -> EpisodeList:
     return EpisodeList(
         range(len(bounds) - 1), episode, {"obs": "observations", "action": "actions"}
     )
+
+
+def _is_compact(arrays: Fields) -> bool:
+    """Whether OGBench's loader has flagged each last step too, and marked final rows not valid."""
+    if not {*_D4RL_NAMES, "valids"} <= set(arrays) or "next_observations" in arrays:
+        return False
+    if not _has_even_rows(arrays) or shape_of(arrays["valids"]) != shape_of(arrays["terminals"]):
+        return False
+    final = arrays["valids"][:].reshape(-1) == 0
+    flagged = final | np.append(final[1:], True)
+    return bool(final[-1]) and np.array_equal(arrays["terminals"][:].reshape(-1), flagged)
 
 
 def _has_even_rows(arrays: Any) -> bool:
