@@ -115,12 +115,13 @@ def check_whole(buffer):
     """Every step held, and what the buffer knows of their episodes."""
     with buffer._ring:
         held = buffer.read(fields=[*steps(0, 0, 0), "t", "episode"])
-        lengths = buffer._store.whole_episodes()[1]
-        assert len(buffer.episodes) == len(lengths)
+        starts = buffer._store.episode_starts(np.arange(len(buffer.episodes)))
         table = buffer._store.episode_table()
+    whole = (table.end != 0) & (table.held == table.length)
+    assert starts.tolist() == sorted(table.oldest_id[whole])
     check_rows(held)
     assert (held.t == (held.action[:, 0] & 0xFFFFFFFF) % (EPISODE + 1)).all()
-    assert set(lengths) <= {EPISODE}
+    assert set(table.length[whole]) <= {EPISODE}
     serials, counts = np.unique(held.episode, return_counts=True)
     known = dict(zip(table.serial[table.held > 0], table.held[table.held > 0], strict=True))
     assert known == dict(zip(serials, counts, strict=True))

@@ -270,7 +270,6 @@ nb::class_<Ring> bind_store(nb::module_& module) {
       .def_prop_ro("sole_writer_since", &Ring::sole_writer_since)
       .def_prop_ro("history", locked_call<&Store::history>)
       .def_prop_ro("next_serial", locked_call<&Store::next_serial>)
-      .def_prop_ro("cuts", locked_call<&Store::cuts>)
       .def_prop_ro("whole_episodes", locked_call<&Store::whole_episodes>)
       .def_prop_ro("nbytes", locked_call<&Store::bytes>)
       .def("require_held",

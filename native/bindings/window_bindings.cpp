@@ -1,10 +1,9 @@
 // Loops along episodes: windows, folds, returns and looking up steps by time.
 #include <nanobind/stl/optional.h>
 
-#include <memory>
-
 #include "bindings/ring.h"
 #include "bytes.h"
+#include "sampling/episode_index.h"
 #include "sampling/timeline.h"
 #include "store/returns.h"
 #include "store/windows.h"
@@ -12,53 +11,65 @@
 namespace replaybank {
 namespace {
 
-nb::tuple follow_steps(Ring& ring, nb::handle start_ids, size_t width, bool for_targets) {
+nb::object follow_steps(Ring& ring, nb::handle start_ids, size_t width) {
   const Array<int64_t> starts(start_ids);
   const auto ids = Array<int64_t>::of({starts.size(), width});
+  const Locked locked(ring.store);
+  ring.store.require_held(starts.span());
+  follow(ring.store, {starts.span(), width, false}, ids.data());
+  return ids.object();
+}
+
+nb::tuple windows_from(Ring& ring, nb::handle start_ids, size_t most, bool for_targets) {
+  const Array<int64_t> starts(start_ids);
+  const Walk walk{starts.span(), most, for_targets};
+  const auto bounds = Array<int64_t>::of({starts.size() + 1});
+  std::optional<Locked> locked(ring.store);
+  ring.store.require_held(walk.starts);
+  find_bounds(ring.store, walk, bounds.span());
+  const auto ids = Array<int64_t>::of({static_cast<size_t>(bounds.span().back())});
   const Array<float> rewards(ids.shape());
   const Array<uint8_t> stops(ids.shape());
-  {
-    const Locked locked(ring.store);
-    ring.store.require_held(starts.span());
-    follow(ring.store, starts.data(), for_targets,
-           {starts.size(), width, ids.data(), rewards.data(), stops.data()});
-  }
-  return nb::make_tuple(ids.object(), rewards.object(), stops.object());
+  fill_windows(ring.store, walk, {bounds.span(), ids.data(), rewards.data(), stops.data()});
+  locked.reset();
+  return nb::make_tuple(bounds.object(), ids.object(), rewards.object(), stops.object());
 }
 
-nb::tuple fold_windows(nb::handle step_ids, nb::handle step_rewards, nb::handle step_stops,
-                       double gamma, size_t most) {
-  const Array<int64_t> ids(step_ids);
-  const Array<float> rewards(step_rewards);
-  const Array<uint8_t> stops(step_stops);
-  require(ids.shape().size() == 2 && rewards.size() == ids.size() && stops.size() == ids.size(),
-          "windows must be two-dimensional and alike");
-  const auto rows = static_cast<size_t>(ids.shape()[0]),
-             width = static_cast<size_t>(ids.shape()[1]);
+template <class Fold>
+nb::tuple folded(size_t rows, Fold fill) {
   const auto lasts = Array<int64_t>::of({rows});
   const Array<float> sums(lasts.shape()), discounts(lasts.shape());
-  fold({rows, width, ids.data(), rewards.data(), stops.data()}, gamma, most, lasts.data(),
-       sums.data(), discounts.data());
+  fill(Folded{lasts.data(), sums.data(), discounts.data()});
   return nb::make_tuple(lasts.object(), sums.object(), discounts.object());
 }
 
-// follow and fold in one call, on the stored rewards, with no arrays made in between.
-nb::tuple fold_stored(Ring& ring, nb::handle start_ids, size_t width, double gamma) {
-  const Array<int64_t> starts(start_ids), lasts(starts.shape());
-  const Array<float> sums(starts.shape()), discounts(starts.shape());
-  const size_t rows = starts.size();
-  require(width <= INT32_MAX && rows <= INT32_MAX, "the windows are too large");
-  const auto ids = std::make_unique_for_overwrite<int64_t[]>(rows * width);
-  const auto rewards = std::make_unique_for_overwrite<float[]>(rows * width);
-  const auto stops = std::make_unique_for_overwrite<uint8_t[]>(rows * width);
-  const Windows windows{rows, width, ids.get(), rewards.get(), stops.get()};
-  {
+nb::tuple fold_windows(nb::handle window_bounds, nb::handle step_ids, nb::handle step_rewards,
+                       nb::handle step_stops, double gamma, size_t most) {
+  const Array<int64_t> bounds(window_bounds), ids(step_ids);
+  const Array<float> rewards(step_rewards);
+  const Array<uint8_t> stops(step_stops);
+  const Windows windows{bounds.span(), ids.data(), rewards.data(), stops.data()};
+  require(rewards.size() == ids.size() && stops.size() == ids.size() && bounds.size() > 0 &&
+              windows.bounds.front() == 0 && std::ranges::is_sorted(windows.bounds) &&
+              windows.bounds.back() == std::ssize(ids.span()),
+          "the windows' arrays do not match");
+  return folded(bounds.size() - 1, [&](const Folded& out) { fold(windows, gamma, most, out); });
+}
+
+nb::tuple fold_stored(Ring& ring, nb::handle start_ids, double gamma, size_t most) {
+  const Array<int64_t> starts(start_ids);
+  return folded(starts.size(), [&](const Folded& out) {
     const Locked locked(ring.store);
     ring.store.require_held(starts.span());
-    follow(ring.store, starts.data(), true, windows);
-  }
-  fold(windows, gamma, width, lasts.data(), sums.data(), discounts.data());
-  return nb::make_tuple(lasts.object(), sums.object(), discounts.object());
+    fold(ring.store, {starts.span(), most, true}, gamma, out);
+  });
+}
+
+nb::object episode_starts(EpisodeIndex& self, nb::handle episode_positions) {
+  const Array<int64_t> positions(episode_positions), found(positions.shape());
+  const Locked locked(self.store);
+  self.starts(positions.span(), found.data());
+  return found.object();
 }
 
 // Without `lambda` it gives returns, and otherwise advantages. Arrays may be None as in Scan.
@@ -122,9 +133,15 @@ void bind_windows(nb::module_& module, nb::class_<Ring>& ring) {
   const auto any = nb::arg().none();
   module.def("fold", fold_windows).def("same_rows", same_rows);
   ring.def("follow", follow_steps)
+      .def("windows", windows_from)
       .def("fold", fold_stored)
       .def("scan", scan, any, any, any, any, any, any, any, any, any)
       .def("timeline", [](Ring& self) { return new Timeline(self.store); }, nb::keep_alive<0, 1>());
+  nb::class_<EpisodeIndex>(module, "EpisodeIndex")
+      .def(
+          "__init__", [](EpisodeIndex* self, Ring& of) { new (self) EpisodeIndex(of.store); },
+          nb::keep_alive<1, 2>())
+      .def("starts", episode_starts);
   nb::enum_<Strategy>(module, "Strategy")
       .value("FUTURE", Strategy::Future)
       .value("FINAL", Strategy::Final)

@@ -11,7 +11,9 @@ constexpr size_t kRowsAhead = 48;
 // the scan, and `later` is that one's result, kept in double precision so that error cannot grow.
 template <class Target>
 void scan_backwards(const Store& store, const Scan& scan, Target target) {
-  std::vector<double> later(store.episodes().extent());
+  const size_t records = store.episodes().extent();
+  const bool by_step = scan.out.size() < records;  // or by episode, whichever are fewer
+  std::vector<double> later(by_step ? scan.out.size() : records);
   const auto [first_id, out, gamma, rewards, values, next_values, included] = scan;
   const Store::Rows rows = store.rows();
   for (size_t i = out.size(); i-- > 0;) {
@@ -21,8 +23,9 @@ void scan_backwards(const Store& store, const Scan& scan, Target target) {
     const bool follows = head.has_successor() && i + head.link < out.size() &&
                          (!included || included[i + head.link]);
     const double reward = rewards ? rewards[i] : head.reward;
-    const double result = later[head.episode] =
-        target(i, head, reward, follows, later[head.episode]);
+    const double next = later[by_step ? i + follows * head.link : head.episode];
+    const double result = later[by_step ? i : head.episode] =
+        target(i, head, reward, follows, next);
     out[i] = static_cast<float>(result);
   }
 }

@@ -1,70 +1,127 @@
 #include "store/windows.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "bytes.h"
 
 namespace replaybank {
+namespace {
 
-constexpr size_t kMissesInFlight = 48;
+constexpr size_t kMissesInFlight = 48, kRowsAtOnce = 256;
 
-// All rows advance together, so that their cache misses overlap. A few long rows cannot keep the
-// memory busy that way, so there the steps further on are guessed, as if evenly spaced.
-void follow(const Store& store, const int64_t* starts, bool for_targets, const Windows& windows) {
-  const auto [count, width, ids, rewards, stops] = windows;
-  if (count == 0 || width == 0) return;
+bool stops_at(Head head) { return is_terminated(head.end()) || is_next_unknown(head.end()); }
+
+// Calls visit(row, column, id, head) for each step of the rows from `first`, kRowsAtOnce at most.
+// They advance together, so that their cache misses overlap. A few long rows cannot keep the memory
+// busy that way, so there the steps further on are guessed, as if evenly spaced.
+template <class Visit>
+void visit_some(const Store& store, const Walk walk, size_t first, Visit visit) {
   const Store::Rows rows = store.rows();
   const int64_t next_id = store.next_id();
-  const size_t ahead = kMissesInFlight / count + 1;
-  // A start's whole row will be gathered, and costs little more to fetch with its head.
-  for (size_t row = 0; row < count; ++row) {
-    prefetch(rows.at(rows.slot_of(ids[row * width] = starts[row])), rows.row_bytes);
+  struct {
+    size_t row;
+    int64_t id;
+  } going[kRowsAtOnce];
+  size_t count = std::min(kRowsAtOnce, walk.starts.size() - first);
+  for (size_t i = 0; i < count; ++i) {
+    going[i] = {first + i, walk.starts[first + i]};
+    // A start's whole row will be gathered, and costs little more to fetch with its head.
+    prefetch(rows.at(rows.slot_of(going[i].id)), rows.row_bytes);
   }
-  for (size_t column = 0; column < width; ++column) {
-    for (size_t at = column; at < count * width; at += width) {
-      const int64_t id = ids[at];
-      Head head = id == kPadding ? Head{} : rows.head(id);
-      if (for_targets && column > 0 && head.end() == End::TruncatedNextUnknown) {
-        ids[at] = kPadding;
-        head = {};
-      }
-      rewards[at] = head.reward;
-      stops[at] = is_terminated(head.end()) || is_next_unknown(head.end());
-      if (column + 1 == width) {
-        // A target's next_obs leads that row.
-        if (for_targets && head.has_successor()) {
-          prefetch(rows.at(rows.slot_of(id + head.link)), rows.head_offset + 1);
-        }
-        continue;
-      }
-      ids[at + 1] = head.has_successor() ? id + head.link : kPadding;
+  const size_t ahead = kMissesInFlight / count + 1;
+  for (size_t column = 0; column < walk.most && count > 0; ++column) {
+    size_t kept = 0;
+    for (size_t i = 0; i < count; ++i) {
+      const auto [row, id] = going[i];
+      const Head head = rows.head(id);
+      if (walk.for_targets && column > 0 && head.end() == End::TruncatedNextUnknown) continue;
+      visit(row, column, id, head);
+      if (!head.has_successor()) continue;
+      going[kept++] = {row, id + head.link};
       const int64_t guess = id + head.link * static_cast<int64_t>(ahead);
-      if (head.has_successor() && column + ahead < width && guess < next_id) {
-        prefetch_line(&rows.head(guess));
+      if (column + ahead < walk.most) {
+        if (guess < next_id) prefetch_line(&rows.head(guess));
+      } else if (walk.for_targets && column + 1 == walk.most) {
+        // A target's next_obs leads that row.
+        prefetch(rows.at(rows.slot_of(id + head.link)), rows.head_offset + 1);
       }
     }
+    count = kept;
   }
 }
 
-void fold(const Windows& windows, double gamma, size_t most, int64_t* __restrict lasts,
-          float* __restrict rewards, float* __restrict discounts) {
-  const auto [rows, width, ids, step_rewards, stops] = windows;
-  const size_t taken = std::min(most, width);
-  for (size_t row = 0; row < rows; ++row) {
-    double sum = 0, discount = 1;
-    int64_t last = kPadding;
-    for (size_t at = row * width, end = at + taken; at < end && ids[at] != kPadding; ++at) {
-      last = ids[at];
-      sum += discount * step_rewards[at];
-      discount *= gamma;
-      if (stops[at]) [[unlikely]] {
-        discount = 0;
-        break;
-      }
+template <class Visit>
+void visit_all(const Store& store, const Walk& walk, Visit visit) {
+  for (size_t first = 0; first < walk.starts.size(); first += kRowsAtOnce) {
+    visit_some(store, walk, first, visit);
+  }
+}
+
+// In double precision, so that error cannot build up.
+struct Sum {
+  double reward = 0, discount = 1;
+  int64_t last = kPadding;
+
+  void take(int64_t id, float step_reward, bool stops, double gamma) {
+    last = id;
+    reward += discount * step_reward;
+    discount = stops ? 0 : discount * gamma;
+  }
+  void write(const Folded& folded, size_t row) const {
+    folded.lasts[row] = last;
+    folded.rewards[row] = static_cast<float>(reward);
+    folded.discounts[row] = static_cast<float>(discount);
+  }
+};
+
+}  // namespace
+
+void follow(const Store& store, const Walk& walk, int64_t* ids) {
+  std::fill_n(ids, walk.starts.size() * walk.most, kPadding);
+  visit_all(store, walk, [ids, width = walk.most](size_t row, size_t column, int64_t id, Head) {
+    ids[row * width + column] = id;
+  });
+}
+
+void find_bounds(const Store& store, const Walk& walk, std::span<int64_t> bounds) {
+  std::ranges::fill(bounds, 0);
+  visit_all(store, walk, [=](size_t row, size_t, int64_t, Head) { ++bounds[row + 1]; });
+  std::partial_sum(bounds.begin(), bounds.end(), bounds.begin());
+}
+
+void fill_windows(const Store& store, const Walk& walk, const Windows& windows) {
+  visit_all(store, walk, [windows](size_t row, size_t column, int64_t id, Head head) {
+    const size_t at = static_cast<size_t>(windows.bounds[row]) + column;
+    windows.ids[at] = id;
+    windows.rewards[at] = head.reward;
+    windows.stops[at] = stops_at(head);
+  });
+}
+
+void fold(const Windows& windows, double gamma, size_t most, const Folded& folded) {
+  const auto [bounds, ids, rewards, stops] = windows;
+  for (size_t row = 0; row + 1 < bounds.size(); ++row) {
+    Sum sum;
+    auto at = static_cast<size_t>(bounds[row]);
+    const size_t end = at + std::min(most, static_cast<size_t>(bounds[row + 1]) - at);
+    for (; at < end && ids[at] != kPadding; ++at) {
+      sum.take(ids[at], rewards[at], stops[at], gamma);
+      if (stops[at]) break;
     }
-    lasts[row] = last;
-    rewards[row] = static_cast<float>(sum);
-    discounts[row] = static_cast<float>(discount);
+    sum.write(folded, row);
+  }
+}
+
+void fold(const Store& store, const Walk& walk, double gamma, const Folded& folded) {
+  for (size_t first = 0; first < walk.starts.size(); first += kRowsAtOnce) {
+    Sum sums[kRowsAtOnce];
+    visit_some(store, walk, first,
+               [&sums, first, gamma](size_t row, size_t, int64_t id, Head head) {
+                 sums[row - first].take(id, head.reward, stops_at(head), gamma);
+               });
+    const size_t count = std::min(kRowsAtOnce, walk.starts.size() - first);
+    for (size_t i = 0; i < count; ++i) sums[i].write(folded, first + i);
   }
 }
 

@@ -70,8 +70,6 @@ class Ring:
     @property
     def size(self) -> int: ...
     @property
-    def cuts(self) -> int: ...
-    @property
     def whole_episodes(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
@@ -201,12 +199,14 @@ class Ring:
         """The steps that a Rule admits, which follows the ring."""
     def timeline(self) -> Timeline:
         """An index of each episode's steps by time, which follows the ring."""
-    def follow(
-        self, starts: _Ids, width: int, for_targets: bool, /
-    ) -> tuple[_Ids, _Floats, _Flags]:
-        """(rows, width) ids, rewards and stops of each start and its successors; see windows.h."""
-    def fold(self, starts: _Ids, width: int, gamma: float, /) -> tuple[_Ids, _Floats, _Floats]:
-        """`follow` and `fold` in one call: each window's last id, reward and discount."""
+    def follow(self, starts: _Ids, width: int, /) -> _Ids:
+        """The (rows, width) ids of each start and its successors, with -1 for padding."""
+    def windows(
+        self, starts: _Ids, most: int, for_targets: bool, /
+    ) -> tuple[_Ids, _Ids, _Floats, _Flags]:
+        """The bounds, ids, rewards and stops of windows laid end to end; see windows.h."""
+    def fold(self, starts: _Ids, gamma: float, most: int, /) -> tuple[_Ids, _Floats, _Floats]:
+        """`windows` and `fold` in one call: each window's last id, reward and discount."""
     def scan(
         self,
         first_id: int,
@@ -229,8 +229,14 @@ class Gather:
     def run(self, firsts: _Ids, lasts: _Ids, /) -> Any: ...
 
 def fold(
-    ids: _Ids, rewards: _Floats, stops: _Flags, gamma: float, most: int, /
+    bounds: _Ids, ids: _Ids, rewards: _Floats, stops: _Flags, gamma: float, most: int, /
 ) -> tuple[_Ids, _Floats, _Floats]: ...
+
+class EpisodeIndex:
+    """The finished episodes that are held whole, in order. It follows the ring."""
+
+    def __init__(self, ring: Ring, /) -> None: ...
+    def starts(self, positions: _Ids, /) -> _Ids: ...
 
 class Random:
     def __init__(self, state: Sequence[int], /) -> None: ...

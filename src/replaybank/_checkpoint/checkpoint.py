@@ -29,8 +29,9 @@ def save(target: Target, path: str | os.PathLike[str]) -> None:
     """Save steps, open episodes, annotations, priorities and generators to the folder `path`.
 
     The save is atomic: whatever happens, the folder holds the previous checkpoint or this one.
-    Steps that this buffer already saved there, or restored from there, are not written again.
-    Other threads can go on adding steps meanwhile, and a signal handler can call it at any moment.
+    Steps that this buffer already saved there, or restored from there, are not written again,
+    except to merge small parts. Other threads can go on adding steps meanwhile, and a signal
+    handler can call it at any moment.
     """
     instance_of("target", target, Buffer, Sampler, Mix)
     with folders.writing(as_path("path", path)) as folder:

@@ -48,6 +48,7 @@ class BufferWriter:
 
     def catch_up(self) -> None:
         """Write nearly everything, taking the lock only to copy a chunk out."""
+        self._drop_small_chunks()
         for position, chunk in enumerate(self._chunks):
             sound = self._folder.has(chunk.part)
             again = chunk if sound else self._write_chunk(chunk.first, chunk.stop)
@@ -98,6 +99,21 @@ class BufferWriter:
 
     def _chunk_rows(self) -> int:
         return max(1, min(_MOST_ROWS, _MOST_BYTES // max(1, self._store.step_bytes)))
+
+    def _drop_small_chunks(self) -> None:
+        """Leave the newest small chunks to be written again, as one with the new steps.
+
+        One goes once twice its steps have followed it. So their number, and how often a step is
+        written, grow only with the logarithm of a chunk's size.
+        """
+        chunks = [chunk for chunk in self._chunks if chunk.stop > self._store.first_id]
+        kept, next_id, small = len(chunks), self._store.next_id, self._chunk_rows() // 2
+        for position, chunk in reversed(list(enumerate(chunks))):
+            if (rows := chunk.stop - chunk.first) >= small:
+                break
+            if 2 * rows <= next_id - chunk.stop:
+                kept = position
+        self._chunks = chunks[:kept]
 
     def _saved_until(self) -> int:
         return max(self._chunks[-1].stop if self._chunks else 0, self._store.first_id)

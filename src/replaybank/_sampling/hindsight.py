@@ -173,22 +173,22 @@ def _plan_copies(
 ) -> tuple[Ids, Ids, Ids]:
     """The steps to copy, the number of the copy that each is in, and each copy's goal step."""
     count = 1 if hindsight.strategy == "final" else whole_number("goals", hindsight.goals, 0)
-    starts, lengths = store.whole_episodes()
     rng = np.random.default_rng(seed_sequence(seed))
-    copies, goal_ids = [], []
-    for position in episode_positions(store, indices):
-        ids = store.episode_ids(starts[position], lengths[position])
-        ids = ids[store.read(ids, ["next_known"])["next_known"]]
-        for _ in range(count if len(ids) else 0):
-            time = len(ids) - 1 if hindsight.strategy == "final" else rng.integers(len(ids))
-            copies.append(ids[: time + 1] if hindsight.strategy == "future" else ids)
-            goal_ids.append(ids[time])
-    goals = np.array(goal_ids, np.int64)
+    starts = store.episode_starts(episode_positions(store, indices))
+    ids, lengths = store.episode_ids(starts), store.episode_extents(starts)[1]
+    ends = lengths.cumsum()
+    usable = lengths - ~store.read(ids[ends - 1], ["next_known"])["next_known"]
+    firsts, sizes = (np.repeat(values[usable > 0], count) for values in (ends - lengths, usable))
+    times = sizes - 1 if hindsight.strategy == "final" else rng.integers(sizes)
+    goals = ids[firsts + times]
     if hindsight.strategy == "random":
         random = random_from(seed_sequence(int(rng.integers(2**63))))
         goals = Goals(hindsight, store, store.timeline()).steps_for(goals, random)
-    numbers = np.repeat(np.arange(len(copies)), [len(copy) for copy in copies])
-    return np.concatenate([np.empty(0, np.int64), *copies]), numbers, goals
+    if hindsight.strategy == "future":
+        sizes = times + 1
+    numbers = np.repeat(np.arange(len(sizes)), sizes)
+    shifts = firsts - (sizes.cumsum() - sizes)
+    return ids[np.arange(len(numbers)) + shifts[numbers]], numbers, goals
 
 
 def _as_closed_episodes(steps: Fields, copy_numbers: Ids) -> Fields:

@@ -75,10 +75,13 @@ class Rows(ABC):
         if self.copier is None:
             return self.reader.finish(fetched)
         self.copier.finish(fetched)
-        fields = self.assemble(fetched.step_ids, fetched.places, fetched.read)
+        fields = self.assemble_copies(fetched)
         if fetched.relabeled is not None:
             fields["relabeled"] = fetched.relabeled
         return fields
+
+    def assemble_copies(self, copies: "Copies") -> Fields:
+        return self.assemble(copies.step_ids, copies.places, copies.read)
 
     def read_stored(self, reader: Reader, firsts: Ids, lasts: Ids) -> Fields:
         fields = reader.fetch(firsts, lasts)
@@ -89,12 +92,13 @@ class Rows(ABC):
 
 
 @dataclass
-class _Copies:
+class Copies:
     """The real steps of all the rows, laid end to end."""
 
     step_ids: Ids
     places: Ids  # shaped like `step_ids`: each step's index in `steps`, or -1
     steps: Fields
+    bounds: Ids | None  # of the rows in `step_ids`, if those too are laid end to end
     rewards: np.ndarray | None = None  # of `steps`, from a constant or a field
     relabeled: np.ndarray | None = None  # by row
     goals: np.ndarray | None = None  # by row
@@ -130,7 +134,7 @@ class _Copier:
             self._goal_reader = store.reader([f"next_obs.{hindsight.achieved}"])
             self._recomputes_ends = hindsight.terminated is not None
 
-    def fetch(self, ids: Ids, step_ids: Ids, random: Random) -> _Copies:
+    def fetch(self, ids: Ids, step_ids: Ids, random: Random, bounds: Ids | None = None) -> Copies:
         flat = step_ids
         places: Ids = np.arange(step_ids.size, dtype=np.int64)
         if step_ids.ndim > 1:
@@ -143,7 +147,7 @@ class _Copier:
         if self._wants_annotations:
             unasked = [name for name in self._store.annotations_of(flat) if name not in self._names]
             steps.update(self._store.read(flat, unasked))
-        copies = _Copies(step_ids, places, steps)
+        copies = Copies(step_ids, places, steps, bounds)
         if self._override:
             copies.rewards = np.empty(len(flat), np.float32)
             self._override(copies.rewards, flat)
@@ -156,50 +160,51 @@ class _Copier:
             copies.goals = get_at(found, self._relabeller.achieved)
         return copies
 
-    def finish(self, copies: _Copies) -> None:
+    def finish(self, copies: Copies) -> None:
         """Relabel, end the rows where their new goals end them, and then replace the rewards."""
         steps = self._reader.finish(copies.steps)
         if copies.goals is not None and copies.relabeled is not None:
-            places = copies.places
-            by_row = places if places.ndim > 1 else places[:, None]
-            self._relabel(steps, by_row, copies.relabeled, copies.goals)
-            if places.ndim > 1:
-                copies.step_ids = np.where(places < 0, -1, copies.step_ids)
+            self._relabel(copies, copies.relabeled, copies.goals)
         if copies.rewards is not None:
             steps["reward"] = copies.rewards
         elif callable(self._reward) and len(steps["id"]):
             given = Batch(map_leaves(np.copy, steps))  # the function may change what it is given
             steps["reward"] = finite_numbers("reward", self._reward, given.size, given)
 
-    def _relabel(
-        self, steps: Fields, places: Ids, relabeled: np.ndarray, goals: np.ndarray
-    ) -> None:
-        """Changes `steps`, and takes out of `places` and `relabeled` what cannot be relabelled."""
-        if np.count_nonzero(steps["next_known"]) < len(steps["id"]):
-            # What a step with an unknown outcome would earn for another goal cannot be known.
-            unknown = ~steps["next_known"][places] & (places >= 0)
-            relabeled &= ~unknown[:, self._drawn]
-            places[unknown & relabeled[:, None]] = -1
+    def _relabel(self, copies: Copies, relabeled: np.ndarray, goals: np.ndarray) -> None:
+        """Changes the steps, and takes out of the rows and `relabeled` what cannot be changed."""
+        steps = copies.steps
+        if len(steps["id"]) == len(relabeled):  # each row is one step
+            relabeled &= steps["next_known"]
+            if self._next_action and self._recomputes_ends:
+                relabeled &= ~steps["terminated"]
+            rows = relabeled.nonzero()[0]
+            self._give_goals(steps, rows, goals.take(rows, axis=0))
+            return
+        if copies.bounds is None:
+            row_of, drawn = (copies.places >= 0).nonzero()[0], copies.places[:, self._drawn]
+        else:
+            drawn = copies.bounds[:-1]
+            row_of = np.arange(len(drawn)).repeat(copies.bounds[1:] - drawn)
+        # What a step with an unknown outcome would earn for another goal cannot be known.
+        relabeled &= steps["next_known"][drawn]
+        kept = steps["next_known"] | ~relabeled[row_of]
         if self._next_action and self._recomputes_ends:
             # No action followed a stored termination, and another goal could need one.
-            relabeled &= ~(steps["terminated"][places] & (places >= 0)).any(axis=1)
-        if places.shape[1] == 1:
-            rows = chosen = relabeled.nonzero()[0]
-        else:
-            rows, columns = np.nonzero((places >= 0) & relabeled[:, None])
-            chosen = places[rows, columns]
-        if len(rows) == 0:
+            relabeled[row_of[steps["terminated"] & kept]] = False
+        chosen = (kept & relabeled[row_of]).nonzero()[0]
+        self._give_goals(steps, chosen, goals.take(row_of[chosen], axis=0))
+        if self._recomputes_ends:  # no termination may part a step from the drawn one
+            ends_before = steps["terminated"].cumsum() - steps["terminated"]
+            kept &= ends_before == ends_before[drawn][row_of]
+        if not kept.all():
+            copies.places = np.where(kept[copies.places], copies.places, -1)
+            copies.step_ids = np.where(copies.places < 0, -1, copies.step_ids)
+
+    def _give_goals(self, steps: Fields, chosen: Ids, goals: np.ndarray) -> None:
+        if len(chosen) == 0:
             return
-        self._relabeller.relabel(steps, chosen, goals.take(rows, axis=0))
+        self._relabeller.relabel(steps, chosen, goals)
         if self._recomputes_ends and self._next_action:
             for actions in leaves(steps["next_action"]):
                 actions[steps["terminated"]] = 0
-        if self._recomputes_ends and places.shape[1] > 1:
-            self._stop_at_terminations(places, steps["terminated"][places] & (places >= 0))
-
-    def _stop_at_terminations(self, places: Ids, terminated: np.ndarray) -> None:
-        """Keeps only the steps around the drawn one that no termination parts from it."""
-        drawn = self._drawn
-        places[:, drawn + 1 :][np.logical_or.accumulate(terminated[:, drawn:-1], axis=1)] = -1
-        earlier = terminated[:, :drawn][:, ::-1]
-        places[:, :drawn][np.logical_or.accumulate(earlier, axis=1)[:, ::-1]] = -1

@@ -1,5 +1,6 @@
 """What each draw becomes. Views are immutable settings, and can be shared."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +13,9 @@ from replaybank._casting import Ids
 from replaybank._errors import InputError
 from replaybank._native import UNLIMITED, End, Random, fold
 from replaybank._nested import Fields
-from replaybank._sampling.rows import Read, RowOptions, Rows
+from replaybank._sampling.rows import Copies, Read, RowOptions, Rows
 from replaybank._sampling.selectors import Rule
 from replaybank._store.reading import Reader
-
-_WIDEST_FIXED_WINDOW = 10_000
 
 
 class View(ABC):
@@ -92,59 +91,60 @@ class TransitionRows(Rows):
         names = options.names if view.require_next else (*options.names, "next_known")
         self._folds = view.gamma is not None or view.one_step
         self._gamma = 1.0 if view.gamma is None else view.gamma
-        # Stored rewards are followed and folded in one native call, if nothing else needs them.
-        self._fused = (
-            fuse
-            and view.gamma is not None
-            and not view.one_step
-            and view.n_step <= _WIDEST_FIXED_WINDOW
-            and "reward" in names
-            and options.reward is None
-            and options.goals is None
-        )
-        kept = [name for name in names if not (self._fused and name == "reward")]
+        # Stored rewards are folded as they are followed, if nothing else needs them.
+        self._fused = fuse and options.reward is None and options.goals is None
+        self._direct = self._fused and self._folds and not view.one_step and "reward" in names
+        kept = [name for name in names if not (self._direct and name == "reward")]
         super().__init__(options, store.reader(kept, view.next_action))
         next_obs = [name for name in names if name.partition(".")[0] == "next_obs"]
         self._one_step = store.reader((*next_obs, "terminated", "reward"))
-        self._outcomes = store.reader(("reward", "terminated", "next_known"))
 
     def fetch(self, ids: Ids, random: Random) -> Any:
-        if self._fused:
-            lasts, reward, discount = self.store.fold(ids, self.view.n_step, self._gamma)
+        if self._direct:
+            lasts, reward, discount = self.store.fold(ids, self._gamma, self.view.n_step)
             fields = self.reader.fetch(ids, lasts)
             fields["reward"], fields["discount"] = reward, discount
             return fields
-        if self.copier:
-            return self.copier.fetch(ids, self.steps_of(ids), random)
         if not self._folds:
+            if self.copier:
+                return self.copier.fetch(ids, ids, random)
             fields = self.reader.fetch(ids, ids)
             if self.override and "reward" in fields:
                 self.override(fields["reward"], ids)
             return fields
-        step_ids, rewards, stops = self.store.follow(ids, self._width(), True)
+        if self._fused:
+            return self._folded(ids, functools.partial(self.store.fold, ids), _fetch)
+        bounds, step_ids, rewards, stops = self.store.windows(ids, self.view.n_step, True)
+        if self.copier:
+            return self.copier.fetch(ids, step_ids, random, bounds)
         if self.override:
             self.override(rewards, step_ids)
-        return self.fold_rows(
-            ids, step_ids, rewards, stops, lambda reader, *ends: reader.fetch(*ends)
-        )
+        return self.fold_rows(bounds, step_ids, rewards, stops, _fetch)
 
     def steps_of(self, ids: Ids) -> Ids:
-        return self.store.follow(ids, self._width(), True)[0] if self._folds else ids
+        return ids
 
     def assemble(self, step_ids: Ids, places: Ids, read: Read) -> Fields:
-        if not self._folds:
-            return read(self.reader, places, places)
-        outcomes = read(self._outcomes, places, places)
-        stops = outcomes["terminated"] | ~outcomes["next_known"]
-        return self.fold_rows(places[:, 0].copy(), places, outcomes["reward"], stops, read)
+        return read(self.reader, places, places)
+
+    def assemble_copies(self, copies: Copies) -> Fields:
+        if copies.bounds is None:
+            return super().assemble_copies(copies)
+        steps = copies.steps
+        rewards = np.ascontiguousarray(steps["reward"])
+        stops = steps["terminated"] | ~steps["next_known"]
+        return self.fold_rows(copies.bounds, copies.places, rewards, stops, copies.read)
 
     def fold_rows(
-        self, firsts: Ids, places: Ids, rewards: np.ndarray, stops: np.ndarray, read: Read
+        self, bounds: Ids, places: Ids, rewards: np.ndarray, stops: np.ndarray, read: Read
     ) -> Fields:
-        """The rows of windows, given each step's reward and whether nothing bootstraps from it."""
+        """The rows of windows that are laid end to end, as from `Store.windows`."""
+        windows = functools.partial(fold, bounds, places, rewards, stops)
+        return self._folded(places.take(bounds[:-1]), windows, read)
 
-        def folded(reader: Reader, most: int) -> Fields:
-            lasts, reward, discount = fold(places, rewards, stops, self._gamma, most)
+    def _folded(self, firsts: Ids, windows: Callable[[float, int], Any], read: Read) -> Fields:
+        def rows(reader: Reader, most: int) -> Fields:
+            lasts, reward, discount = windows(self._gamma, most)
             fields = read(reader, firsts, lasts)
             if "reward" in fields:
                 fields["reward"] = reward
@@ -152,17 +152,14 @@ class TransitionRows(Rows):
                 fields["discount"] = discount
             return fields
 
-        fields = folded(self.reader, self.view.n_step)
+        fields = rows(self.reader, self.view.n_step)
         if self.view.one_step:
-            fields["one_step"] = folded(self._one_step, 1)
+            fields["one_step"] = rows(self._one_step, 1)
         return fields
 
-    def _width(self) -> int:
-        """The steps in a window. A huge n_step means "to the end", and must not size arrays."""
-        n_step = self.view.n_step
-        if n_step <= _WIDEST_FIXED_WINDOW:
-            return n_step
-        return min(n_step, int(self.store.episode_table().held.max(initial=1)))
+
+def _fetch(reader: Reader, firsts: Ids, lasts: Ids) -> Fields:
+    return reader.fetch(firsts, lasts)
 
 
 @dataclass(frozen=True)
@@ -206,7 +203,7 @@ class Sequence(View):
 
     def _rows(self, options: RowOptions) -> Rows:
         def steps_of(ids: Ids) -> Ids:
-            ahead = options.store.follow(ids, self.length, False)[0]
+            ahead = options.store.follow(ids, self.length)
             if self.burn_in == 0:
                 return ahead
             return np.concatenate([options.timeline.preceding(ids, self.burn_in), ahead], axis=1)
@@ -232,7 +229,7 @@ class Episode(View):
     def _rows(self, options: RowOptions) -> Rows:
         def steps_of(ids: Ids) -> Ids:
             starts, lengths = options.store.episode_extents(ids)
-            return options.store.follow(starts, int(lengths.max(initial=1)), False)[0]
+            return options.store.follow(starts, int(lengths.max(initial=1)))
 
         return SequenceRows(options, steps_of)
 

@@ -185,9 +185,7 @@ class Buffer:
             raise InputError(f"episode_of takes one id, not an array of shape {ids.shape}")
         with store.lock:
             store.require_held(ids)
-            (start,), (length,) = store.episode_extents(ids)
-            held = store.episode_ids(start, min(length, store.size))
-            return adopt(store.read(held[held >= 0]))
+            return adopt(store.read(store.episode_ids(store.episode_extents(ids)[0])))
 
     def read(self, ids: Any = None, fields: Iterable[str] | None = None) -> Batch:
         """These steps as stored, or all of them.
@@ -216,7 +214,8 @@ class Buffer:
         if callable(where):
             where = accepted_by(where, store, indices)
         with store.lock:
-            starts, lengths = choose_episodes(store, count, indices, where, seed)
+            starts = choose_episodes(store, count, indices, where, seed)
+            lengths = store.episode_extents(starts)[1]
             steps = int(lengths.sum())
             size = steps if capacity is None else whole_number("capacity", capacity, steps)
             subset = Buffer(size, like=self, **store.storage.options)

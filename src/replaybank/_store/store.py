@@ -9,7 +9,7 @@ import numpy as np
 
 from replaybank._casting import Ids, as_ids, pick_rows
 from replaybank._errors import FileAccessError, InputError, OutOfMemoryError, memory_advice, warn
-from replaybank._native import End, Gather, Quantity, Ring
+from replaybank._native import EpisodeIndex, Gather, Quantity, Ring
 from replaybank._nested import Fields, Nested, leaves, map_leaves
 from replaybank._process import mend_after_fork
 from replaybank._store.alignment import Alignment, Listing
@@ -52,8 +52,8 @@ class Store:
     """The ring of steps and the columns beside it. Only this package touches `ring`.
 
     Each method is atomic. Whatever spans several calls does so `with store.lock:`, which is
-    recursive. `selection`, `timeline`, `follow`, `fold` and `scan` are the ring's own methods, so
-    that a draw pays for no Python frame; _native.pyi describes them.
+    recursive. `selection`, `timeline`, `follow`, `windows`, `fold` and `scan` are the ring's own
+    methods, so that a draw pays for no Python frame; _native.pyi describes them.
     """
 
     is_saved_in_pickles = False  # whether a shared store's pickle needs steps beside its handle
@@ -75,13 +75,14 @@ class Store:
         self.alignment, self.episode_alignment = Alignment(ring), Alignment(ring)
         self.limiter = RateLimiter(ring, capacity, limit)
         self.selection, self.timeline = ring.selection, ring.timeline
-        self.follow, self.fold, self.scan = ring.follow, ring.fold, ring.scan
+        self.follow, self.windows = ring.follow, ring.windows
+        self.fold, self.scan = ring.fold, ring.scan
         self.version = 0  # changes whenever the set of fields does; read it with the lock
         self._files: list[ScratchFile] = []
         self._laid_out: Schema | None = None
         self._restoring = self._inherited = False
         self._moved = flag_for_forks() if storage.folder else np.zeros(1, bool)
-        self._whole: tuple[Any, Ids, Ids] = (None, np.empty(0, np.int64), np.empty(0, np.int64))
+        self._episode_index = EpisodeIndex(ring)
         extents = (Quantity.EPISODE_START, Quantity.EPISODE_LENGTH)
         self._extents = Gather(ring, [(kind, 0, np.empty(0, np.int64)) for kind in extents], (0, 1))
         self._set_annotations({})
@@ -165,27 +166,18 @@ class Store:
     def episode_table(self, only_open: bool = False) -> EpisodeTable:
         return EpisodeTable(**self.ring.episode_table(only_open))
 
-    def whole_episodes(self) -> tuple[Ids, Ids]:
-        """The first ids, in order, and the lengths of the finished episodes that are held whole."""
-        ring = self.ring
-        with ring:
-            state = (ring.first_id, ring.next_id, ring.cuts, ring.history)
-            if state != self._whole[0]:
-                table = self.episode_table()
-                whole = np.flatnonzero((table.end != End.OPEN) & (table.held == table.length))
-                whole = whole[np.argsort(table.oldest_id[whole])]
-                self._whole = (state, table.oldest_id[whole], table.length[whole])
-            return self._whole[1:]
+    def episode_starts(self, positions: Ids) -> Ids:
+        """The first ids of the episodes at these positions among those finished and held whole."""
+        return self._episode_index.starts(positions)
 
     def episode_extents(self, ids: Ids) -> tuple[Ids, Ids]:
         """The oldest held id and the length of each of these steps' episodes."""
         extents: tuple[Ids, Ids] = self._extents.run(ids, ids)
         return extents
 
-    def episode_ids(self, start: Any, length: Any) -> Ids:
-        """The ids of a step and its successors."""
-        ids: Ids = self.follow(np.array([start], np.int64), int(length), False)[0][0]
-        return ids
+    def episode_ids(self, starts: Any) -> Ids:
+        """The ids of each of these steps and all its successors, laid end to end."""
+        return self.windows(np.array(starts, np.int64, ndmin=1), self.capacity, False)[1]
 
     def newest_observations(self, records: Ids) -> list[np.ndarray]:
         """By leaf, the latest next_obs of these open episodes, which may have no step held."""

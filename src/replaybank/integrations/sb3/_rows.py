@@ -28,12 +28,13 @@ class CountedTransition(Transition):
 
 class _CountedRows(TransitionRows):
     def fold_rows(
-        self, firsts: Ids, places: Ids, rewards: np.ndarray, stops: np.ndarray, read: Read
+        self, bounds: Ids, places: Ids, rewards: np.ndarray, stops: np.ndarray, read: Read
     ) -> Fields:
-        fields = super().fold_rows(firsts, places, rewards, stops, read)
-        padding = ((0, 0), (0, self.view.n_step - rewards.shape[1]))
-        fields["_rewards"] = np.pad(rewards, padding) if padding[1][1] else rewards
-        fields["_taken"] = np.count_nonzero(places >= 0, axis=1)
+        fields = super().fold_rows(bounds, places, rewards, stops, read)
+        real = np.arange(self.view.n_step) < (bounds[1:] - bounds[:-1])[:, None]
+        fields["_rewards"] = np.zeros(real.shape, np.float32)
+        fields["_rewards"][real] = rewards
+        fields["_taken"] = np.add.reduceat(places >= 0, bounds[:-1], dtype=np.int64)
         return fields
 
 
@@ -45,6 +46,7 @@ def normalize_rewards(batch: Batch, normalize: Callable[..., np.ndarray], gamma:
     rewards = np.ascontiguousarray(normalize(batch["_rewards"]), np.float32)
     width = rewards.shape[1]
     places = np.where(np.arange(width) < batch["_taken"][:, None], 0, -1)
-    batch.reward = fold(places, rewards, np.zeros(rewards.shape, bool), gamma, width)[1]
+    bounds = width * np.arange(len(rewards) + 1)
+    batch.reward = fold(bounds, places, rewards, np.zeros(rewards.shape, bool), gamma, width)[1]
     if "one_step" in batch:
         batch.one_step.reward = rewards[:, 0].copy()
