@@ -49,6 +49,21 @@ def test_a_subset_makes_no_call_for_each_episode(indices):
     assert python_calls(lambda: buffer.subset(indices=indices)) < 3000
 
 
+def test_random_goals_follow_the_source_from_call_to_call(tmp_path):
+    source, hindsight = filled([2] * 4), rb.Hindsight(sparse_reward, strategy="random", goals=200)
+
+    def goals():
+        rb.add_hindsight(source, target := rb.Buffer(400), hindsight, indices=[-1], seed=0)
+        return set(target.read().obs["desired_goal"].ravel().tolist())
+
+    rb.save(source, tmp_path)
+    first = goals()
+    source.add(goal_obs(50), 0, 1, goal_obs(51), True, False)
+    assert goals() == first - {1} | {51}
+    rb.restore(source, tmp_path)
+    assert goals() == first
+
+
 def test_a_subset_keeps_streams_annotations_and_order_across_chunks():
     buffer, lengths = rb.Buffer(100_000), {"a": 40_000, 5: 3, "b": 30_000}
     for half in (0, 1):
@@ -164,6 +179,23 @@ def test_windows_take_memory_for_the_steps_taken_and_no_more(options, n_step, on
     sampler = rb.Sampler(buffer, view=rb.Transition(n_step, 1.0, one_step=one_step), **options)
     assert sampler.read(ids).reward.tolist() == [2000] + [2, 1] * 1000
     assert peak_bytes(lambda: sampler.read(ids)) < 2_000_000
+
+
+@pytest.mark.parametrize("lam", [None, 0.5])
+def test_the_targets_of_fewer_steps_than_there_are_episodes(lam):
+    buffer = rb.Buffer(1000)
+    for start in range(50):
+        add_episode(buffer, 100 * start, 1)
+    for t in range(4):
+        obs = np.array([t, 10.0 + t])
+        buffer.add_vector(obs, [0, 0], obs + 1, obs + 1, [t == 3, False], [False, False])
+
+    def targets(ids):
+        if lam is None:
+            return rb.returns(buffer, 0.5, value=np.sqrt, ids=ids)
+        return rb.advantages(buffer, np.sqrt, 0.5, lam, ids=ids)
+
+    assert targets(buffer.ids[-8:]).tolist() == targets(None)[-8:].tolist()
 
 
 def test_a_stream_named_twice_among_many_is_named():

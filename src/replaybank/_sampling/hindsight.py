@@ -1,5 +1,6 @@
 """Hindsight: choosing goals that were achieved, and relabelling steps with them."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from replaybank._arguments import instance_of, one_of, real_number, seed_sequenc
 from replaybank._callbacks import call_back, finite_numbers
 from replaybank._casting import Ids, as_flags, cast, one_per_row
 from replaybank._errors import InputError, InputTypeError
-from replaybank._native import UNLIMITED, End, Random, Strategy, Timeline, put_rows
+from replaybank._native import UNLIMITED, End, Random, Selection, Strategy, Timeline, put_rows
 from replaybank._nested import Fields, find_path, get_at, map_leaves, named_leaves, take_rows
 from replaybank._sampling.rng import random_from
 from replaybank._sampling.selectors import Rule
@@ -24,6 +25,8 @@ GoalFunction = Callable[[np.ndarray, np.ndarray, dict[str, Any]], Any]
 
 _KNOWN_OUTCOMES = Rule({End.TRUNCATED_NEXT_UNKNOWN: 1, End.TERMINATED_NEXT_UNKNOWN: 1})
 _STREAM_OF_COPIES = "hindsight copies"
+# Kept, since a new one would scan the buffer in each call of add_hindsight.
+_RANDOM_GOALS: weakref.WeakKeyDictionary[Store, Selection] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,9 @@ class Goals:
         self.share = hindsight.goals / (hindsight.goals + 1)
         self._strategy = Strategy.__members__.get(hindsight.strategy.upper())
         if self._strategy is None:
-            self._anywhere = _KNOWN_OUTCOMES.selection(store)
+            if store not in _RANDOM_GOALS:
+                _RANDOM_GOALS[store] = _KNOWN_OUTCOMES.selection(store)
+            self._anywhere = _RANDOM_GOALS[store]
 
     def steps_for(self, ids: Ids, random: Random) -> Ids:
         """For each id, a step whose next_obs is a goal for it, or -1 if there is none."""
