@@ -10,7 +10,6 @@ from replaybank._batch import Batch
 from replaybank._callbacks import finite_numbers
 from replaybank._casting import FLOAT32, Ids, as_numbers, as_rewards, as_row_ids, cast, one_per_row
 from replaybank._errors import InputError, InputTypeError, memory_advice
-from replaybank._native import End
 from replaybank._sampling.rewards import Reward, checked_reward, reward_override
 from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.store import Store
@@ -88,14 +87,12 @@ def _targets(
             store.alignment.require_same_history(ids)
             store.require_held(ids := as_row_ids(ids).copy())
             scan = _Scan(store, int(ids.min(initial=store.next_id)), ids if is_pair else None)
-        ends = store.episode_table() if callable(value) else None
+        lasts = scan.bootstrapped() if callable(value) else None
     values = next_values = None
     if is_pair:
         values, next_values = scan.placed("v", value[0], ids), scan.placed("next_v", value[1], ids)
-    elif ends is not None:
+    elif lasts is not None:
         # Inside an episode a step's next value is its successor's, so few need their own.
-        stops = np.isin(ends.end, (End.TERMINATED, End.TERMINATED_NEXT_UNKNOWN))
-        lasts = np.sort(ends.last_id[~stops & (ends.last_id >= scan.first) & (ends.held > 0)])
         values = next_values = scan.evaluated(value, "next_obs", lasts)
         if lam is not None:
             values = scan.evaluated(value, "obs", scan.ids())
@@ -122,6 +119,13 @@ class _Scan:
     def ids(self) -> Ids:
         ids: Ids = np.arange(self.first, self.first + self._count, dtype=np.int64)
         return ids if self._included is None else ids[self._included]
+
+    def bootstrapped(self) -> Ids:
+        """The steps that have no successor, and are not terminated. It needs the lock."""
+        ids = self.ids()
+        lasts = ids[self._store.follow(ids, 2)[:, 1] < 0]
+        going_on: Ids = lasts[~self._store.read(lasts, ["terminated"])["terminated"]]
+        return going_on
 
     def run(
         self, gamma: float, rewards: Any, values: Any, lam: float | None, chained: bool

@@ -49,6 +49,7 @@ class StoreSource(RowSource):
         self._transforms = None if options.transform is None else Transforms(options.transform)
         self._rows: Rows
         self._no_rows: Fields
+        self._servable: Selection | None = None  # all that the view can serve, once it is asked
         self._rows_version = self._template_version = -1
 
         self._rule = view._rule() if hindsight is None else hindsight._filter(view._rule())
@@ -77,7 +78,8 @@ class StoreSource(RowSource):
         if self._selection.count() > 0:
             cure = "; give Prioritized an epsilon above 0" if self.prioritized else ""
             return f"every eligible step has priority 0{cure}"
-        if self._rule.selection(self.store).count() == 0:
+        self._servable = self._servable or self._rule.selection(self.store)
+        if self._servable.count() == 0:
             return f"{self._needs()}, and the buffer has none"
         return f"{self.select} covers none of the steps that {self.view} can serve"
 

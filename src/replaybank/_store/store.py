@@ -154,9 +154,7 @@ class Store:
     def require_history(self, history: int) -> None:
         """Raise if the store has been restored since a call that is under way began."""
         if self.history != history:
-            raise InputError(
-                "the buffer was restored during this call, so its ids are other steps'"
-            )
+            raise InputError("the buffer was restored during this call; make the call again")
 
     def require_held(self, ids: Ids) -> None:
         self.ring.require_held(ids)
