@@ -30,7 +30,7 @@ from model.sampler import ModelSampler
 from model.world import World
 from replaybank import InputError, Mix, Prioritized, Sampler, restore, save
 
-pytestmark = pytest.mark.filterwarnings("ignore:most (steps|stacks) are being")
+pytestmark = pytest.mark.filterwarnings("ignore:most (steps|stacks) are|truncated steps keep")
 
 STORAGE = ["frame_stack", "compress", "directory", *["shared"] * (sys.platform == "linux")]
 SETTINGS = st.tuples(SIDES, SELECTORS, VIEWS, REWARDS, HINDSIGHTS)

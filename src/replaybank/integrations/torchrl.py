@@ -38,6 +38,8 @@ class TensorDictReplay:
         device: where samples are moved to.
     """
 
+    _trusts_truncated = True  # until a step that goes on has it set
+
     def __init__(
         self,
         buffer: Buffer,
@@ -189,13 +191,16 @@ class TensorDictReplay:
         # and the jumps between its rows are noticed anyway.
         reward = get("next", "reward")
         timed_out = plain["next"].get("truncated", done & False).reshape(-1)
+        terminated = plain["next"].get("terminated", done & ~timed_out).reshape(-1)
+        done, timed_out = done.bool(), timed_out.bool()
+        self._trusts_truncated &= not (timed_out & ~done).any()
         return {
             "obs": observation(),
             "action": get("action"),
             "reward": reward.squeeze(1) if reward.ndim > 1 else reward,
             "next_obs": observation("next"),
-            "terminated": plain["next"].get("terminated", done & ~timed_out).reshape(-1),
-            "truncated": done,
+            "terminated": terminated,
+            "truncated": done & (~terminated.bool() | timed_out & self._trusts_truncated),
             **{key: get(key) for key in self._extra_keys},
         }
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from replaybank._casting import Ids, as_numbers, pick_rows
+from replaybank._casting import Ids, as_flags, as_numbers, pick_rows
 from replaybank._errors import InputError, warn
 from replaybank._native import check_errors
 from replaybank._nested import Fields, children, find_path, get_at
@@ -89,6 +89,12 @@ class Writer:
         def copy(checked: Store, ids: Ids) -> None:
             steps, names = read_steps(checked, ids)[0], checked.read(ids, ["stream"])["stream"]
             steps = steps._replace(next_obs=None) if next_obs is None else steps
+            picked = (
+                truncated
+                if where is None
+                else pick_rows("truncated", truncated, as_flags("where", where))
+            )
+            steps = steps._replace(truncated=as_flags("truncated", picked)[ids])
             self._stage.add_vector(*steps[:-1], streams=names.tolist(), **steps.extras)
 
         self._write_many(count, write, copy)
@@ -113,6 +119,8 @@ class Writer:
 
         def copy(checked: Store, ids: Ids) -> None:
             steps, next_known = read_steps(checked, ids)
+            # As given, since the stage warns of truncations that are terminated too.
+            steps = steps._replace(truncated=as_flags("truncated", truncated)[ids])
             writing.extend(store_of(self._stage), steps, stream, next_known)
 
         self._write_many(count, lambda buffer: buffer.extend(*given, stream=stream, **extras), copy)

@@ -105,18 +105,19 @@ class ReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         """Add one step for each environment, with Box actions scaled to [-1, 1]."""
         done = np.asarray(done, bool).reshape(-1)
-        terminated = done
+        terminated, truncated = done, np.zeros(len(done), bool)
         if self.handle_timeout_termination and np.count_nonzero(done):
             terminated = done & ~np.array(
                 [info.get("TimeLimit.truncated", False) for info in infos], bool
             )
+            truncated = done & ~terminated
         self.steps.add_vector(
             conventions.in_shape(obs, self.observation_space),
             conventions.in_shape(action, self.action_space),
             np.reshape(reward, -1),
             conventions.in_shape(next_obs, self.observation_space),
             terminated,
-            done,
+            truncated,
             **self._extras(infos),
         )
         self.pos = (self.pos + 1) % self.buffer_size
