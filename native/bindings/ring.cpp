@@ -127,7 +127,7 @@ bool Ring::read_steps(const Given& given, npy_intp rows, const uint8_t* where, S
     if (!steps.next_known) return false;
   }
   if (!all_valid(steps, where)) return false;
-  if (!steps.next_known) check_aliasing(steps);
+  store.warnings.aliased = !steps.next_known && read_same_arrays();
   return true;
 }
 
@@ -142,15 +142,12 @@ std::vector<nb::object> Ring::arrays_in(const Given& given) const {
   return arrays;
 }
 
-void Ring::check_aliasing(const Steps& steps) {
+bool Ring::read_same_arrays() const {
   const auto obs = inputs_.begin(), next_obs = obs + std::ssize(leaves_);
   auto same_array = [](const ArrayInput& a, const ArrayInput& b) {
     return a.source && a.source == b.source;
   };
-  if (steps.count > 0 && store.layout().tail_bytes > 0 &&
-      std::equal(next_obs, inputs_.end(), obs, same_array)) {
-    store.warnings.note(kAliasedObservations);
-  }
+  return store.layout().tail_bytes > 0 && std::equal(next_obs, inputs_.end(), obs, same_array);
 }
 
 // `write` gives the ids, or a null object if it cannot take the values as they are.

@@ -63,7 +63,7 @@ class Ring {
   bool read_streams(nb::handle streams, size_t count);
   bool read_steps(const Given& given, npy_intp rows, const uint8_t* where, Steps& steps);
   std::vector<nb::object> arrays_in(const Given& given) const;
-  void check_aliasing(const Steps& steps);
+  bool read_same_arrays() const;
   template <class Write>
   Written writing(bool limited, Write write);
 

@@ -22,7 +22,8 @@ REPLAYBANK_NOINLINE Reference Store::pack(size_t number, const Episode& episode,
     return {};  // the tail repeats it
   if (stack.frames > 1) {
     const bool shifts = stack.is_shift(value, steps.next_obs[number] + i * field.bytes);
-    warnings.note_stack(shifts);
+    const int64_t previous_id = episode.length > 0 ? episode.last_id : id_before_episode_;
+    warnings.note_stack(number, shifts, state_.next_id, previous_id);
     if (!shifts) {
       Reference whole = codec_.pack(value, field.bytes, field.compressed, {});
       whole.whole = true;

@@ -138,7 +138,7 @@ void Store::append_successors(const Steps& steps, size_t begin, size_t end) {
   episode.end = steps.end(end - 1);
   head(episode.last_id).link = static_cast<int32_t>(episode.end);
   write_tail(record, steps, end - 1);
-  state_.whole_episodes += !episode.open() && episode.whole();
+  if (!episode.open()) count_ended(episode, steps, end - 1);
   state_.written += static_cast<int64_t>(count);
 }
 
@@ -170,7 +170,8 @@ REPLAYBANK_FLATTEN int64_t Store::append(int64_t stream, const Steps& steps, siz
                    static_cast<uint32_t>(episode.length - 1)};
   write_values(slot, steps, i);
   write_tail(record, steps, i);
-  state_.whole_episodes += !episode.open() && episode.whole();
+  if (!episode.open()) [[unlikely]]
+    count_ended(episode, steps, i);
   state_.next_id = id + 1;
   ++state_.written;
   commit();
@@ -183,17 +184,35 @@ uint32_t Store::episode_for(int64_t stream, const Steps& steps, size_t i) {
   const bool was_open = latest != kNoRecord && episodes_[latest].open();
   const bool joins = latest != kNoRecord && starts_at_tail(latest, steps, i) &&
                      (!steps.serials || steps.serials[i] == episodes_[latest].serial);
-  warnings.note_step(was_open && !joins);
+  // A terminated step needs no next_obs, so an obs that has not changed since may stand in for it.
+  if (warnings.aliased && !(steps.terminated[i] && (joins || latest == kNoRecord))) [[unlikely]]
+    warnings.note_aliased();
   if (was_open && joins) [[likely]] {
+    warnings.note_continued(1);
     if (episodes_[latest].held == 0) episodes_.wake(latest);
     return latest;
   }
-  if (was_open) {
-    truncate(latest);
-  } else if (latest != kNoRecord && !is_next_unknown(episodes_[latest].end)) {
-    warnings.note_episode_start(joins && !leads_to(steps, i, i));
-  }
+  leave_episode(latest, joins, steps, i);
   return start_episode(stream, steps, i);
+}
+
+// For a step that does not continue its stream's latest episode, if there is one.
+REPLAYBANK_NOINLINE void Store::leave_episode(uint32_t latest, bool joins, const Steps& steps,
+                                              size_t i) {
+  id_before_episode_ = latest == kNoRecord ? kPadding : episodes_[latest].last_id;
+  if (latest != kNoRecord && episodes_[latest].open()) {
+    warnings.note_cut(state_.next_id, id_before_episode_);
+    return truncate(latest);
+  }
+  warnings.note_continued(1);
+  if (latest == kNoRecord || is_next_unknown(episodes_[latest].end)) return;
+  // An observation that never changes says nothing either way.
+  if (!(joins && leads_to(steps, i, i))) warnings.note_episode_start(joins);
+}
+
+REPLAYBANK_NOINLINE void Store::count_ended(const Episode& episode, const Steps& steps, size_t i) {
+  state_.whole_episodes += episode.whole();
+  warnings.note_end(steps.terminated[i], steps.truncated[i], episode.length);
 }
 
 REPLAYBANK_NOINLINE uint32_t Store::start_episode(int64_t stream, const Steps& steps, size_t i) {

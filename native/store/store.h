@@ -150,6 +150,8 @@ class Store {
   bool leads_to(const Steps& steps, size_t before, size_t after) const;
   uint32_t episode_for(int64_t stream, const Steps& steps, size_t i);
   uint32_t start_episode(int64_t stream, const Steps& steps, size_t i);
+  void leave_episode(uint32_t latest, bool joins, const Steps& steps, size_t i);
+  void count_ended(const Episode& episode, const Steps& steps, size_t i);
   std::vector<size_t> run_ends(const Steps& steps) const;
   void append_successors(const Steps& steps, size_t begin, size_t end);
   void write_values(size_t slot, const Steps& steps, size_t i);
@@ -175,6 +177,7 @@ class Store {
   Episodes episodes_;
   Streams streams_;
   FrameCodec codec_;
+  int64_t id_before_episode_ = kPadding;  // the last step of the stream that last began an episode
 
   // Scratch space for the indirect fields.
   Region frame_scratch_;

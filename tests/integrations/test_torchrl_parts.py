@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import buffer_of
+from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.data.postprocs import MultiStep
 from torchrl.envs import GymEnv, SerialEnv
@@ -11,7 +12,16 @@ from torchrl.objectives import DQNLoss, SoftUpdate
 from torchrl.objectives.value import TD1Estimator
 from torchrl.trainers.algorithms import DQNTrainer
 
-from replaybank import Buffer, Episode, InputError, Prioritized, Sampler, Sequence, Transition
+from replaybank import (
+    Buffer,
+    Episode,
+    InputError,
+    Prioritized,
+    ReplayWarning,
+    Sampler,
+    Sequence,
+    Transition,
+)
 from replaybank.integrations.torchrl import TensorDictReplay
 
 
@@ -84,3 +94,21 @@ def test_a_sequences_priority_is_the_largest_error_among_its_real_steps(obs_step
     replay.update_tensordict_priority(batch.set("td_error", torch.tensor([[1.0, -4.0]] * 50)))
     drawn = sampler.sample(50)
     assert (drawn.weight == 1 - 0.75 * (drawn.id == 1)).all()
+
+
+def test_done_as_terminated_warns_but_terminations_and_a_trainers_marks_do_not():
+    def episode(start, truncated):
+        obs, done = start + torch.arange(3.0)[:, None], torch.arange(3)[:, None] == 2
+        flags = {"done": done, "terminated": done, "truncated": torch.tensor(truncated)[:, None]}
+        following = {"observation": obs + 1, "reward": obs, **flags}
+        return TensorDict({"observation": obs, "action": obs, "next": following}, [3])
+
+    def play(first, others):
+        replay = TensorDictReplay(Buffer(99))
+        for e in range(20):
+            replay.extend(episode(10 * e, others if e else first))
+
+    play([False] * 3, [False] * 3)
+    play([True, False, False], [False, False, True])
+    with pytest.warns(ReplayWarning, match="with terminated set"):
+        play([False, False, True], [False, False, True])

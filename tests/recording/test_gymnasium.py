@@ -205,3 +205,14 @@ def test_info_that_may_come_from_after_a_reset_is_warned_of():
     env.reset(seed=0)
     with pytest.warns(ReplayWarning, match="final_info"):
         list(map(env.step, [[0]] * LIMIT))
+
+
+def test_an_environment_that_terminates_at_every_timeout_warns():
+    class EndsAsTerminations(gym.Wrapper):
+        def step(self, action):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            return obs, reward, terminated or truncated, truncated, info
+
+    env = record(EndsAsTerminations(gym.make("CartPole-v1", max_episode_steps=2)), Buffer(100))
+    with pytest.warns(ReplayWarning, match="with terminated set"):
+        [(env.reset(seed=seed), env.step(0), env.step(1)) for seed in range(10)]

@@ -140,3 +140,139 @@ def test_constant_observations_and_on_policy_cuts_do_not_warn():
         rollouts.add(t, 0, 0, t + 1, False, False)
         rollouts.cut()
     assert len(bandit.episodes) == len(rollouts.episodes) == 50
+
+
+def warnings_of(write, *arguments, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        write(*arguments, **options)
+    return [str(warning.message) for warning in caught]
+
+
+def episodes_with(flags):
+    """The steps of episodes, each given as its length and its last step's two flags."""
+    lengths = [length for length, *_ in flags]
+    obs = np.concatenate([100.0 * e + np.arange(n) for e, n in enumerate(lengths)])
+    ends = np.zeros((2, len(obs)), bool)
+    ends[:, np.cumsum(lengths) - 1] = np.transpose(flags)[1:]
+    return obs, np.zeros(len(obs), int), np.zeros(len(obs)), obs + 1, *ends
+
+
+def by_add(buffer, steps):
+    for step in zip(*steps, strict=True):
+        buffer.add(*step)
+
+
+def by_add_vector(buffer, steps):
+    for step in zip(*steps, strict=True):
+        buffer.add_vector(*(np.repeat(value, 3) for value in step))
+
+
+def by_extend(buffer, steps):
+    buffer.extend(*steps)
+
+
+def by_converting(buffer, steps):
+    buffer.extend(*(values.astype(float).tolist() for values in steps))
+
+
+every_way = pytest.mark.parametrize("write", [by_add, by_add_vector, by_extend, by_converting])
+
+
+@every_way
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(
+    "flags",
+    [[(5, 1, 1)] * 30, [(2, 1, 0), (5, 1, 1), (3, 1, 1)] * 15, [(5, 1, 1)] * 30 + [(2, 0, 1)]],
+    ids=["only timeouts", "both kinds", "cut at the end"],
+)
+def test_dones_given_as_terminated_warn_once(write, shared, flags):
+    (said,) = warnings_of(write, Buffer(1000, shared=shared), episodes_with(flags))
+    assert "with terminated set" in said
+
+
+@every_way
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [(5, 1, 1), (5, 1, 1), (5, 0, 1), (2, 1, 0)] * 30,
+        [(5, 0, 1)] * 30 + [(5, 1, 1)] * 30,
+        [(9 - e % 7, 1, 1) for e in range(100)],
+    ],
+    ids=["now and then", "a lucky run", "done as truncated"],
+)
+def test_both_flags_can_be_right(write, flags):
+    assert warnings_of(write, Buffer(1000), episodes_with(flags)) == []
+
+
+def step_all(buffer, obs, next_obs, terminated=False):
+    zeros = np.zeros(len(obs), bool)
+    buffer.add_vector(obs, zeros, np.zeros(len(obs)), next_obs, zeros | terminated, zeros)
+
+
+@pytest.mark.parametrize("members", [16, 4096])
+@pytest.mark.parametrize(("resets", "count"), [({1}, 0), ({3, 4, 7, 9}, 0), (range(12), 1)])
+def test_unreported_resets_warn_only_if_they_keep_coming(members, resets, count):
+    def run(buffer, obs):
+        for t in range(12):
+            obs = obs + 100 * (t in resets)
+            step_all(buffer, obs, obs := obs + 1)
+
+    assert len(warnings_of(run, Buffer(10_000), np.zeros(members))) == count
+
+
+def test_episodes_that_start_at_a_final_observation_by_chance_do_not_warn():
+    buffer, rng = Buffer(10_000), np.random.default_rng(0)
+    for _ in range(5):
+        obs = rng.integers(2, size=4096)
+        step_all(buffer, obs, 1 - obs, terminated=True)
+    assert len(buffer) == 10_000
+
+
+def test_first_steps_that_stand_still_do_not_hide_a_reset_observation_as_next_obs():
+    def run(buffer):
+        for e in range(30):
+            buffer.add(e, 0, 0, e + e % 2 / 2, False, False)
+            buffer.add(e + e % 2 / 2, 0, 0, e + 1, False, True)
+
+    buffer = Buffer(100)
+    buffer.add(0.5, 0, 0, 0.0, False, False)
+    (said,) = warnings_of(run, buffer)
+    assert "pass the final observation" in said
+
+
+def test_an_unchanged_obs_may_stand_in_for_a_terminated_steps_next_obs():
+    bandit, game, obs = Buffer(100), Buffer(100), np.zeros(2)
+    for e in range(20):
+        bandit.add(obs, 0, 0, obs, True, False)
+        game.add(obs + e, 0, 0, last := obs - e, False, False)
+        game.add(last, 0, 0, last, True, False)
+    assert len(bandit.episodes) == len(game.episodes) == 20
+
+
+def test_an_observation_changed_in_place_gives_only_its_own_warning():
+    def run(buffer, obs):
+        for _ in range(50):
+            obs += 1
+            buffer.add(obs, 0, 0, obs, False, False)
+
+    (said,) = warnings_of(run, Buffer(100), np.zeros(2))
+    assert "copy obs" in said
+
+
+def test_one_round_of_stacks_that_do_not_shift_does_not_warn():
+    buffer, obs = Buffer(1000, frame_stack=4), np.tile(np.arange(4.0)[:, None], (64, 1, 3))
+    for t in range(6):
+        step_all(buffer, obs, obs := obs + (50 if t == 3 else 1))
+    assert len(buffer) == 6 * 64
+
+
+def test_a_stack_that_shifts_does_not_hide_one_that_does_not():
+    def run(buffer):
+        frames = np.arange(4.0)[:, None]
+        for t in range(40):
+            obs, next_obs = ({"a": frames + n, "b": frames + 9 * n} for n in (t, t + 1))
+            buffer.add(obs, 0, 0, next_obs, False, False)
+
+    (said,) = warnings_of(run, Buffer(100, frame_stack={"a": 4, "b": 4}))
+    assert "stored whole" in said

@@ -216,3 +216,14 @@ def test_frames_initial_priorities_and_shutdown(tmp_path):
 
     with pytest.raises(rb.ShutdownError, match="shut down"):
         write_on()
+
+
+@pytest.mark.parametrize("method", ["extend", "add_vector"])
+@pytest.mark.parametrize("batch_steps", [4, 64])
+def test_dones_given_as_terminated_warn_in_writes_of_any_size(replay, method, batch_steps):
+    obs, done = 2.0 * np.arange(40), np.ones(40, bool)
+    with (
+        replay.writer(batch_steps=batch_steps) as writer,
+        pytest.warns(rb.ReplayWarning, match="with terminated set"),
+    ):
+        getattr(writer, method)(obs, obs, obs, obs + 1, done, done)
