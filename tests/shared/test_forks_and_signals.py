@@ -34,7 +34,7 @@ PACKAGE = str(Path(rb.__file__).parent)
 CAPACITY, FIELDS = 100, list(actors.steps(0, 0, 0))
 CALLS = ["draw", "draw_mixed", "add", "update", "annotate", "save", "restore"]
 # A handler that must wait for another save lets go of the buffer, and so lets writers in.
-OVERTAKEN = "has been evicted"
+OVERTAKEN = "has been evicted|has no '"
 
 
 def label_of(steps):
@@ -87,7 +87,8 @@ class Program:
 
     def annotate(self, name="note"):
         for buffer in self.buffers:
-            with refusal("no steps to annotate|restored during"):  # others overtook it
+            # Others may evict or restore its steps.
+            with refusal("no steps to annotate|restored during|never given out"):
                 buffer.annotate(name, label_of)
 
     def save(self):
@@ -345,6 +346,20 @@ def annotate_beside_a_handler(folder):
 
 def test_a_handler_that_saves_loses_no_annotation_of_a_shared_buffer(run, tmp_path):
     run(annotate_beside_a_handler, tmp_path)
+
+
+def test_an_update_that_a_restore_overtakes_is_refused(tmp_path):
+    program = Program(tmp_path)
+    program.begin()
+
+    class Late:
+        def __array__(self, *_, **__):
+            program.restore()
+            return np.zeros(CAPACITY)
+
+    with pytest.raises(rb.InputError, match="restored during"):
+        program.buffers[0].update(program.buffers[0].ids, error=Late())
+    program.check()
 
 
 @pytest.mark.parametrize("storage", ["private", "directory", "shared"])

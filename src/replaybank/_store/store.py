@@ -320,6 +320,7 @@ class Store:
         """Check a Buffer.update, and return the function that makes it."""
         if not fields:
             raise InputError("update needs a field to write, as in update(ids, reward=...)")
+        history = self.history
         self.alignment.require_same_history(ids)
         given = as_ids(ids).reshape(()) if np.isscalar(ids) else as_ids(ids)
         real = given != -1
@@ -333,7 +334,13 @@ class Store:
                 )
             picked = pick_rows(name, values, real, columns[name].specs)
             rows[name] = columns[name].conform(picked, wanted.shape)
-        return lambda: self.update(wanted, rows)
+
+        def write() -> int:
+            with self.lock:
+                self.require_history(history)
+                return self.update(wanted, rows)
+
+        return write
 
     def update(self, ids: Ids, rows: Fields) -> int:
         """Write conformed values to the steps that are still held, and return their number."""
