@@ -1,10 +1,11 @@
 """Imports run one way, packages keep their privates, and optional packages stay optional."""
 
 import ast
-import copyreg
+import io
 import subprocess
 import sys
 import tomllib
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -141,7 +142,8 @@ def test_no_package_reaches_into_another_and_only_the_store_touches_the_ring():
 
 
 def test_importing_patches_nothing_into_pickle():
-    assert not [kind for kind in copyreg.dispatch_table if kind.__module__.startswith("replaybank")]
+    registered = ForkingPickler(io.BytesIO()).dispatch_table  # with those of copyreg
+    assert not [kind for kind in registered if kind.__module__.startswith("replaybank")]
 
 
 @pytest.mark.parametrize("module", ["replaybank", "replaybank._cli.main"])

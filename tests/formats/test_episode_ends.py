@@ -132,7 +132,7 @@ def test_the_trajectories_of_ogbenchs_loader_are_truncated(saved, compact):
         arrays["next_observations"] = arrays["observations"] + 1
     with pytest.warns(ReplayWarning, match="'masks' is 0 at 2 steps inside episodes"):
         buffer = load(saved(arrays))
-    assert ends(buffer) == [(3, "truncated"), (3, "terminated")]
+    assert ends(buffer) == [(3, "truncated"), (3, "truncated")]
     assert buffer.read().next_obs.tolist() == [1, 2, 3, 11, 12, 13]
     assert buffer.read().masks.tolist() == [1, 0, 1, 1, 0, 0]
 

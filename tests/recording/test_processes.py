@@ -59,24 +59,3 @@ def test_a_shared_buffer_and_a_childs_own_do_not_warn(context, tmp_path):
 
     assert warnings_in_workers(make_env, context, tmp_path) == []
     assert len(shared) == 3
-
-
-def test_a_recorder_sent_through_a_pipe_warns_in_the_child_but_not_once_it_is_back():
-    def child(pipe):
-        env = pipe.recv()
-        env.reset()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            env.step(0)
-        pipe.send(([str(warning.message) for warning in caught], Buffer(10)))
-
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=child, args=(theirs,))
-    process.start()
-    theirs.close()
-    ours.send(record(gym.make("CartPole-v1"), Buffer(10)))
-    (said,), returned = ours.recv()
-    process.join()
-    assert "shared=True" in said
-    record(gym.make("CartPole-v1"), returned)

@@ -5,7 +5,6 @@ name the functions here that rebuild them, so those keep their names and argumen
 """
 
 import pickle
-from multiprocessing import parent_process
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -40,13 +39,11 @@ def options_of(buffer: Buffer) -> dict[str, Any]:
     return {"capacity": buffer.capacity, **store_of(buffer).storage.options}
 
 
-def reduce_buffer(buffer: Buffer, for_pipe: bool = False) -> _Reduced:
-    store = store_of(buffer)
+def reduce_buffer(buffer: Buffer) -> _Reduced:
+    store, is_for_child = store_of(buffer), get_spawning_popen() is not None
     if not store.storage.shared:
-        if (spawning := get_spawning_popen() is not None) or for_pipe:
-            return receive_buffer, (_contents(buffer), spawning)
-        return unpickle_buffer, _contents(buffer)
-    if store.is_saved_in_pickles and get_spawning_popen() is None:
+        return receive_buffer if is_for_child else unpickle_buffer, _contents(buffer)
+    if store.is_saved_in_pickles and not is_for_child:
         return attach_or_unpickle, (pickle.dumps(store), _contents(buffer))
     return buffer_over, (store,)
 
@@ -75,10 +72,10 @@ def unpickle_buffer(options: dict[str, Any], files: dict[str, bytes], sealed: bo
     return buffer
 
 
-def receive_buffer(contents: tuple[Any, ...], spawning: bool) -> Buffer:
-    """A buffer that another process has sent. One that comes back to the main one is its own."""
+def receive_buffer(*contents: Any) -> Buffer:
+    """A starting process's copy of its parent's buffer."""
     buffer = unpickle_buffer(*contents)
-    store_of(buffer).is_copy = spawning or parent_process() is not None
+    store_of(buffer).is_copy = True
     return buffer
 
 

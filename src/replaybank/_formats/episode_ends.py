@@ -247,6 +247,7 @@ def _settle_by_masks(ending: np.ndarray, columns: Columns, options: ReadOptions)
             "to stop that, multiply a 1-step batch's discount by its masks",
             int(inner[0]),
         )
+        zero[:] = False  # its trajectories run out, whether or not the task has succeeded
     ending[done] = np.where(zero[done], Ending.TERMINATED, Ending.TRUNCATED)
     return True
 

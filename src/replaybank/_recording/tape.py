@@ -1,13 +1,10 @@
 """What every recorder needs: streams of its own, copies of values, and the chosen info keys."""
 
-import functools
 import os
 from collections.abc import Iterable, Mapping
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from replaybank._casting import as_numbers
-from replaybank._checkpoint.pickling import reduce_buffer
 from replaybank._errors import InputError, InputTypeError, warn
 from replaybank._nested import Fields, Nested, map_named
 from replaybank._store.buffer import Buffer, store_of
@@ -19,9 +16,6 @@ _IN_A_COPY = (
     "made it. Make the buffer with shared=True, or record the vector environment as a whole"
 )
 _REQUIRED = object()
-
-# So that a buffer which arrives through a queue or a pool is known for a copy.
-ForkingPickler.register(Buffer, functools.partial(reduce_buffer, for_pipe=True))
 
 
 class Tape:
