@@ -199,3 +199,38 @@ def test_ctrl_c_ends_a_wait_for_a_folder(run):
     rb.save(buffer_of(5), "folder")
     sys.exit("it saved")
     """)
+
+
+def test_a_save_keeps_a_librarys_handler_that_lies_over_the_programs(run):
+    run("""
+    import faulthandler
+    signal.signal(signal.SIGTERM, lambda *_: saved.append(None))
+    faulthandler.register(signal.SIGTERM, dump := open("dump", "w"), chain=True)
+    rb.save(buffer_of(5), "folder")
+    terminate()
+    assert len(saved) == 1 and os.path.getsize("dump") > 0
+    """)
+
+
+def test_a_second_ctrl_c_interrupts_a_save_and_the_programs_handler_then_runs(run):
+    run("""
+    signal.signal(signal.SIGINT, lambda *_: saved.append(None))
+    on_call("fsync", lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    try:
+        rb.save(buffer_of(5), "folder")
+    except KeyboardInterrupt:
+        assert len(saved) == 1
+    else:
+        sys.exit("it saved")
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shared=True needs Linux")
+def test_a_handler_saves_a_shared_annotation_that_is_being_updated(run):
+    run("""
+    save_on_sigterm(buffer := buffer_of(5, shared=True))
+    buffer.annotate("note", [3] * 5)
+    on_call("write", lambda: on_call("map_leaves", terminate))
+    buffer.update([1], note=[7])
+    assert len(saved) == 1 and rb.load("folder").read().note[1] in (3, 7)
+    """)

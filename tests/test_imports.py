@@ -17,8 +17,8 @@ from replaybank._optional import PACKAGE_OF_EXTRA, require
 PACKAGE = ROOT / "src" / "replaybank"
 # Each part may import only from the lines above its own.
 LAYERS = [
-    "__version__ _errors _moved _native _nested _process",
-    "_arguments _casting _optional _paths",
+    "__version__ _errors _moved _native _nested",
+    "_arguments _casting _optional _paths _process",
     "_batch _callbacks",
     "_store",
     "_sampling",

@@ -99,3 +99,11 @@ def test_a_converted_batch_can_be_converted_again():
     arrays.to_torch().reward.zero_()
     assert arrays.reward.tolist() == [1, 1, 1]
     assert batch.to_torch().to_torch("meta").obs.device.type == "meta"
+
+
+def test_to_jax_copies_with_compilation_disabled():
+    batch = buffer_of(3).read()
+    with jax.disable_jit():
+        arrays = batch.to_jax()
+    batch.reward[:] = 0
+    assert isinstance(arrays.reward, jax.Array) and arrays.reward.tolist() == [1, 1, 1]

@@ -23,6 +23,11 @@ void translate(const std::exception_ptr& failure, void*) {
   }
 }
 
+void set_python_handler(int number, nb::handle handler) {
+  const nb::object set = nb::module_::import_("signal").attr("signal");
+  replaybank::keeping_signal_action(number, [&] { set(number, handler); });
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -30,6 +35,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // buffers often live until the interpreter exits
   nb::register_exception_translator(translate);
   finish_copies_before_forks();
+  module.def("set_python_handler", set_python_handler);
   auto ring = bind_store(module);
   bind_sharing(ring);
   bind_shortcuts(module);

@@ -10,6 +10,7 @@
 
 #include <cerrno>
 #include <ctime>
+#include <exception>
 #include <fstream>
 #include <string>
 #include <thread>
@@ -86,6 +87,19 @@ bool read_at(int file, std::byte* to, size_t count, size_t offset) {
 
 bool write_at(int file, const std::byte* from, size_t count, size_t offset) {
   return transfer_all(pwrite, file, from, count, offset);
+}
+
+void keeping_signal_action(int signal, const std::function<void()>& change) {
+  struct sigaction action{};
+  const bool known = sigaction(signal, nullptr, &action) == 0;
+  std::exception_ptr failure;
+  try {
+    change();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  if (known) sigaction(signal, &action, nullptr);
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace replaybank

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <functional>
 
 #include <cstddef>
 
@@ -33,5 +34,8 @@ void on_fork(void (*before)(), void (*in_child)());
 int memory_file(const char* name);
 bool read_at(int file, std::byte* to, size_t count, size_t offset);
 bool write_at(int file, const std::byte* from, size_t count, size_t offset);
+
+// Calls `change`, and then gives the signal back the action that it had before.
+void keeping_signal_action(int signal, const std::function<void()>& change);
 
 }  // namespace replaybank

@@ -160,8 +160,10 @@ class Batch(Mapping[str, Any]):
         batch = converted(self, collect)
         copies = _jax_identity(jax)(arrays)
         # JAX reads the arrays in the background. It is one computation, so one wait covers all.
-        if copies and hasattr(copies[0], "block_until_ready"):
+        if copies and isinstance(copies[0], jax.Array):
             copies[0].block_until_ready()
+        else:  # under jax.disable_jit they are the batch's own arrays
+            copies = jax.block_until_ready([jax.numpy.array(array) for array in arrays])
         moved = iter(copies)
         batch = converted(batch, lambda leaf: next(moved) if leaf is _MOVING else leaf)
         for name in _STAY_NUMPY:

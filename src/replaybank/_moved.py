@@ -1,8 +1,8 @@
 """Where things have gone that pickles from earlier releases name."""
 
-import importlib
+import importlib.machinery
+import importlib.util
 import sys
-import types
 from typing import Any
 
 # From each name's released path to its module now.
@@ -24,5 +24,6 @@ def keep_old_paths() -> None:
                 raise AttributeError(f"module 'replaybank.{old}' has no attribute {name!r}")
             return getattr(importlib.import_module(f"replaybank.{new}"), name)
 
-        full_name = f"replaybank.{old}"
-        vars(sys.modules.setdefault(full_name, types.ModuleType(full_name)))["__getattr__"] = find
+        spec = importlib.machinery.ModuleSpec(f"replaybank.{old}", None)
+        module = sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+        vars(module)["__getattr__"] = find

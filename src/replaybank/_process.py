@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
+from replaybank._native import set_python_handler
+
 
 class _Forkable(Protocol):
     def after_fork(self) -> None: ...
@@ -47,6 +49,7 @@ def signals_deferred() -> Iterator[None]:
 
     A handler may save, so it must not find a folder locked or a store half-changed by the very
     thread that it has interrupted. Python's own handler of Ctrl-C only raises, and is left alone.
+    With the program's, a second Ctrl-C interrupts the block.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -62,13 +65,15 @@ def signals_deferred() -> Iterator[None]:
 
     def note(number: int, frame: Any) -> None:
         if deferring_in == os.getpid():
+            if number == signal.SIGINT and number in arrived:
+                raise KeyboardInterrupt
             arrived[number] = frame
         else:  # in a forked child, or if an interrupt kept the handler from being put back
             handlers[number](number, frame)
 
     try:
         for number in handlers:
-            signal.signal(number, note)
+            set_python_handler(number, note)
         yield
     finally:
         deferring_in = None
@@ -76,4 +81,4 @@ def signals_deferred() -> Iterator[None]:
             for number, frame in reversed(arrived.items()):
                 stack.callback(handlers[number], number, frame)
             for number, handler in handlers.items():
-                signal.signal(number, handler)
+                set_python_handler(number, handler)

@@ -80,13 +80,16 @@ def _targets(
     with store.lock:
         if ids is None:
             if is_pair:
-                cure = "pass their steps' ids=, compute them again, or give a function as value"
-                store.alignment.require("(v, next_v)", tuple(value), store.size, cure)
-            listing, scan = store.note_listing(), _Scan(store, store.first_id)
+                cure = "pass their steps' ids=, or give a function as value"
+                store.alignment.require("(v, next_v)", tuple(value), store.size, cure, pair=True)
+            scan = _Scan(store, store.first_id)
         else:
             store.alignment.require_same_history(ids)
             store.require_held(ids := as_row_ids(ids).copy())
             scan = _Scan(store, int(ids.min(initial=store.next_id)), ids if is_pair else None)
+        listing = store.note_listing() if ids is None or store.are_all_held(ids) else None
+        if listing:
+            listing.from_values = is_pair
         lasts = scan.bootstrapped() if callable(value) else None
     values = next_values = None
     if is_pair:
@@ -101,7 +104,7 @@ def _targets(
     if not np.isfinite(out).all():
         last = (scan.ids() if ids is None else ids)[~np.isfinite(out)].max()
         raise InputError(f"the target of step {last} is not finite; check its value and reward")
-    if ids is None:
+    if listing:
         store.alignment.mark(out, listing)
     return out
 
@@ -156,14 +159,14 @@ class _Scan:
                 override(found := rewards[: len(ids)].copy(), ids)
                 rewards[ids - self.first] = found
         if callable(reward):
-            for chunk in self._store.chunks(ids):
+            for chunk in self._store.chunks(ids, self._history):
                 rows = chunk["id"] - self.first
                 rewards[rows] = finite_numbers("reward", reward, len(rows), Batch(chunk))
         return rewards
 
     def evaluated(self, value: Callable[[Any], Any], field: str, ids: Ids) -> np.ndarray:
         values = np.zeros(self._count, np.float32)
-        for chunk in self._store.chunks(ids, [field]):
+        for chunk in self._store.chunks(ids, self._history, [field]):
             rows = chunk["id"] - self.first
             values[rows] = finite_numbers("value", value, len(rows), chunk[field])
         return values

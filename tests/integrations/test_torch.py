@@ -57,9 +57,9 @@ def test_ranks_draw_different_rows_that_their_seeds_reproduce(kind, monkeypatch)
         return [batch.obs.tolist() for batch in loader]
 
     first = drawn(100)
-    assert first == drawn(100) != drawn(101) and drawn(None) != drawn(None)
+    assert first == drawn(100) != drawn(101) and (unseeded := drawn(None)) == drawn(None)
     monkeypatch.setenv("RANK", "1")
-    assert first != drawn(100) == drawn(100)
+    assert first != drawn(100) == drawn(100) and drawn(None) != unseeded
 
 
 def test_prefetched_batches_are_the_samplers_own_in_order():

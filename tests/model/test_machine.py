@@ -30,7 +30,9 @@ from model.sampler import ModelSampler
 from model.world import World
 from replaybank import InputError, Mix, Prioritized, Sampler, restore, save
 
-pytestmark = pytest.mark.filterwarnings("ignore:most (steps|stacks) are|truncated steps keep")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*which cannot be checked", "ignore:most (steps|stacks) are|truncated steps keep"
+)
 
 STORAGE = ["frame_stack", "compress", "directory", *["shared"] * (sys.platform == "linux")]
 SETTINGS = st.tuples(SIDES, SELECTORS, VIEWS, REWARDS, HINDSIGHTS)

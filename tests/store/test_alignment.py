@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -63,6 +64,8 @@ LISTINGS = {
     "read": lambda buffer: buffer.read().obs,
     "view": lambda buffer: buffer.read().obs[:, None][:, 0],
     "returns": lambda buffer: rb.returns(buffer, 0.99),
+    "read with ids": lambda buffer: buffer.read(buffer.ids.tolist()).obs,
+    "returns with ids": lambda buffer: rb.returns(buffer, 0.99, ids=buffer.ids),
 }
 
 
@@ -83,11 +86,11 @@ def test_a_listings_own_array_is_refused_whatever_is_listed_since(full, use, lis
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("between", OTHER_CALLS)
 def test_an_array_computed_from_a_listing_is_refused(full, use, between):
-    buffer, add, by_another = full
+    buffer, add, _ = full
     stale = 2 * rb.returns(buffer, 0.99)
     add(3)
     OTHER_CALLS[between](buffer)
-    if by_another:  # the only writer's latest listing would be trusted
+    if buffer._store.storage.shared:  # in a private buffer the latest listing would be trusted
         buffer.ids, buffer.read(), rb.returns(buffer, 0.5)
     with pytest.raises(rb.InputError, match="may not line up"):
         USES[use](buffer, stale)
@@ -95,14 +98,40 @@ def test_an_array_computed_from_a_listing_is_refused(full, use, between):
 
 
 @pytest.mark.parametrize("added", [3, 8])
-def test_a_loop_that_takes_turns_with_its_writers_needs_no_ids(full, added):
+def test_a_loop_that_takes_turns_with_its_writers_works_without_ids(full, added):
+    buffer, add, by_another = full
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            values = buffer.read(fields="obs").obs / 2
+            advantages = rb.advantages(buffer, (values, 0 * values), 0.9, 0.9)
+            buffer.annotate("doubled", 2 * advantages)
+            assert (buffer.read().doubled == buffer.ids).all()
+            add(added)
+    assert sum("cannot be checked" in str(warning.message) for warning in caught) == by_another
+
+
+def test_a_listings_own_arrays_and_constants_never_warn(full):
     buffer, add, _ = full
     for _ in range(3):
-        values = buffer.read(fields="obs").obs / 2
-        advantages = rb.advantages(buffer, (values, 0 * values), 0.9, 0.9)
-        buffer.annotate("doubled", 2 * advantages)
-        assert (buffer.read().doubled == buffer.ids).all()
-        add(added)
+        buffer.annotate("r", rb.returns(buffer, 0.9))
+        buffer.annotate("zero", np.zeros(8))
+        assert (buffer.read().r == buffer.ids).all()
+        add(3)
+
+
+def test_indices_are_refused_if_an_earlier_episode_has_ended_since():
+    add_episode(buffer := rb.Buffer(9), 0, 1, end=None, stream="a")
+    add_episode(buffer, 100, 1, stream="b")
+    list(buffer.episodes)
+    in_thread(lambda: add_episode(buffer, 200, 1, stream="b"))
+    assert buffer.subset(indices=[0]).read().obs.tolist() == [100]
+    list(buffer.episodes)
+    in_thread(lambda: add_episode(buffer, 1, 1, stream="a"))
+    for _ in range(2):
+        with pytest.raises(rb.InputError, match="indices may not line up"):
+            buffer.subset(indices=[0])
+    assert buffer.episodes[0].obs.tolist() == buffer.subset(indices=[0]).read().obs.tolist()
 
 
 def test_the_only_writer_needs_no_listing_for_a_constant_or_a_whole_rollout():
@@ -115,6 +144,30 @@ def test_the_only_writer_needs_no_listing_for_a_constant_or_a_whole_rollout():
     add_numbered(buffer, 3)
     buffer.annotate("weight_", np.ones(8))
     assert buffer.read().weight_.all()
+
+
+def test_the_only_writer_may_keep_a_sliding_window_of_values():
+    add_numbered(buffer := rb.Buffer(8), 8)
+    for first in (0, 3, 6):
+        values = np.arange(first, first + 8.0)
+        assert not rb.advantages(buffer, (values, values), 0.9, 0.9).any()
+        add_numbered(buffer, 3)
+
+
+def test_a_fresh_listing_after_a_restore_is_trusted(tmp_path):
+    add_numbered(buffer := rb.Buffer(8), 8)
+    buffer.read(), rb.save(buffer, tmp_path), rb.restore(buffer, tmp_path)
+    buffer.annotate("doubled", 2 * buffer.read().obs)
+    assert (buffer.read().doubled == 2 * buffer.ids).all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shared=True needs Linux")
+def test_a_shared_buffer_refuses_an_array_from_before_a_whole_rollout():
+    add_numbered(buffer := rb.Buffer(8, shared=True), 8)
+    stale = 2 * rb.returns(buffer, 0.9)
+    add_numbered(buffer, 8)
+    with pytest.raises(rb.InputError, match="may not line up"):
+        buffer.annotate("r", stale)
 
 
 def test_a_mask_or_indices_over_episodes_that_have_moved_are_refused(full):

@@ -6,50 +6,58 @@ the buffer still holds exactly those steps.
 
 import functools
 import weakref
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from replaybank._casting import as_numbers
-from replaybank._errors import InputError
-from replaybank._native import Ring
+from replaybank._errors import InputError, warn
+from replaybank._native import EpisodeIndex, Ring
 from replaybank._nested import Nested, leaves
 
 _MOST_LENGTHS = 16
 
 
-class Listing(NamedTuple):
+@dataclass
+class Listing:
     """What a ring held when a caller was shown all of its steps, or its episodes."""
 
     history: int
     first_id: int
     next_id: int
+    last_start: int | None  # the first id of the last episode listed
+    used: bool = False  # whether an array has been handed in for it
+    refused: bool = False
+    from_values: bool = False  # whether it is the result of a call that was given (v, next_v)
 
 
 class Alignment:
     """The listings of one ring's steps, or of its episodes. It needs the lock.
 
     An array that a listing gave knows its listing. Any other is taken to come from the latest one
-    of its length; or, if others have been writing, from the earliest steps that no array has
-    been handed in for.
+    of its length. If others have replaced steps between two listings that is only a guess, so it
+    warns; and in a shared ring the earlier listing stands until it has been used.
     """
 
-    def __init__(self, ring: Ring) -> None:
-        self._ring = ring
+    def __init__(self, ring: Ring, shared: bool, episodes: EpisodeIndex | None = None) -> None:
+        self._ring, self._shared, self._episodes = ring, shared, episodes
         self._listings: dict[int, Listing] = {}  # by length
-        self._unused: set[int] = set()
         self._of_array: dict[int, tuple[Any, Listing]] = {}  # by id, while the array lives
+        self._guessing = self._has_told = False
 
     def note(self, length: int) -> Listing:
         """Record that a caller is being shown this many steps or episodes, all that are held."""
-        now, earlier = self._now(), self._listings.pop(length, None)
-        stays = earlier and length in self._unused and self._others_wrote_since(earlier)
-        self._listings[length] = earlier if earlier and stays else now
-        if now != earlier:
-            self._unused.add(length)
+        ring, earlier = self._ring, self._listings.pop(length, None)
+        now = latest = Listing(ring.history, ring.first_id, ring.next_id, self._last_start(length))
+        if earlier and self._is_current(earlier):
+            now.used = earlier.used and earlier.next_id == now.next_id
+        elif earlier and earlier.history == ring.history and self._others_wrote_since(earlier):
+            self._guessing = True
+            latest = earlier if self._shared and not earlier.used else now
+        self._listings[length] = latest
         if len(self._listings) > _MOST_LENGTHS:
-            del self._listings[oldest := next(iter(self._listings))]
-            self._unused.discard(oldest)
+            del self._listings[next(iter(self._listings))]
         return now
 
     def mark(self, arrays: Nested, listing: Listing) -> None:
@@ -58,12 +66,25 @@ class Alignment:
             forget = functools.partial(self._of_array.pop, id(array))
             self._of_array[id(array)] = (weakref.ref(array, forget), listing)
 
-    def require(self, name: str, values: Nested, length: int, cure: str) -> None:
+    def require(
+        self, name: str, values: Nested, length: int, cure: str, pair: bool = False
+    ) -> None:
         """Raise if `values`, which should line up with all `length` held, are for others."""
-        self._unused.discard(length)
+        latest, guessed = self._listings.get(length), False
+        if latest:
+            latest.used = True
         for leaf in leaves(values):
-            listing = self._listing_of(leaf) or self._likely_listing(name, leaf, length)
-            self._require_current(name, listing, cure)
+            listing = self._listing_of(leaf)
+            if listing is None and latest and self._may_come_from(latest, name, leaf, pair):
+                listing, guessed = latest, self._guessing
+            if listing and not self._is_current(listing):
+                raise self._refusal(name, cure)
+        if guessed and not self._has_told:
+            self._has_told = True
+            warn(
+                f"{name} is taken to be for the steps as they were last listed, which cannot be "
+                f"checked while another thread or process replaces them. To be sure, {cure}"
+            )
 
     def require_same_history(self, ids: Any) -> None:
         """Raise if the ids came from a listing, and a restore has given them to other steps."""
@@ -73,35 +94,49 @@ class Alignment:
 
     def require_positions(self, name: str, cure: str) -> None:
         """Raise if other writers have moved what was last listed, to which positions refer."""
-        length = next(reversed(self._listings), None)
-        if length in self._unused and self._others_wrote_since(self._listings[length]):
-            self._unused.discard(length)
-            self._require_current(name, self._listings[length], cure)
+        length, listing = next(reversed(self._listings.items()), (0, None))
+        if listing is None or (listing.used and not listing.refused):
+            return
+        listing.used = True
+        # Beside evictions, an episode that began before those listed may have ended since.
+        if self._others_wrote_since(listing) and (
+            not self._is_current(listing) or listing.last_start != self._last_start(length)
+        ):
+            listing.refused = True
+            raise self._refusal(name, cure)
 
-    def _require_current(self, name: str, listing: Listing | None, cure: str) -> None:
-        if listing and listing[:2] != self._now()[:2]:
-            raise InputError(
-                f"{name} may not line up with the buffer, whose steps have been evicted or "
-                f"restored since they were listed; {cure}"
-            )
+    def _may_come_from(self, listing: Listing, name: str, values: Any, pair: bool) -> bool:
+        """False for a constant, and for values that the only writer keeps beside its steps."""
+        ring = self._ring
+        if self._is_current(listing):
+            if not self._guessing:
+                return False  # there is nothing to check
+        elif not (self._shared or self._others_wrote_since(listing)):
+            all_new = ring.first_id >= listing.next_id or ring.history != listing.history
+            if all_new or (pair and listing.from_values):
+                return False
+        rows = np.atleast_1d(as_numbers(name, values))
+        return not (rows == rows[:1]).all()
 
-    def _now(self) -> Listing:
-        return Listing(self._ring.history, self._ring.first_id, self._ring.next_id)
+    def _refusal(self, name: str, cure: str) -> InputError:
+        self._has_told = True
+        return InputError(
+            f"{name} may not line up with the buffer, whose steps have changed since they were "
+            f"listed; {cure}"
+        )
+
+    def _is_current(self, listing: Listing) -> bool:
+        return (listing.history, listing.first_id) == (self._ring.history, self._ring.first_id)
+
+    def _last_start(self, length: int) -> int | None:
+        if self._episodes is None or length == 0:
+            return None
+        return int(self._episodes.starts(np.array([length - 1], np.int64))[0])
 
     def _listing_of(self, array: Any) -> Listing | None:
         while isinstance(array, np.ndarray) and id(array) not in self._of_array:
             array = array.base
         return self._of_array[id(array)][1] if isinstance(array, np.ndarray) else None
-
-    def _likely_listing(self, name: str, values: Any, length: int) -> Listing | None:
-        """None for a constant, and after a whole rollout by this thread, which need no listing."""
-        listing, ring = self._listings.get(length), self._ring
-        if listing is None or listing[:2] == self._now()[:2]:
-            return listing
-        replaced = ring.first_id >= listing.next_id or ring.history != listing.history
-        rows = np.atleast_1d(as_numbers(name, values))
-        is_rollout = replaced and not self._others_wrote_since(listing)
-        return None if is_rollout or (rows == rows[:1]).all() else listing
 
     def _others_wrote_since(self, listing: Listing) -> bool:
         """Whether any step since was added by another thread or process, or by a restore."""

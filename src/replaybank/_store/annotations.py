@@ -89,7 +89,7 @@ def annotate(store: "Store", name: str, values: Any, ids: Any) -> None:
     with store.lock:
         history, ids = store.history, _annotated_ids(store, name, values, ids)
     try:
-        for part, rows in _pieces(store, name, values, ids):
+        for part, rows in _pieces(store, name, values, ids, history):
             if annotation is None:
                 annotation = store.new_annotation(name, infer_specs(name, rows, 1))
             annotation.write(part, annotation.conform(rows, part.shape))
@@ -107,7 +107,7 @@ def annotate(store: "Store", name: str, values: Any, ids: Any) -> None:
 def _annotated_ids(store: "Store", name: str, values: Any, ids: Any) -> Ids:
     if ids is None:
         if not callable(values):
-            cure = "pass its steps' ids=, compute it again, or annotate with a function"
+            cure = "pass its steps' ids=, or annotate with a function"
             store.alignment.require(f"the array for {name!r}", values, store.size, cure)
         return store.held_ids()
     store.alignment.require_same_history(ids)
@@ -118,10 +118,12 @@ def _annotated_ids(store: "Store", name: str, values: Any, ids: Any) -> Ids:
     return chosen
 
 
-def _pieces(store: "Store", name: str, values: Any, ids: Ids) -> Iterator[tuple[Ids, Nested]]:
+def _pieces(
+    store: "Store", name: str, values: Any, ids: Ids, history: int
+) -> Iterator[tuple[Ids, Nested]]:
     """Ids and their values, oldest first, so that of ids that share a slot the held one wins."""
     if callable(values):
-        for chunk in store.chunks(ids):
+        for chunk in store.chunks(ids, history):
             chunk_ids = chunk["id"].copy()
             result = map_named(
                 as_numbers, call_back(f"{name!r} annotation", values, Batch(chunk)), name

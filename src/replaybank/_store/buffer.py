@@ -162,7 +162,7 @@ class Buffer:
     @property
     def ids(self) -> Ids:
         """The ids of the steps held, oldest first."""
-        return cast(Ids, self._store.read(None, ())["id"])
+        return cast(Ids, self._store.read(None, (), for_caller=True)["id"])
 
     @property
     def nbytes(self) -> int:
@@ -193,7 +193,8 @@ class Buffer:
         `fields` picks fields, dotted when nested, and can also ask for `episode`, `t` and `stream`.
         """
         names = field_names(fields)
-        return adopt(self._store.read(None if ids is None else as_ids(ids).copy(), names))
+        wanted = None if ids is None else as_ids(ids).copy()
+        return adopt(self._store.read(wanted, names, for_caller=True))
 
     def subset(
         self,

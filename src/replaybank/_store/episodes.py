@@ -157,7 +157,7 @@ def copy_episodes(source: Store, starts: Ids, lengths: Ids, target: Store) -> No
         for name, column in source.annotations.items():
             target.set_annotation(name, target.new_annotation(name, column.specs))
         names = (*source.written_names, "next_known", "t")
-        for chunk in source.chunks(source.episode_ids(starts), names):
+        for chunk in source.chunks(source.episode_ids(starts), source.history, names):
             steps = Steps.from_fields(chunk, source.schema.extras)
             new_ids = target.next_id + np.arange(len(chunk["id"]), dtype=np.int64)
             episodes = serials[new_ids]

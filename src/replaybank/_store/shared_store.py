@@ -153,15 +153,27 @@ class SharedStore(Store):
 class _SharedAnnotation(Annotation):
     """An annotation in a region of a shared file. No offset is used twice, so it names one."""
 
+    _being_written: Ids | None = None
+
     def __init__(self, name: str, specs: Nested, capacity: int, file: int, offset: int) -> None:
         self.offset, self._used = offset, 0
         self._mapping = mmap.mmap(file, _region_bytes(specs, capacity), offset=offset)
         super().__init__(name, specs, capacity, None)
 
     def write(self, ids: Ids, values: Nested) -> None:
-        with signals_deferred():
-            self._stamps[ids % self._capacity] = 0  # if it dies, steps lack the field, untorn
+        """Set the values. If this process dies on the way the steps lack them, and are not torn."""
+        self._being_written = ids[self.covers(ids)]
+        self._stamps[ids % self._capacity] = 0
+        try:
             super().write(ids, values)
+        finally:
+            self._being_written = None
+
+    def covers(self, ids: Ids) -> np.ndarray:
+        covered = super().covers(ids)
+        if self._being_written is not None:  # so a signal handler is saving in the middle of that
+            covered |= np.isin(ids, self._being_written)
+        return covered
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):  # some file systems cannot free part of a file

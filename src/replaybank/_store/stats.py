@@ -123,7 +123,9 @@ class _Moments:
 @memory_advice("take the statistics of a subset")
 def stats_of(store: Store, field: str) -> Stats:
     moments = None
-    for chunk in store.chunks(store.held_ids(), [field]):
+    with store.lock:
+        ids, history = store.held_ids(), store.history
+    for chunk in store.chunks(ids, history, [field]):
         values = get_at(chunk, find_path(chunk, field) or ())
         moments = map_leaves(lambda v: _Moments(v.dtype), values) if moments is None else moments
         for leaf, rows in zip(leaves(moments), leaves(values), strict=True):

@@ -72,7 +72,9 @@ class Store:
         self.ring = ring = Ring(capacity, self.streams.codes, warn)
         self.lock: AbstractContextManager[None, None] = ring
         self.lock_order = f"~{id(self)}"  # several are locked in this order, against deadlock
-        self.alignment, self.episode_alignment = Alignment(ring), Alignment(ring)
+        self._episode_index = index = EpisodeIndex(ring)
+        self.alignment = Alignment(ring, storage.shared)
+        self.episode_alignment = Alignment(ring, storage.shared, index)
         self.limiter = RateLimiter(ring, capacity, limit)
         self.selection, self.timeline = ring.selection, ring.timeline
         self.follow, self.windows = ring.follow, ring.windows
@@ -82,7 +84,6 @@ class Store:
         self._laid_out: Schema | None = None
         self._restoring = self._inherited = False
         self._moved = flag_for_forks() if storage.folder else np.zeros(1, bool)
-        self._episode_index = EpisodeIndex(ring)
         extents = (Quantity.EPISODE_START, Quantity.EPISODE_LENGTH)
         self._extents = Gather(ring, [(kind, 0, np.empty(0, np.int64)) for kind in extents], (0, 1))
         self._set_annotations({})
@@ -150,6 +151,10 @@ class Store:
         """Record that a caller is being shown all the steps. It needs the lock."""
         self.episode_alignment.note(self.ring.whole_episodes)
         return self.alignment.note(self.size)
+
+    def are_all_held(self, ids: Ids) -> bool:
+        """Whether these are exactly the ids held, in order, and so as good as a listing."""
+        return len(ids) == self.size and np.array_equal(ids, self.held_ids())
 
     def require_history(self, history: int) -> None:
         """Raise if the store has been restored since a call that is under way began."""
@@ -273,13 +278,16 @@ class Store:
             return self._readers[key]
 
     @memory_advice("read fewer steps at a time, or fewer fields, with buffer.read(ids, fields)")
-    def read(self, ids: Ids | None, names: Iterable[str] | None = None) -> Fields:
-        """These steps with their `id`; by default, their usual fields and `next_known`.
+    def read(
+        self, ids: Ids | None, names: Iterable[str] | None = None, for_caller: bool = False
+    ) -> Fields:
+        """These steps, or all, with their `id`; by default, their usual fields and `next_known`.
 
-        For None they are all the steps, as a listing for a caller.
+        If they are all the steps and `for_caller`, they count as a listing.
         """
         with self.lock:
-            is_listing, ids = ids is None, self.held_ids() if ids is None else ids
+            is_listing = for_caller and (ids is None or self.are_all_held(ids))
+            ids = self.held_ids() if ids is None else ids
             self.ring.require_held(ids)
             reader = self.reader((*self.usual_names, "next_known") if names is None else names)
             fetched = reader.fetch(ids, ids)
@@ -289,13 +297,15 @@ class Store:
             self.alignment.mark(fields, listing)
         return fields
 
-    def chunks(self, ids: Ids, names: Iterable[str] | None = None) -> Iterator[Fields]:
+    def chunks(
+        self, ids: Ids, history: int, names: Iterable[str] | None = None
+    ) -> Iterator[Fields]:
         """The steps in pieces that fit in memory, with their `id`, less any evicted on the way.
 
-        Without `names`, a chunk has the written fields and the annotations that cover all of it.
+        `history` is the one that the ids are from. Without `names`, a chunk has the written fields
+        and the annotations that cover all of it.
         """
         rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, self.step_bytes)))
-        history = self.history
         for start in range(0, len(ids), rows):
             with self.lock:
                 self.require_history(history)

@@ -38,7 +38,7 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
     batches follow from the source's seed, PyTorch's seed and the process's rank.
     """
 
-    _rank = 0  # for the first release's pickles
+    _rank = 0  # of the process that pickled it, since a spawned worker is in no process group
 
     def __init__(
         self,
@@ -51,14 +51,17 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
         _require_source(source)
         self._source, self._batch_size = source, whole_number("batch_size", batch_size)
         self._batches = None if batches is None else whole_number("batches", batches, 0, 2**62)
-        self._device, self._passes, self._rank = device, 0, _rank()
+        self._device, self._passes = device, 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rank": _rank()}
 
     def __iter__(self) -> Iterator[Batch]:
         source, worker, first, step = self._source, torch.utils.data.get_worker_info(), 0, 1
         if worker is not None:
             first, step = worker.id, worker.num_workers
             self._passes += 1  # a persistent worker keeps its seed from one pass to the next
-            _reseed(source, [worker.seed, self._passes, self._rank])
+            _reseed(source, [worker.seed, self._passes], _rank() or self._rank)
             if worker.id == 0:
                 _warn_of_frozen_priorities(source)
         require_device(torch, self._device)
@@ -157,16 +160,16 @@ def _is_cuda(device: Any) -> bool:
 def _rank() -> int:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return int(torch.distributed.get_rank())
-    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
+    found = (os.environ.get(name, "") for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK"))
+    return int(next(filter(str.isdecimal, found), 0))
 
 
-def _reseed(source: BaseSampler[Any] | Mix, words: list[int]) -> None:
-    """Seed a worker's copy of the source from these words and from its own generators."""
-    for sampler in samplers_of(source):
-        words += source_of(sampler).rng.random.state
+def _reseed(source: BaseSampler[Any] | Mix, words: list[int], rank: int) -> None:
+    """Seed a worker's copy of the source from these words, the rank, and any seeds it was given."""
     inner = mixer_of(source) if isinstance(source, Mix) else source_of(source)
-    words += inner.rng.random.state if inner.rng.seeded else []
-    inner.reseed(np.random.SeedSequence(words))
+    for rng in (inner.rng, *(source_of(sampler).rng for sampler in samplers_of(source))):
+        words += rng.random.state if rng.seeded else []
+    inner.reseed(np.random.SeedSequence([*words, rank] if rank else words))
 
 
 def _warn_of_frozen_priorities(source: BaseSampler[Any] | Mix) -> None:

@@ -76,7 +76,7 @@ class ExportedSteps:
         stops, done = np.cumsum(self.lengths), 0
         for store, ids in self._parts:
             names = _field_names(store, leaves(columns))
-            for chunk in store.chunks(ids, names):
+            for chunk in store.chunks(ids, store.history, names):
                 rows = np.arange(done, done + len(chunk["id"]))
                 episode = np.searchsorted(stops, rows, "right")
                 last = rows + 1 == stops[episode]
@@ -94,7 +94,9 @@ def _field_specs(store: Store) -> Fields:
 def _by_episode(store: Store) -> tuple[Ids, Ids, Ids, np.ndarray]:
     """The ids in that order, then each episode's steps held, End, and whether its start is gone."""
     ids, table = store.held_ids(), store.episode_table()
-    serials = np.concatenate([chunk["episode"] for chunk in store.chunks(ids, ["episode"])])
+    serials = np.concatenate(
+        [chunk["episode"] for chunk in store.chunks(ids, store.history, ["episode"])]
+    )
     order = np.argsort(table.serial)
     order = order[table.held[order] > 0]
     held = table.held[order]
