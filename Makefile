@@ -4,6 +4,7 @@ NATIVE := CMakeLists.txt pyproject.toml $(shell find native -type f)
 THREADED := tests/store/test_threads.py tests/shared/test_rate_limit.py tests/shared/test_stress.py \
 	tests/test_interrupts.py tests/checkpoint/test_resuming.py tests/formats/test_export.py \
 	-k "not four_gigabytes"
+PARALLEL := --numprocesses 2 --dist worksteal
 # Ray's own processes hang with a sanitizer preloaded.
 WITHOUT_RAY := --ignore tests/integrations/test_ray.py --ignore tests/test_apex.py
 
@@ -14,7 +15,7 @@ demo: .venv-demo/.built
 	.venv-demo/bin/python examples/quickstart.py $(ARGS)
 
 test: .venv/.built
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest $(PARALLEL) $(ARGS)
 
 lint: .venv/.built
 	.venv/bin/ruff check .
@@ -24,7 +25,7 @@ lint: .venv/.built
 
 sanitize: .venv/.built
 	.ci/sanitize thread $(THREADED)
-	.ci/sanitize address,undefined $(WITHOUT_RAY) $(ARGS)
+	.ci/sanitize address,undefined $(WITHOUT_RAY) $(PARALLEL) $(ARGS)
 
 fuzz: .venv/.built
 	for target in checkpoints tables layouts; do \

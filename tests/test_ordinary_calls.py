@@ -99,7 +99,8 @@ def test_tensors_where_numpy_is_usual():
     buffer, obs = rb.Buffer(9), torch.zeros(2)
     buffer.extend(torch.zeros(0, 2), [], [], torch.zeros(0, 2), [], [])
     with pytest.warns(rb.ReplayWarning):
-        buffer.add(obs, 0, 1, obs, True, False)
+        buffer.add(obs, 0, 1, obs, False, False)
+    buffer.cut()
     assert len(buffer.subset(where=lambda episode: episode.to_torch().reward.sum() > 0)) == 1
 
 

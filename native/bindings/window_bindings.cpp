@@ -24,14 +24,13 @@ nb::tuple windows_from(Ring& ring, nb::handle start_ids, size_t most, bool for_t
   const Array<int64_t> starts(start_ids);
   const Walk walk{starts.span(), most, for_targets};
   const auto bounds = Array<int64_t>::of({starts.size() + 1});
-  std::optional<Locked> locked(ring.store);
+  const Locked locked(ring.store);
   ring.store.require_held(walk.starts);
   find_bounds(ring.store, walk, bounds.span());
   const auto ids = Array<int64_t>::of({static_cast<size_t>(bounds.span().back())});
   const Array<float> rewards(ids.shape());
   const Array<uint8_t> stops(ids.shape());
   fill_windows(ring.store, walk, {bounds.span(), ids.data(), rewards.data(), stops.data()});
-  locked.reset();
   return nb::make_tuple(bounds.object(), ids.object(), rewards.object(), stops.object());
 }
 

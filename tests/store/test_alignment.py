@@ -86,11 +86,11 @@ def test_a_listings_own_array_is_refused_whatever_is_listed_since(full, use, lis
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("between", OTHER_CALLS)
 def test_an_array_computed_from_a_listing_is_refused(full, use, between):
-    buffer, add, _ = full
+    buffer, add, by_another = full
     stale = 2 * rb.returns(buffer, 0.99)
     add(3)
     OTHER_CALLS[between](buffer)
-    if buffer._store.storage.shared:  # in a private buffer the latest listing would be trusted
+    if by_another:  # the only writer's latest listing would be trusted
         buffer.ids, buffer.read(), rb.returns(buffer, 0.5)
     with pytest.raises(rb.InputError, match="may not line up"):
         USES[use](buffer, stale)

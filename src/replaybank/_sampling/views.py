@@ -252,6 +252,15 @@ class SequenceRows(Rows):
         short = [name for name in names if obs_steps and name.split(".")[0] in ("obs", "next_obs")]
         self._short = store.reader(short) if short else None
         self._full = store.reader(name for name in names if name not in short)
+        self._plain = not (self.copier or self.override or short or repeats_edges)
+
+    def fetch(self, ids: Ids, random: Random) -> Any:
+        if not self._plain:
+            return super().fetch(ids, random)
+        step_ids = self._steps_of(ids)
+        fields = self._full.fetch(step_ids, step_ids)
+        fields["mask"], fields["step_id"] = step_ids >= 0, step_ids
+        return fields
 
     def steps_of(self, ids: Ids) -> Ids:
         return self._steps_of(ids)

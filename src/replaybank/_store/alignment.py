@@ -36,8 +36,8 @@ class Alignment:
     """The listings of one ring's steps, or of its episodes. It needs the lock.
 
     An array that a listing gave knows its listing. Any other is taken to come from the latest one
-    of its length. If others have replaced steps between two listings that is only a guess, so it
-    warns; and in a shared ring the earlier listing stands until it has been used.
+    of its length. But if others have replaced steps between two listings, the earlier one stands
+    until it has been used, and after that the later one is only a guess, so it warns.
     """
 
     def __init__(self, ring: Ring, shared: bool, episodes: EpisodeIndex | None = None) -> None:
@@ -54,7 +54,7 @@ class Alignment:
             now.used = earlier.used and earlier.next_id == now.next_id
         elif earlier and earlier.history == ring.history and self._others_wrote_since(earlier):
             self._guessing = True
-            latest = earlier if self._shared and not earlier.used else now
+            latest = now if earlier.used else earlier
         self._listings[length] = latest
         if len(self._listings) > _MOST_LENGTHS:
             del self._listings[next(iter(self._listings))]
