@@ -20,6 +20,6 @@ target_include_directories(_native PRIVATE native)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 # No -march flag: one build must run on every processor of its architecture. Without contraction,
 # sums and therefore seeded draws come out the same on all of them.
-target_compile_options(_native PRIVATE -Wall -Wextra -fno-math-errno -ffp-contract=off)
+target_compile_options(_native PRIVATE -Wall -Wextra -fno-math-errno -fno-plt -ffp-contract=off)
 
 install(TARGETS _native LIBRARY DESTINATION replaybank)

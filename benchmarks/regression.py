@@ -18,7 +18,7 @@ from benchmarks.contenders import ours
 from benchmarks.steps import DEMONSTRATIONS, HELD, make_steps
 from benchmarks.timing import Timer
 
-PAIRS, ROUNDS, ROUND_SECONDS = 3, 31, 0.02
+PAIRS, ROUNDS, ROUND_SECONDS = 5, 21, 0.02
 
 
 def _draws(workload: str, *others: int) -> Timer:

@@ -165,7 +165,7 @@ Written Ring::writing(bool limited, Write write) {
     if (limited && !limiter.admits_write(size)) return {{}, Declined::RateLimited};
     written.ids = write();
     if (!run_.reaches(store, next_id)) [[unlikely]] {
-      run_ = {std::this_thread::get_id(), store.history(), next_id};
+      run_ = {store.lock.owner(), store.history(), next_id};
     }
     run_.stop = store.next_id();
     if (limited) [[unlikely]] {

@@ -73,7 +73,7 @@ class Ring {
     int64_t history = 0, first = 0, stop = 0;
 
     bool reaches(const Store& store, int64_t id) const {
-      return stop == id && history == store.history() && thread == std::this_thread::get_id();
+      return stop == id && history == store.history() && thread == store.lock.owner();
     }
   } run_;
 

@@ -24,7 +24,8 @@ using Write = Written (*)(Ring&, const Given&, const Arguments&);
 
 Written add(Ring& ring, const Given& given, const Arguments& arguments) {
   PyObject* stream = arguments[kValues];
-  return stream ? ring.add(given, stream) : ring.add(given, nb::int_(0));
+  static const nb::handle zero = nb::int_(0).release();
+  return ring.add(given, stream ? stream : zero.ptr());
 }
 
 Written add_vector(Ring& ring, const Given& given, const Arguments& arguments) {
@@ -74,7 +75,10 @@ nb::object offer(const Shortcut& shortcut, PyObject* const* args, size_t count,
   if (count <= kValues && std::count(a.begin(), a.begin() + kValues, nullptr) > 0) return {};
   const nb::object ring = nb::getattr(args[0], shortcut.ring_attribute);
   const nb::handle fields = extras.is_valid() ? extras.ptr() : shortcut.no_extras;
-  return write(nb::cast<Ring&>(ring), {a[0], a[1], a[2], a[3], a[4], a[5], fields, Py_None}, a).ids;
+  static const nb::handle ring_type = nb::type<Ring>();
+  if (!ring.type().is(ring_type) || !nb::inst_ready(ring)) return {};
+  return write(*nb::inst_ptr<Ring>(ring), {a[0], a[1], a[2], a[3], a[4], a[5], fields, Py_None}, a)
+      .ids;
 }
 
 template <Write write>

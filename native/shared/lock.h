@@ -19,8 +19,9 @@ class Lock {
   void share(Mutex& mutex) { mutex_ = &mutex; }
   bool shared() const { return mutex_ != &local_mutex_; }
 
+  std::thread::id owner() const { return owner_.load(std::memory_order_relaxed); }
   bool held_here() const {
-    return owner_.load(std::memory_order_relaxed) == std::this_thread::get_id();
+    return owner() != std::thread::id{} && owner() == std::this_thread::get_id();
   }
 
   bool try_lock() { return held_here() ? ++depth_ : mutex_->try_lock() && enter(); }

@@ -9,25 +9,29 @@ constexpr size_t kRowsAhead = 48;
 
 // Calls target(i, head, reward, follows, later): `follows` says whether the step's successor is in
 // the scan, and `later` is that one's result, kept in double precision so that error cannot grow.
-template <class Target>
-void scan_backwards(const Store& store, const Scan& scan, Target target) {
-  const size_t records = store.episodes().extent();
-  const bool by_step = scan.out.size() < records;  // or by episode, whichever are fewer
-  std::vector<double> later(by_step ? scan.out.size() : records);
+// Those results are kept by episode, or for a few chosen steps by step.
+template <bool by_step, class Target>
+REPLAYBANK_FLATTEN void scan_backwards(const Store& store, const Scan& scan, Target target) {
   const auto [first_id, out, gamma, rewards, values, next_values, included] = scan;
+  std::vector<double> later(by_step ? out.size() : store.episodes().extent());
   const Store::Rows rows = store.rows();
   for (size_t i = out.size(); i-- > 0;) {
     const int64_t id = first_id + static_cast<int64_t>(i);
     if (i >= kRowsAhead) prefetch_line(&rows.head(id - kRowsAhead));
     const Head head = rows.head(id);
     const bool follows = head.has_successor() && i + head.link < out.size() &&
-                         (!included || included[i + head.link]);
-    const double reward = rewards ? rewards[i] : head.reward;
+                         (!by_step || !included || included[i + head.link]);
     const double next = later[by_step ? i + follows * head.link : head.episode];
-    const double result = later[by_step ? i : head.episode] =
-        target(i, head, reward, follows, next);
+    const double result = target(i, head, rewards ? rewards[i] : head.reward, follows, next);
+    later[by_step ? i : head.episode] = result;
     out[i] = static_cast<float>(result);
   }
+}
+
+template <class Target>
+void scan_backwards(const Store& store, const Scan& scan, Target target) {
+  const bool by_step = scan.included || scan.out.size() < store.episodes().extent();
+  by_step ? scan_backwards<true>(store, scan, target) : scan_backwards<false>(store, scan, target);
 }
 
 }  // namespace

@@ -35,9 +35,13 @@ void visit_some(const Store& store, const Walk walk, size_t first, Visit visit) 
     for (size_t i = 0; i < count; ++i) {
       const auto [row, id] = going[i];
       const Head head = rows.head(id);
-      if (walk.for_targets && column > 0 && head.end() == End::TruncatedNextUnknown) continue;
+      if (!head.has_successor()) [[unlikely]] {
+        const bool is_left_out =
+            walk.for_targets && column > 0 && head.end() == End::TruncatedNextUnknown;
+        if (!is_left_out) visit(row, column, id, head);
+        continue;
+      }
       visit(row, column, id, head);
-      if (!head.has_successor()) continue;
       going[kept++] = {row, id + head.link};
       const int64_t guess = id + head.link * static_cast<int64_t>(ahead);
       if (column + ahead < walk.most) {

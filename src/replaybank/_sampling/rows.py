@@ -54,6 +54,7 @@ class Rows(ABC):
         self.copier = None
         if callable(options.reward) or options.goals is not None:
             self.copier = _Copier(options, drawn, "next_action" in reader.specs)
+        self.unfinished = bool(self.copier or reader.unfinished)  # or else `finish` does nothing
 
     @abstractmethod
     def steps_of(self, ids: Ids) -> Ids:

@@ -158,7 +158,7 @@ class StoreSource(RowSource):
             fetched = rows.fetch(ids, random)
             if beta is not None:
                 weights, least = self._unscored.weigh(ids, beta)
-        fields = rows.finish(fetched)
+        fields = rows.finish(fetched) if rows.unfinished else fetched
         fields["id"] = ids
         if self._transforms:
             fields = self._transforms.apply(fields)

@@ -35,13 +35,13 @@ class Reader:
         self.fetch: Callable[[Ids, Ids], Fields] = Gather(ring, described, places).run
         if apart := [pair for pair in chosen if type(pair[0]).fetch is not RingColumn.fetch]:
             self.fetch = functools.partial(_fetch_with, apart, self.fetch)
-        self._unfinished = [
+        self.unfinished = [
             column for column, _ in chosen if type(column).finish is not Column.finish
         ]
 
     def finish(self, fetched: Fields) -> Fields:
         """The values of the fields that were fetched. Any others in the dict are left alone."""
-        for column in self._unfinished:
+        for column in self.unfinished:
             fetched[column.name] = column.finish(fetched[column.name])
         return fetched
 
