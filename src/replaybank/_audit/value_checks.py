@@ -154,7 +154,7 @@ def outside_spaces(survey: Survey) -> Iterator[Finding]:
             continue  # NaN alone, which has a finding of its own
         at = int(np.nanargmax(beyond))
         yield Finding(
-            # Some environments leave their seen space in the step that ends an episode.
+            # Some environments leave their own space in the step that ends an episode.
             "warning" if excess and excess.rows < _RARELY * steps else "error",
             "outside-space",
             f"{name}{f'[{at}]' * (lows.size > 1)} runs from {lows[at]:.4g} to {highs[at]:.4g}, but "

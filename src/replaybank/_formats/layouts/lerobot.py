@@ -163,7 +163,7 @@ class _Index:
 
 
 class _Tables:
-    """Finds rows by their found episode_index, since the metadata's file numbers can be stale."""
+    """Finds rows by their own episode_index, since the metadata's file numbers can be stale."""
 
     def __init__(self, index: _Index, prepare: Callable[[Fields], Fields]) -> None:
         self._index, self._prepare = index, prepare

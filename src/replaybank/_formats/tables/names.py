@@ -121,5 +121,5 @@ class Names:
         return fields is None or any(f"{name}.".startswith(f"{field}.") for field in fields)
 
     def is_ignored(self, name: str) -> bool:
-        """Whether columns= gives it a use of its spelling, or none."""
+        """Whether columns= gives it a use of its own, or none."""
         return name in self._given or self._options.columns.get(name.lower(), "") is None

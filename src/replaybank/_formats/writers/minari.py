@@ -86,7 +86,7 @@ def dataset_id(folder: Path) -> str:
 
 
 def _as_infos(extras: Fields, losses: list[str]) -> tuple[Fields, list[str]]:
-    """What goes in `infos`, and which of its keys are extra fields in their leaf right."""
+    """What goes in `infos`, and which of its keys are extra fields in their own right."""
     others = dict(extras)
     infos = others.pop("infos") if isinstance(others.get("infos"), dict) else {}
     wanted = {name: name for name in others}
@@ -255,7 +255,7 @@ def _discrete(start: int, count: int) -> Description:
 
 
 def _env_spec(like: Any, losses: list[str]) -> Fields:
-    if hasattr(like, "single_observation_space"):  # its leaf spec would make many environments
+    if hasattr(like, "single_observation_space"):  # its own spec would make many environments
         like = getattr(like.unwrapped, "envs", [None])[0]
     spec = getattr(like, "spec", None)
     try:
