@@ -1,6 +1,8 @@
 """Draws each batch from several samplers."""
 
 import math
+import operator
+from array import array
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
@@ -21,20 +23,16 @@ from replaybank._errors import (
 from replaybank._native import MOST_SOURCES, check_errors, choose, split_ids, spread, tag_ids
 from replaybank._nested import Fields
 from replaybank._process import Lock
+from replaybank._sampling.epochs import NO_LIST, Epoch, Plan, Settings, require_alike
 from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, stand_in
 from replaybank._sampling.rng import Rng
-from replaybank._sampling.sampler import (
-    FEWER_ROWS,
-    USUAL_ROWS,
-    BaseSampler,
-    checked_batch_size,
-    source_of,
-)
-from replaybank._sampling.source import RowSource
+from replaybank._sampling.sampler import USUAL_ROWS, BaseSampler, checked_batch_size, source_of
+from replaybank._sampling.source import FEWER_ROWS, RowSource
 
 SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
 
 _SLACK = 1e-9  # a quota this close to a whole number is one, whatever floating point made of it
+_LONGEST_CYCLE = 1 << 16  # batches; an epoch that is longer forgets a fraction of a row so often
 
 
 class Mix:
@@ -115,6 +113,35 @@ class Mix:
         pairs = zip(weights, self._sources, strict=True)
         return any(weight > 0 and source.poll() > 0 for weight, source in pairs)
 
+    @memory_advice(NO_LIST)
+    def epoch(
+        self,
+        batch_size: int,
+        *,
+        number: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        start: int = 0,
+        drop_last: bool = False,
+    ) -> Epoch:
+        """As Sampler.epoch, with the present shares in every batch.
+
+        It ends when the source that takes longest has been seen once. The others start again,
+        reshuffled. The order depends on the mix's seed and on its samplers' own.
+        """
+        settings = Settings(batch_size, number, rank, world_size, start, drop_last).checked()
+        if (shares := self._mixer.shares) is None:
+            raise InputError('epoch visits every step alike, so it cannot have shares="priority"')
+        listed = []
+        for name, source, weight in zip(self._names, self._sources, shares.weights, strict=True):
+            if weight:
+                require_alike(source, f"the source {name!r}")
+            listed.append(source.list_ids() if weight else np.empty(0, np.int64))
+        if not any(sizes := [len(ids) for ids in listed]):
+            raise NothingToSampleError(f"nothing to go through in any source. {self._why_empty()}")
+        cycle = shares.cycle(settings.batch_size, [-(-n // settings.world_size) for n in sizes])
+        return Epoch(self, Plan(self._sources, listed, cycle, settings, self._mixer.rng.seed))
+
     @memory_advice(FEWER_ROWS)
     def read(self, ids: Any) -> Batch:
         """The rows for ids from this mix's batches, without importance weights."""
@@ -168,6 +195,17 @@ class Mix:
         from replaybank._checkpoint.pickling import reduce_mix
 
         return reduce_mix(self) if type(self) is Mix else super().__reduce_ex__(protocol)
+
+    def _epoch_rows(self, plan: Plan, batch: int) -> Fields | None:
+        wanted = plan.ids(batch)
+        parts = [
+            plan.read(source, index, batch, ids) if len(ids) else None
+            for index, (source, ids) in enumerate(zip(self._sources, wanted, strict=True))
+        ]
+        if not any(parts):
+            return None
+        sources = spread([len(part["id"]) if part else 0 for part in parts])
+        return {**self._merged(parts, sources), "weight": np.ones(len(sources), np.float32)}
 
     def _draw_parts(
         self, shares: "Shares | None", batch_size: int, beta: float | None
@@ -247,6 +285,7 @@ class Shares:
             raise InputTypeError(f'shares must be a dict of weights or "priority", not {weights!r}')
         if weights.keys() != set(names):
             raise InputError(f"shares names {list(weights)}, but the sources are {list(names)}")
+        self._names = names
         self.weights = [real_number(f"the share of {name!r}", weights[name], 0) for name in names]
         if not 0 < sum(self.weights) < math.inf:
             raise InputError("at least one share must be above 0, and their sum finite")
@@ -273,6 +312,26 @@ class Shares:
             counts[source] += 1
             self.owed[source] -= 1
         return counts
+
+    def cycle(self, batch_size: int, needed: list[int]) -> np.ndarray:
+        """Each source's rows, batch by batch from nothing owed, until they repeat.
+
+        It stops sooner once each source has had the rows `needed`. One that needs none gets none.
+        """
+        fresh = Shares(self._names, dict(zip(self._names, self.weights, strict=True)))
+        available, left, rows = list(map(bool, needed)), needed, array("q")
+        for _ in range(_LONGEST_CYCLE):
+            rows.extend(counts := fresh.counts(batch_size, available) or [])
+            left = list(map(operator.sub, left, counts))
+            if max(left) <= 0 or max(map(abs, fresh.owed)) < _SLACK:
+                break
+        for name, wanted, unseen in zip(self._names, needed, left, strict=True):
+            if 0 < wanted == unseen:
+                raise InputError(
+                    f"the share of {name!r} is so small that an epoch would hardly end; give it "
+                    "a larger one, or 0"
+                )
+        return np.array(rows).reshape(-1, len(needed))
 
 
 class MixState(NamedTuple):

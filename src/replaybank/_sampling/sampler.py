@@ -1,7 +1,7 @@
 """The public face of a source of rows."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, SupportsIndex, TypeVar
 
 import numpy as np
@@ -22,12 +22,13 @@ from replaybank._errors import (
     out_of_memory,
 )
 from replaybank._native import check_errors
-from replaybank._nested import leaves
+from replaybank._nested import Fields, leaves
+from replaybank._sampling.epochs import NO_LIST, Epoch, Plan, Settings, require_alike
 from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.rewards import Reward
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.selectors import Initial, Selector, Uniform
-from replaybank._sampling.source import RowSource
+from replaybank._sampling.source import FEWER_ROWS, RowSource
 from replaybank._sampling.store_source import Options, StoreSource
 from replaybank._sampling.views import Transition, View
 from replaybank._store.backing import memory_limit
@@ -37,7 +38,6 @@ from replaybank._store.reading import field_names
 _Source = TypeVar("_Source", bound=RowSource)
 
 USUAL_ROWS = 1 << 16  # for a larger batch it is worth asking first whether it can fit
-FEWER_ROWS = "ask for fewer rows, or make the Sampler with a shorter view or fewer fields="
 
 
 class BaseSampler(Generic[_Source]):
@@ -66,22 +66,36 @@ class BaseSampler(Generic[_Source]):
         """
         return self._source.poll() > 0
 
-    @memory_advice("sample needs no list of all the steps")
-    def epoch(self, batch_size: int) -> Iterator[Batch]:
-        """Everything that the selector covers now, once and shuffled. The last batch may be short.
+    @memory_advice(NO_LIST)
+    def epoch(
+        self,
+        batch_size: int,
+        *,
+        number: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        start: int = 0,
+        drop_last: bool = False,
+    ) -> Epoch:
+        """An iterator, with a length, over everything that can be drawn now, once and shuffled.
 
-        Steps that are evicted on the way, or whose shard goes down, are left out.
+        The last batch may be short. Steps that are evicted on the way, or whose shard goes down,
+        are left out; others stand in where a rank would miss a batch, or with `drop_last` a row.
+
+        Args:
+            number: the order then depends only on it, the seed (0 if none) and the steps, and the
+                generator is not touched. Without it, each call gives a new order.
+            rank, world_size: this process's slice of the order. All ranks get as many batches, and
+                must have the same seed and steps. A last round with fewer steps than ranks is
+                filled up from the start.
+            start: how many of this rank's batches to skip, without reading them.
+            drop_last: leave out a last round that cannot give every rank a full batch.
         """
-        size, source = whole_number("batch_size", batch_size), self._source
-        if source.select._masses() is not None:
-            kind = "Prioritized" if source.prioritized else type(source.select).__name__
-            raise InputError(f"epoch visits every step alike, so it cannot be {kind}")
-        ids = source.shuffled_ids()
-        if len(ids) == 0:
+        settings = Settings(batch_size, number, rank, world_size, start, drop_last).checked()
+        require_alike(source := self._source)
+        if len(ids := source.list_ids()) == 0:
             raise NothingToSampleError(f"nothing to go through: {source.why_empty()}")
-        read = memory_advice(FEWER_ROWS)(source.read_served)
-        parts = (read(ids[at : at + size]) for at in range(0, len(ids), size))
-        return (adopt(fields) for fields in parts if fields)
+        return Epoch(self, Plan([source], [ids], np.array([[settings.batch_size]]), settings))
 
     @memory_advice(FEWER_ROWS)
     def read(self, ids: Any) -> Batch:
@@ -104,6 +118,9 @@ class BaseSampler(Generic[_Source]):
                 raise
         check_errors(np.where(real, errors, 0), 0, 0)  # names a row by its place among them all
         return self._source.update_priorities(ids[real], errors[real], True)
+
+    def _epoch_rows(self, plan: Plan, batch: int) -> Fields | None:
+        return plan.read(self._source, 0, batch, *plan.ids(batch))
 
 
 def checked_batch_size(batch_size: Any, sources: list[RowSource]) -> int:

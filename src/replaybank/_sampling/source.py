@@ -8,10 +8,12 @@ import numpy as np
 
 from replaybank._casting import Ids
 from replaybank._nested import Fields
-from replaybank._sampling.rng import Rng
+from replaybank._sampling.rng import Key, Rng
 from replaybank._sampling.selectors import Prioritized, Selector
 from replaybank._sampling.views import View
 from replaybank._store.rate_limit import RateLimiter
+
+FEWER_ROWS = "ask for fewer rows, or make the Sampler with a shorter view or fewer fields="
 
 
 class PriorityStats(NamedTuple):
@@ -64,12 +66,15 @@ class RowSource(ABC):
         """The rows of these ids, without weights. It raises if one has no row."""
 
     @abstractmethod
-    def read_served(self, ids: Ids) -> Fields | None:
-        """The rows of those ids that still have one; None if none has."""
+    def read_served(self, ids: Ids, key: Key | None = None) -> Fields | None:
+        """The rows of those ids that still have one; None if none has.
+
+        With a key, hindsight's choices follow from that, and the generator is not touched.
+        """
 
     @abstractmethod
-    def shuffled_ids(self) -> Ids:
-        """The eligible ids, in an order from the generator."""
+    def list_ids(self) -> Ids:
+        """The eligible ids in a new array, oldest first within each store."""
 
     @abstractmethod
     def template(self) -> Template: ...

@@ -12,7 +12,7 @@ from replaybank._native import Random, Selection
 from replaybank._nested import Fields
 from replaybank._sampling.hindsight import Goals, Hindsight
 from replaybank._sampling.rewards import checked_reward
-from replaybank._sampling.rng import Rng
+from replaybank._sampling.rng import Key, Rng, keyed_random
 from replaybank._sampling.rows import RowOptions, Rows
 from replaybank._sampling.selectors import Scores, Selector
 from replaybank._sampling.source import PriorityStats, RowSource, Template
@@ -92,19 +92,13 @@ class StoreSource(RowSource):
         made = self._make_rows(self._all_served, ids.copy(), None)
         return {"id": ids.copy()} if made is None else made[0]
 
-    def read_served(self, ids: Ids) -> Fields | None:
-        made = self._make_rows(self._those_served, ids, None)
+    def read_served(self, ids: Ids, key: Key | None = None) -> Fields | None:
+        random = keyed_random(key) if key and self.options.hindsight else None
+        made = self._make_rows(self._those_served, ids, None, random)
         return made and made[0]
 
     def list_ids(self) -> Ids:
-        """The eligible ids, oldest first."""
         return self._selection.list()
-
-    def shuffled_ids(self) -> Ids:
-        with self._lock:
-            ids = self._selection.list()
-            self.rng.random.shuffle(ids)
-        return ids
 
     def template(self) -> Template:
         with self._lock:
@@ -143,14 +137,18 @@ class StoreSource(RowSource):
         return self.store.prepare_update(ids, fields)
 
     def _make_rows(
-        self, pick: Callable[[Random, Any], Ids | None], wanted: Any, beta: float | None
+        self,
+        pick: Callable[[Random, Any], Ids | None],
+        wanted: Any,
+        beta: float | None,
+        random: Random | None = None,
     ) -> tuple[Fields, float] | None:
         """Every row's path: its id is picked and its steps fetched under the lock, then finished.
 
         With `beta` the rows get weights. The result is as for `draw`, or None if no id was picked.
         """
         with self._lock:
-            random = self.rng.random
+            random = random or self.rng.random
             ids = pick(random, wanted)
             if ids is None:
                 return None

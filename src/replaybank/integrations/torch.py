@@ -1,22 +1,23 @@
 """Batches for PyTorch: as an IterableDataset, or drawn ahead in a background thread."""
 
-import functools
 import itertools
 import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from replaybank._arguments import instance_of, whole_number
 from replaybank._batch import Batch, converted, require_device
-from replaybank._errors import InputError, warn
+from replaybank._errors import InputError, InputTypeError, warn
 from replaybank._nested import leaves
 from replaybank._optional import require
+from replaybank._sampling.epochs import Epoch, part_of, parts_behind
 from replaybank._sampling.mix import Mix, mixer_of, samplers_of
 from replaybank._sampling.sampler import BaseSampler, Sampler, source_of
 from replaybank._store.buffer import store_of
@@ -27,6 +28,7 @@ torch = require("torch", extra="torch", purpose="replaybank.integrations.torch")
 __all__ = ["Prefetcher", "ReplayDataset"]
 
 _LONGEST_CLOSE = 5.0  # seconds; a thread that is stuck in a callback, or on a lock, is left behind
+_COMPARED: Counter[str] = Counter()  # how often this rank has compared an epoch of each name
 
 
 class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defined]
@@ -36,37 +38,50 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
     a shared buffer as they arrive, and otherwise from those held when the workers started.
     Priorities belong to a sampler, so later updates never reach a worker. A worker's
     batches follow from the source's seed, PyTorch's seed and the process's rank.
+
+    Given an epoch in place of the source and batch size, every pass yields the batches that the
+    epoch has yet to give, in its order, and workers divide them.
     """
 
     _rank = 0  # of the process that pickled it, since a spawned worker is in no process group
 
     def __init__(
         self,
-        source: BaseSampler[Any] | Mix,
-        batch_size: int,
+        source: BaseSampler[Any] | Mix | Epoch,
+        batch_size: int | None = None,
         *,
         batches: int | None = None,
         device: Any = None,
     ) -> None:
-        _require_source(source)
-        self._source, self._batch_size = source, whole_number("batch_size", batch_size)
+        self._batch_size = _checked_size(source, batch_size)
         self._batches = None if batches is None else whole_number("batches", batches, 0, 2**62)
-        self._device, self._passes = device, 0
+        if isinstance(source, Epoch):
+            _compare_with_other_ranks(source)
+            source = part_of(source, slice(self._batches))
+            self._batches = len(source)
+        self._source, self._device, self._passes = source, device, 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_rank": _rank()}
+
+    def __len__(self) -> int:
+        return _length(self._batches)
+
+    def __bool__(self) -> bool:  # or else an endless one would raise
+        return True
 
     def __iter__(self) -> Iterator[Batch]:
         source, worker, first, step = self._source, torch.utils.data.get_worker_info(), 0, 1
         if worker is not None:
             first, step = worker.id, worker.num_workers
             self._passes += 1  # a persistent worker keeps its seed from one pass to the next
-            _reseed(source, [worker.seed, self._passes], _rank() or self._rank)
-            if worker.id == 0:
+            drawn_from = parts_behind(source)[0] if isinstance(source, Epoch) else source
+            _reseed(drawn_from, [worker.seed, self._passes], _rank() or self._rank)
+            if worker.id == 0 and not isinstance(source, Epoch):
                 _warn_of_frozen_priorities(source)
         require_device(torch, self._device)
-        for _ in itertools.count() if self._batches is None else range(first, self._batches, step):
-            yield _on_device(source.sample(self._batch_size), self._device)
+        for batch in _batches(source, self._batch_size, slice(first, self._batches, step)):
+            yield _on_device(batch, self._device)
 
 
 class Prefetcher(Iterator[Batch]):
@@ -74,25 +89,39 @@ class Prefetcher(Iterator[Batch]):
 
     So a batch can predate the last `depth + 1` priority updates. An error in the thread is raised
     by the `next` that would have given its batch. Use it in a `with` block, or call `close`.
+    Given an epoch in place of the source and batch size, it has a length, and ends.
 
     For a CUDA device the copy runs on a stream of its own. A batch is ready for the stream that is
     current when `next` gives it.
     """
 
     def __init__(
-        self, source: BaseSampler[Any] | Mix, batch_size: int, *, depth: int = 2, device: Any = None
+        self,
+        source: BaseSampler[Any] | Mix | Epoch,
+        batch_size: int | None = None,
+        *,
+        depth: int = 2,
+        device: Any = None,
     ) -> None:
-        _require_source(source)
-        draw = functools.partial(source.sample, whole_number("batch_size", batch_size))
+        batches = _batches(source, _checked_size(source, batch_size), slice(0, None, 1))
+        self._length = len(batches) if isinstance(batches, Epoch) else None
         self._ready: queue.Queue[Any] = queue.Queue(whole_number("depth", depth))
         self._stop, self._transfer, self._pid = threading.Event(), _Transfer(device), os.getpid()
+        if isinstance(source, Epoch):
+            _compare_with_other_ranks(source)
         # The thread knows nothing of this object, so dropping the object can stop the thread.
-        arguments = (draw, self._transfer, self._ready, self._stop)
+        arguments = (batches, self._transfer, self._ready, self._stop)
         thread = threading.Thread(target=_fill, args=arguments, daemon=True)
         self._finalizer = weakref.finalize(
             self, _shut_down, thread, self._ready, self._stop, self._pid
         )
         thread.start()
+
+    def __len__(self) -> int:
+        return _length(self._length)
+
+    def __bool__(self) -> bool:  # or else an endless one would raise
+        return True
 
     def __next__(self) -> Batch:
         if os.getpid() != self._pid:
@@ -146,8 +175,53 @@ class _Transfer:
         return batch
 
 
-def _require_source(source: Any) -> None:
-    instance_of("source", source, BaseSampler, Mix, wanted="Sampler, Mix or ShardedReplay")
+def _checked_size(source: Any, batch_size: Any) -> int:
+    """The batch size that goes with a source; 0 for an epoch, which has its own."""
+    wanted = "Sampler, Mix or ShardedReplay, or an epoch of one"
+    instance_of("source", source, BaseSampler, Mix, Epoch, wanted=wanted)
+    if not isinstance(source, Epoch):
+        return whole_number("batch_size", batch_size)
+    if batch_size is not None:
+        raise InputError("an epoch has its own batch size; leave out batch_size")
+    return 0
+
+
+def _batches(source: BaseSampler[Any] | Mix | Epoch, size: int, which: slice) -> Iterator[Batch]:
+    """A slice of an epoch's batches, or as many draws."""
+    if isinstance(source, Epoch):
+        return part_of(source, which)
+    turns = itertools.count() if which.stop is None else range(which.stop)[which]
+    return (source.sample(size) for _ in turns)
+
+
+def _length(batches: int | None) -> int:
+    if batches is None:
+        raise InputTypeError("batches that go on for ever have no length; an epoch's have one")
+    return batches
+
+
+def _compare_with_other_ranks(epoch: Epoch) -> None:
+    """Raise if another rank has shuffled this epoch differently, so that their slices overlap.
+
+    The first rank to come leaves its order's digest in the group's store. No rank waits for
+    another, so the ranks need not all make this call.
+    """
+    plan, distributed = parts_behind(epoch)[1], torch.distributed
+    settings, group = plan.settings, distributed.is_available() and distributed.group.WORLD
+    if not hasattr(group, "get_group_store"):  # there is no group, or PyTorch is too old to tell
+        return
+    if not settings.world_size == group.size() > 1 or settings.rank != group.rank():
+        return  # other ranks share the epoch, or none, and the rest may have any order
+    sizes = [len(order.ids) for order in plan.orders]
+    name = f"replaybank epoch {settings.number} of {sizes} by {settings.batch_size}"
+    _COMPARED[name] += 1
+    store, digest = group.get_group_store(), plan.digest()
+    if store.compare_set(f"{name}, {_COMPARED[name]}", "", digest).decode() != digest:
+        raise InputError(
+            f"rank {settings.rank} shuffles epoch {settings.number} differently from another rank, "
+            "so they would repeat some steps and miss others; give every rank's samplers and mix "
+            "the same seed, and the same steps"
+        )
 
 
 def _is_cuda(device: Any) -> bool:
@@ -184,19 +258,22 @@ def _warn_of_frozen_priorities(source: BaseSampler[Any] | Mix) -> None:
 def _on_device(batch: Batch, device: Any) -> Batch:
     if not _is_cuda(device):
         return batch.to_torch(device)
-    return converted(
-        batch, lambda array: torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
-    )
+
+    def send(leaf: Any) -> Any:  # text has stayed NumPy
+        is_tensor = isinstance(leaf, torch.Tensor)
+        return leaf.pin_memory().to(device, non_blocking=True) if is_tensor else leaf
+
+    return converted(batch.to_torch(), send)
 
 
 def _fill(
-    draw: Callable[[], Batch], transfer: _Transfer, ready: queue.Queue[Any], stop: threading.Event
+    batches: Iterator[Batch], transfer: _Transfer, ready: queue.Queue[Any], stop: threading.Event
 ) -> None:
     STOP_WAITING.set(stop)
     try:
         while not stop.is_set():
-            ready.put(transfer.start(draw()))
-    except BaseException as error:
+            ready.put(transfer.start(next(batches)))
+    except BaseException as error:  # StopIteration too, which ends the reader's loop
         ready.put(error)
 
 

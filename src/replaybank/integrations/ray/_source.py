@@ -10,12 +10,12 @@ from replaybank._casting import Ids, pick_rows
 from replaybank._errors import NothingToSampleError, UnknownIdError
 from replaybank._native import ID_BITS, check_errors
 from replaybank._nested import Fields
-from replaybank._sampling.rng import Rng
+from replaybank._sampling.rng import Key, Rng
 from replaybank._sampling.source import PriorityStats, RowSource, SourceState, Template
 from replaybank._sampling.store_source import StoreSource
 from replaybank.integrations.ray._messages import merge_rows
 from replaybank.integrations.ray._prefetch import PrefetchQueue
-from replaybank.integrations.ray._shard import Shard
+from replaybank.integrations.ray._shard import Job, Shard
 from replaybank.integrations.ray._shard_client import (
     ProcessLock,
     ShardClient,
@@ -90,19 +90,17 @@ class ShardedSource(RowSource):
                 )
         return merge_rows(parts, shards, self.ragged)
 
-    def read_served(self, ids: Ids) -> Fields | None:
+    def read_served(self, ids: Ids, key: Key | None = None) -> Fields | None:
         with self.lock:
-            parts, found, shards = self._read(StoreSource.read_served, ids)
+            parts, found, shards = self._read(StoreSource.read_served, ids, key)
         return merge_rows(parts, shards[found], self.ragged) if parts else None
 
-    def shuffled_ids(self) -> Ids:
+    def list_ids(self) -> Ids:
         with self.lock:
             self.client.refresh()
             calls = self.client.send(self.client.to_all(Shard.query, StoreSource.list_ids))
             parts = [local | calls[n].id_prefix for n, local in self.client.collect(calls).items()]
-            ids = np.concatenate([np.empty(0, np.int64), *parts])
-            self.rng.random.shuffle(ids)
-        return ids
+        return np.concatenate([np.empty(0, np.int64), *parts])
 
     def template(self) -> Template:
         with self.lock:
@@ -192,9 +190,14 @@ class ShardedSource(RowSource):
             )
         return groups
 
-    def _read(self, method: object, ids: Ids) -> tuple[dict[int, Fields], np.ndarray, Ids]:
+    def _read(
+        self, method: object, ids: Ids, key: Key | None = None
+    ) -> tuple[dict[int, Fields], np.ndarray, Ids]:
         """Each shard's rows by a StoreSource method, which ids got one, and each id's shard."""
-        jobs = {g.shard.number: (Shard.query, method, g.local_ids) for g in self._group(ids)}
+        groups = self._group(ids)
+        jobs: dict[int, Job] = {g.shard.number: (Shard.query, method, g.local_ids) for g in groups}
+        if key:  # each shard gets its own, or they would all make the same choices
+            jobs = {number: (*job, (*key, number)) for number, job in jobs.items()}
         parts = self.client.collect_rows(self.client.send(jobs))
         found = np.isin(ids, np.concatenate([ids[:0], *(part["id"] for part in parts.values())]))
         return parts, found, self.client.id_layout.split(ids)[0]

@@ -1,0 +1,241 @@
+"""Epochs: passes over the steps of a sampler or a mix, in which any batch can be found by number.
+
+An epoch goes in rounds. In each, every rank takes one batch: its slice of the next steps in each
+source's order. A sampler is the case of one source.
+"""
+
+import copy
+import zlib
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from replaybank._arguments import truth_value, whole_number
+from replaybank._batch import Batch, adopt
+from replaybank._casting import Ids
+from replaybank._errors import InputError, NothingToSampleError, out_of_memory
+from replaybank._nested import Fields
+from replaybank._sampling.rng import Key, keyed_random
+from replaybank._sampling.source import FEWER_ROWS, RowSource
+
+NO_LIST = "sample needs no list of all the steps"
+_MOST = 2**62
+
+
+class Settings(NamedTuple):
+    """The arguments of `epoch`."""
+
+    batch_size: int
+    number: int | None
+    rank: int
+    world_size: int
+    start: int
+    drop_last: bool
+
+    def checked(self) -> "Settings":
+        world_size, rank = whole_number("world_size", self.world_size), self.rank
+        if not 0 <= (rank := whole_number("rank", rank, -_MOST, _MOST)) < world_size:
+            raise InputError(
+                f"rank={rank} is outside world_size={world_size}, whose ranks are 0 to "
+                f"{world_size - 1}"
+            )
+        if self.number is None and world_size > 1:
+            raise InputError(
+                f"world_size={world_size} needs number=, the epoch's number, so that all the ranks "
+                "shuffle alike"
+            )
+        return Settings(
+            whole_number("batch_size", self.batch_size),
+            None if self.number is None else whole_number("number", self.number, 0, _MOST),
+            rank,
+            world_size,
+            whole_number("start", self.start, 0, _MOST),
+            truth_value("drop_last", self.drop_last),
+        )
+
+
+class Face(Protocol):
+    """What an epoch needs of a sampler or a mix, which it holds so that it can be pickled."""
+
+    def _epoch_rows(self, plan: "Plan", batch: int) -> Fields | None:
+        """The rows of one of the plan's batches; None if all its steps are gone."""
+
+
+def require_alike(source: RowSource, whose: str = "it") -> None:
+    """Refuse a source whose steps are not all as likely."""
+    if source.select._masses() is not None:
+        kind = "Prioritized" if source.prioritized else type(source.select).__name__
+        raise InputError(f"epoch visits every step alike, so {whose} cannot be {kind}")
+
+
+class Schedule:
+    """The places, in each source's order, of the rows of one rank's batches.
+
+    Args:
+        cycle: each source's rows in a full batch, for as many rounds as it takes them to repeat.
+        sizes: each source's number of steps.
+    """
+
+    def __init__(self, cycle: np.ndarray, sizes: list[int], settings: Settings) -> None:
+        self._rank, self._ranks = settings.rank, settings.world_size
+        self._before = np.insert(cycle.cumsum(axis=0), 0, 0, axis=0)
+        needed = [self._rounds_to_see(source, size) for source, size in enumerate(sizes)]
+        self._last = max(needed) - 1
+        self.ends_early = [rounds <= self._last for rounds in needed]
+
+        # The last round shrinks in every source alike, until it just holds the steps still unseen.
+        firsts, counts = self._round(self._last)
+        unseen = [(sizes[i] - firsts[i], counts[i]) for i, e in enumerate(self.ends_early) if not e]
+        filled = max(Fraction(max(left, self._ranks), count) for left, count in unseen)
+        self._last_counts = [round(filled * count) for count in counts]
+        is_short = all(left < count for left, count in unseen)
+        self.batches = self._last if settings.drop_last and is_short else self._last + 1
+
+    def spans(self, batch: int) -> list[tuple[int, int]]:
+        """For each source, the first place that the batch takes and the one after its last."""
+        (firsts, counts), rank, ranks = self._round(batch), self._rank, self._ranks
+        return [
+            (first + count * rank // ranks, first + count * (rank + 1) // ranks)
+            for first, count in zip(
+                firsts, self._last_counts if batch == self._last else counts, strict=True
+            )
+        ]
+
+    def _round(self, number: int) -> tuple[list[int], list[int]]:
+        """Each source's rows before this round and in a full one, for all the ranks together."""
+        cycles, at = divmod(number, len(self._before) - 1)
+        (before, after), whole = self._before[at : at + 2].tolist(), self._before[-1].tolist()
+        firsts = [(cycles * w + b) * self._ranks for w, b in zip(whole, before, strict=True)]
+        return firsts, [(a - b) * self._ranks for a, b in zip(after, before, strict=True)]
+
+    def _rounds_to_see(self, source: int, size: int) -> int:
+        if size == 0:
+            return 0
+        before = self._before[:, source]
+        cycles, rest = divmod((size - 1) // self._ranks, int(before[-1]))
+        return cycles * (len(before) - 1) + int(before.searchsorted(rest, "right"))
+
+
+class Order:
+    """One source's steps in the order that an epoch takes them, lap after lap."""
+
+    def __init__(self, ids: Ids, key: Key, reshuffles: bool) -> None:
+        self.ids, self.key, self._reshuffles = ids, key, reshuffles
+        self._lap = (0, ids)  # the latest one asked for, with its number
+
+    def take(self, first: int, stop: int) -> Ids:
+        parts = []
+        while first < stop:
+            lap, at = divmod(first, len(self.ids))
+            parts.append(self._ids_of(lap)[at : at + stop - first])
+            first += len(parts[-1])
+        return parts[0] if len(parts) == 1 else np.concatenate([self.ids[:0], *parts])
+
+    def _ids_of(self, lap: int) -> Ids:
+        if lap == 0 or not self._reshuffles:
+            return self.ids
+        number, ids = self._lap
+        if number != lap:
+            ids = self.ids.copy()
+            keyed_random((*self.key, "lap", lap)).shuffle(ids)
+            self._lap = (lap, ids)
+        return ids
+
+
+class Plan:
+    """The steps of each of one rank's batches. It takes over `listed`, each source's ids."""
+
+    def __init__(
+        self,
+        sources: Sequence[RowSource],
+        listed: list[Ids],
+        cycle: np.ndarray,
+        settings: Settings,
+        seed: int = 0,
+    ) -> None:
+        self.settings = settings
+        self.schedule = Schedule(cycle, [len(ids) for ids in listed], settings)
+        if settings.start > self.schedule.batches:
+            raise InputError(
+                f"start={settings.start} is beyond the end of this epoch, which has "
+                f"{self.schedule.batches:,} batches for each rank"
+            )
+        self.orders = []
+        for index, (source, ids) in enumerate(zip(sources, listed, strict=True)):
+            if settings.number is None:
+                key, random = tuple(source.rng.random.state), source.rng.random
+            else:
+                key = (seed, source.rng.seed, index, settings.number)
+                random = keyed_random(key)
+            random.shuffle(ids)
+            self.orders.append(Order(ids, key, self.schedule.ends_early[index]))
+        self._keeps_size = settings.drop_last or len(sources) > 1
+        self._stand_ins: dict[int, Ids] = {}  # by source; listed once a step is found to be gone
+
+    def read(self, source: RowSource, index: int, batch: int, ids: Ids) -> Fields | None:
+        """The rows of one source's steps in a batch.
+
+        Steps that are gone are left out, unless the batch must keep its size, or other ranks count
+        on its coming. Then steps that the source has now stand in for them.
+        """
+        key = (*self.orders[index].key, "batch", batch, self.settings.rank)
+        rows_key = None if self.settings.number is None else key
+        least = len(ids) if self._keeps_size else int(self.settings.world_size > 1)
+        fields, attempts = source.read_served(ids, rows_key), 0
+        while len(held := fields["id"] if fields else ids[:0]) < least:
+            if attempts or index not in self._stand_ins:
+                self._stand_ins[index] = source.list_ids()
+            if len(present := self._stand_ins[index]) == 0:
+                raise NothingToSampleError(f"the epoch's steps are gone: {source.why_empty()}")
+            random = np.random.default_rng(keyed_random((*key, "stand-ins")).state)
+            ids = np.concatenate([held, random.choice(present, least - len(held))])
+            fields, attempts = source.read_served(ids, rows_key), attempts + 1
+        return fields
+
+    def digest(self) -> str:
+        """A short text that differs between orders of other steps, or from other seeds."""
+        return " ".join(str(zlib.crc32(order.ids.data)) for order in self.orders)
+
+    def ids(self, batch: int) -> list[Ids]:
+        """Each source's steps in a batch."""
+        spans = self.schedule.spans(batch)
+        return [order.take(*span) for order, span in zip(self.orders, spans, strict=True)]
+
+
+class Epoch(Iterator[Batch]):
+    """An iterator over one rank's batches. Its length is their number, from `start` on."""
+
+    def __init__(self, face: Face, plan: Plan, numbers: range | None = None) -> None:
+        self._face, self._plan = face, plan
+        if numbers is None:
+            numbers = range(plan.settings.start, plan.schedule.batches)
+        self._numbers, self._coming = numbers, iter(numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __next__(self) -> Batch:
+        try:
+            for number in self._coming:
+                if fields := self._face._epoch_rows(self._plan, number):
+                    return adopt(fields)
+        except MemoryError as error:
+            raise out_of_memory(error, FEWER_ROWS) from None
+        raise StopIteration
+
+    def __repr__(self) -> str:
+        return f"<epoch of {len(self):,} batches from {self._face}>"
+
+
+def part_of(epoch: Epoch, batches: slice) -> Epoch:
+    """A new iterator over some of the batches that an epoch has yet to give. It stays as it is."""
+    numbers = epoch._numbers
+    coming = range(next(copy.copy(epoch._coming), numbers.stop), numbers.stop, numbers.step)
+    return Epoch(epoch._face, epoch._plan, coming[batches])
+
+
+def parts_behind(epoch: Epoch) -> tuple[Any, Plan]:
+    """An epoch's sampler or mix, and its plan. This is the other packages' one way in."""
+    return epoch._face, epoch._plan
