@@ -242,10 +242,22 @@ class Buffer:
         """
         return self._store.prepare_update(ids, fields)()
 
-    def stats(self, field: str = "obs") -> Stats:
-        """The field's statistics over the steps held now. It can be dotted when nested."""
-        instance_of("field", field, str)
-        return stats_of(self._store, field)
+    def stats(
+        self,
+        field: str = "obs",
+        *,
+        quantiles: Iterable[float] = (),
+        per_channel: bool | str = False,
+        ids: Any = None,
+    ) -> Stats:
+        """The statistics of a field, dotted when nested, over these steps or all that are held.
+
+        Args:
+            quantiles: those to find, exactly, such as `(0.01, 0.99)`.
+            per_channel: pool each image's pixels, for statistics of shape `(C,)` or `(C, 1, 1)`.
+                Where the shape does not show the channels, say "first", "last" or "single".
+        """
+        return stats_of(self._store, field, quantiles, per_channel, ids)
 
     def __repr__(self) -> str:
         return f"<Buffer of {len(self):,} steps, capacity {self.capacity:,}>"
