@@ -98,7 +98,7 @@ def test_transform_reaches_nested_fields_and_next_obs_can_differ():
         ({"transform": {"obs": np.sum}}, "must keep the 2 rows"),
         ({"transform": {"obs": lambda obs: obs * np.nan}}, "gave NaN"),
         ({"transform": {"reward": lambda r: r[:, None] - r}}, "keep its shape"),
-        ({"transform": abs}, "dict from field names"),
+        ({"transform": [abs]}, "dict from field names"),
         ({"fields": ["goal"]}, "no field 'goal'"),
         ({"select": Uniform}, r"write Uniform\(...\)"),
         ({"select": Transition()}, "select must be a Uniform"),

@@ -1,14 +1,27 @@
 """A sampler's `transform=`: functions applied to finished rows."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from replaybank._batch import Batch, adopt
 from replaybank._callbacks import call_back
 from replaybank._casting import as_numbers
-from replaybank._errors import InputError, InputTypeError
-from replaybank._nested import Fields, Nested, find_path, get_at, leaves, map_named, with_value_at
+from replaybank._errors import InputError, InputTypeError, warn
+from replaybank._nested import (
+    Fields,
+    Nested,
+    find_path,
+    get_at,
+    is_mapping,
+    leaves,
+    map_named,
+    with_value_at,
+)
+from replaybank._store.schema import is_reserved
+
+Transform: TypeAlias = Mapping[str, Callable[[Any], Any]] | Callable[[Batch], Mapping[str, Any]]
 
 # A field's function also serves these, unless they are given one of their own.
 _COVERS = {
@@ -22,53 +35,138 @@ _NOT_DATA = ("id", "step_id", "weight")
 
 
 class Transforms:
-    """The functions of `transform=`, each matched with the fields that it serves."""
+    """A `transform=`: functions, each matched with the fields that it serves, or one of a Batch."""
 
-    def __init__(self, functions: Mapping[str, Callable[[Any], Any]]) -> None:
+    def __init__(self, transform: Transform) -> None:
+        self._of_batch: Callable[[Batch], Any] | None = None
+        self._warned: set[str] = set()
+        functions: Any = transform
+        if callable(transform) and not is_mapping(transform):
+            self._of_batch, functions = transform, {}
         if not isinstance(functions, Mapping) or not all(
             isinstance(name, str) and callable(function) for name, function in functions.items()
         ):
-            raise InputTypeError("transform must be a dict from field names to functions")
+            raise InputTypeError(
+                "transform must be a dict from field names to functions, or a function of a Batch"
+            )
         if refused := functions.keys() & _NOT_DATA:
             raise InputError(f"{min(refused)!r} cannot be transformed")
         self._given = dict(functions)
         # By target: the name under which its function was given. Later entries take precedence.
         self._givers: dict[str, str] = {}
         for name in sorted(functions, key=lambda name: name.startswith("next_obs")):
-            field, dot, rest = name.partition(".")
-            self._givers.update({twin + dot + rest: name for twin in _COVERS.get(field, ())})
+            self._givers.update(dict.fromkeys(_twins(name), name))
         self._givers.update({name: name for name in functions})
 
+    @property
+    def may_add_fields(self) -> bool:
+        return self._of_batch is not None
+
     def touches(self, field: str) -> bool:
+        if self._of_batch is not None:
+            return field not in _NOT_DATA
         return any(field in (target, target.partition(".")[0]) for target in self._givers)
 
     def apply(self, fields: Fields) -> Fields:
+        if self._of_batch is not None:
+            return self._apply_to_batch(self._of_batch, fields)
         unused = set(self._given)
         for target, name in self._givers.items():
-            path = (target,) if target in fields else find_path(fields, target)
-            if path is not None:
+            if (path := _path_of(fields, target)) is not None:
                 unused.discard(name)
-                given = get_at(fields, path)
-                result = call_back(f"{name!r} transform", self._given[name], given)
-                rows = _as_rows(name, result, len(fields["id"]))
-                _check_against(name, path[-1], given, rows)
-                fields = with_value_at(fields, path, rows)
+                result = call_back(f"{name!r} transform", self._given[name], get_at(fields, path))
+                fields = _with_result(fields, name, path, result)
         if unused:
-            raise InputError(
-                f"transform names {min(unused)!r}, but the batch has {', '.join(fields)}"
-            )
+            raise _no_such_field(min(unused), fields)
         return fields
 
+    def _apply_to_batch(self, function: Callable[[Batch], Any], fields: Fields) -> Fields:
+        # It gets dicts and ids of its own, so that only what it returns can replace ours.
+        shown = map_named(lambda name, leaf: leaf.copy() if name in _NOT_DATA else leaf, fields)
+        changed = call_back("transform", function, adopt(shown))
+        if not is_mapping(changed) or not all(isinstance(name, str) for name, _ in changed.items()):
+            raise InputTypeError(
+                "the transform must return a dict from field names to their new values, "
+                f"not {changed!r:.60}"
+            )
+        changed, given = dict(changed.items()), fields
+        for name in sorted(changed, key=lambda name: "." in name):  # a field before its parts
+            path = _path_of(fields, name)
+            if name in _NOT_DATA:
+                if path is None or not np.array_equal(changed[name], fields[name]):
+                    raise InputError(f"{name!r} cannot be transformed")
+            elif path is None and "." in name:
+                raise _no_such_field(name, fields)
+            elif path is None and is_reserved(name):
+                raise InputError(f"the transform cannot add {name!r}, since that name is reserved")
+            else:
+                fields = _with_result(fields, name, path or (name,), changed[name])
+        if "reward" not in changed and _has_nan(fields.get("reward", ())):  # changed in place
+            raise InputError("the transform of 'reward' gave NaN")
+        self._warn_of_twins(changed, given)
+        return fields
 
-def _as_rows(name: str, result: Nested, rows: int) -> Nested:
+    def _warn_of_twins(self, changed: Fields, fields: Fields) -> None:
+        for name in changed.keys() - self._warned:
+            for twin in _twins(name):
+                named = any(
+                    f"{twin}.".startswith(f"{other}.") or other.startswith(f"{twin}.")
+                    for other in changed
+                )
+                if not named and _path_of(fields, twin):
+                    self._warned.add(name)
+                    warn(
+                        f"the transform changes {name!r} but not {twin!r}. Return that too, even "
+                        "if unchanged, or leave it out of the batch"
+                    )
+
+
+def _twins(name: str) -> list[str]:
+    """The fields that hold the same kind of value as this one, which may be dotted."""
+    field, dot, rest = name.partition(".")
+    return [twin + dot + rest for twin in _COVERS.get(field, ())]
+
+
+def _path_of(fields: Fields, name: str) -> tuple[Any, ...] | None:
+    return (name,) if name in fields else find_path(fields, name)
+
+
+def _no_such_field(name: str, fields: Fields) -> InputError:
+    return InputError(f"transform names {name!r}, but the batch has {', '.join(fields)}")
+
+
+def _with_result(fields: Fields, name: str, path: tuple[Any, ...], result: Nested) -> Fields:
+    """A copy of `fields` with a function's result at `path`, once it has been checked."""
+    if path[0] not in fields:
+        rows = _as_rows(name, result, len(fields["id"]), takes_text=True)
+        if _has_nan(rows) and not _has_nan(fields):
+            raise InputError(f"the transform of {name!r} gave NaN")
+        return {**fields, name: rows}
+    given = get_at(fields, path)
+    rows = _as_rows(name, result, len(fields["id"]), any(map(_is_text, leaves(given))))
+    _check_against(name, path[-1], given, rows)
+    changed: Fields = with_value_at(fields, path, rows)
+    return changed
+
+
+def _as_rows(name: str, result: Nested, rows: int, takes_text: bool) -> Nested:
     def check(leaf_name: str, leaf: Any) -> np.ndarray:
         label = f"the transform of {leaf_name!r}"
-        array = as_numbers(label, leaf)
+        array = np.asarray(leaf) if takes_text and _is_text(leaf) else as_numbers(label, leaf)
         if array.shape[:1] != (rows,):
             raise InputError(f"{label} must keep the {rows} rows, but gave shape {array.shape}")
         return array.copy()  # the function may use the same array again
 
     return map_named(check, result, name)
+
+
+def _is_text(leaf: Any) -> bool:
+    """Whether it is an array or a list of strings. Streams' names are objects, and may be ints."""
+    if isinstance(leaf, list):
+        return all(isinstance(item, str) for item in leaf)
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "O":
+        return all(isinstance(item, str | int) for item in leaf.flat)
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind == "U"
 
 
 def _check_against(name: str, key: Any, given: Nested, result: Nested) -> None:
