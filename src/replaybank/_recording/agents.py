@@ -6,7 +6,7 @@ from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
-from replaybank._nested import Fields, Nested
+from replaybank._nested import Nested
 from replaybank._recording.tape import Tape, copied, step_before_reset
 
 
@@ -16,6 +16,7 @@ class _Move:
     action: Nested
     reward: float = 0.0
     info: Mapping[str, Any] | None = None
+    intervention: Nested = None
 
 
 class _Moves:
@@ -26,9 +27,15 @@ class _Moves:
         self.waiting: dict[Any, _Move] = {}
         self._open: set[Any] = set()
 
-    def begin(self, agent: Any, obs: Nested, action: Nested) -> None:
+    def begin(self, agent: Any, obs: Nested, action: Nested, infos: Mapping[Any, Any]) -> None:
+        """`infos` are those that this action gave, which the next agent's may wipe out."""
         self._tape.warn_if_copy()
-        self.waiting[agent] = _Move(obs, action)
+        self.waiting[agent] = move = _Move(obs, action)
+        if (intervention := self.intervention(agent, infos)) is not None:
+            move.intervention = self._tape.action_taken(action, intervention)
+
+    def intervention(self, agent: Any, infos: Mapping[Any, Any]) -> Nested:
+        return self._tape.intervention(infos.get(agent, {}))
 
     def note(self, rewards: Mapping[Any, Any], infos: Mapping[Any, Any]) -> None:
         for agent, move in self.waiting.items():
@@ -41,9 +48,11 @@ class _Moves:
         truncated = truncated or (next_obs is None and not terminated)
         if move is not None:
             self._open.add(agent)
-            extras: Fields = self._tape.extras(move.info or {})
-            step = (move.obs, move.action, move.reward, next_obs, terminated, truncated)
-            self._tape.buffer.add(*step, stream=stream, **extras)
+            tape, info = self._tape, move.info or {}
+            taken = tape.intervention(info) if move.intervention is None else move.intervention
+            action = tape.action_taken(move.action, taken)
+            step = (move.obs, action, move.reward, next_obs, terminated, truncated)
+            tape.buffer.add(*step, stream=stream, **tape.extras(info, taken))
         if (terminated or truncated) and agent in self._open:
             self._open.remove(agent)
             self._tape.buffer.cut(stream)
@@ -80,7 +89,7 @@ class ParallelRecorder(BaseParallelWrapper):
         self._obs = {agent: obs for agent, obs in seen.items() if agent in alive}
         for agent, action in kept.items():
             self._moves.finish(agent, before[agent], False, False)
-            self._moves.begin(agent, before[agent], action)
+            self._moves.begin(agent, before[agent], action, infos)
         self._moves.note(rewards, infos)
         for agent in list(self._moves.waiting):
             if agent in seen or agent not in alive:
@@ -127,10 +136,12 @@ class TurnRecorder(BaseWrapper):
         agent = env.agent_selection
         acts = agent in env.agents and not self._is_done(agent)
         move = (self._look(agent)[1], copied("action", action)) if acts else None
+        # A game whose agents move at once keeps the last round's info until this round is over.
+        is_stale = self._moves.intervention(agent, env.infos) is not None
         env.step(action)
         self._seen = {}
         if move:
-            self._moves.begin(agent, *move)
+            self._moves.begin(agent, *move, {} if is_stale else env.infos)
         self._moves.note(env.rewards if move else {}, env.infos)
         # Once the game is over no more rewards can come, and callers may skip the closing turns.
         over = all(self._is_done(other) for other in env.agents)

@@ -10,7 +10,13 @@ from replaybank._recording.tape import Tape
 from replaybank._store.buffer import Buffer
 
 
-def record(env: Any, buffer: Buffer, *, info_keys: Iterable[str] | Mapping[str, Any] = ()) -> Any:
+def record(
+    env: Any,
+    buffer: Buffer,
+    *,
+    info_keys: Iterable[str] | Mapping[str, Any] = (),
+    action_key: str | None = None,
+) -> Any:
     """Wrap `env` so that every real step is added to `buffer`, on streams of its own.
 
     It takes a Gymnasium environment, a vector environment in any autoreset mode, or a parallel or
@@ -20,6 +26,8 @@ def record(env: Any, buffer: Buffer, *, info_keys: Iterable[str] | Mapping[str, 
     Args:
         info_keys: keys of each step's `info` to keep as extra fields. For keys that only some steps
             have, pass a dict from each key to its default.
+        action_key: the key under which `info` has the action that was really taken, on the steps
+            where someone took over. That one is stored, and the field `intervened` marks them.
     """
     instance_of("buffer", buffer, Buffer)
     # An environment's own framework is already imported, and no other need be.
@@ -40,7 +48,7 @@ def record(env: Any, buffer: Buffer, *, info_keys: Iterable[str] | Mapping[str, 
         raise InputTypeError(
             f"record takes a Gymnasium or PettingZoo environment, not {type(env).__name__}"
         )
-    return kind(env, Tape(buffer, info_keys))
+    return kind(env, Tape(buffer, info_keys, action_key))
 
 
 def _is(env: Any, module: str, class_name: str) -> bool:

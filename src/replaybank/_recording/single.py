@@ -39,8 +39,11 @@ class Recorder(gymnasium.Wrapper):
                 self._tape.warn_once(PAST_THE_END)
             return result
         self._ended = bool(terminated or truncated)
-        step = (obs, kept_action, reward, self._obs, terminated, truncated)
-        self._tape.buffer.add(*step, stream=self._tape.name, **self._tape.extras(info))
+        tape = self._tape
+        intervention = tape.intervention(info)
+        taken = tape.action_taken(kept_action, intervention)
+        step = (obs, taken, reward, self._obs, terminated, truncated)
+        tape.buffer.add(*step, stream=tape.name, **tape.extras(info, intervention))
         return result
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from replaybank._recording.tape import PAST_THE_END, Tape, copied, step_before_r
 
 _NO_FINAL_INFO = (
     "the environment resets in the same step, but info has no 'final_info', so at an episode's "
-    "end info_keys may record the next episode's values; use next-step autoreset"
+    "end info_keys and action_key may record the next episode's values; use next-step autoreset"
 )
 
 
@@ -64,8 +64,10 @@ class VectorRecorder(VectorWrapper):
         if final.any():
             next_obs = _with_final_observations(next_obs, info, final)
         if real.any():
+            extras: Fields = {}
+            if self._tape.defaults or self._tape.action_key is not None:
+                kept_actions, extras = self._from_info(kept_actions, info, real, final)
             step = (obs, kept_actions, rewards, next_obs, terminated, truncated)
-            extras = self._extras(info, real, final) if self._tape.defaults else {}
             self._tape.buffer.add_vector(*step, streams=self._streams, where=real, **extras)
         return result
 
@@ -78,18 +80,25 @@ class VectorRecorder(VectorWrapper):
         """The members that took a real step, and those whose next_obs is in `info`."""
         return ~self._ended, ended & (self._mode == AutoresetMode.SAME_STEP)
 
-    def _extras(self, info: Any, real: np.ndarray, final: np.ndarray) -> Fields:
-        def of_member(index: int) -> Fields:
-            own = info[index] if isinstance(info, list) else _member_info(info, index)
-            if final[index] and "final_info" not in own:
-                self._tape.warn_once(_NO_FINAL_INFO)
-            return self._tape.extras({**own, **own.get("final_info", {})} if final[index] else own)
-
-        rows = {index: of_member(index) for index in np.flatnonzero(real).tolist()}
-        filler = next(iter(rows.values()))
-        every = [copied("", rows.get(index, filler)) for index in range(self.num_envs)]
-        stacked: Fields = map_leaves(lambda *values: np.stack(values), *every)
-        return stacked
+    def _from_info(
+        self, actions: Nested, info: Any, real: np.ndarray, final: np.ndarray
+    ) -> tuple[Nested, Fields]:
+        """The actions that were taken, and the extra fields."""
+        tape, rows, taken = self._tape, {}, {}
+        for index in np.flatnonzero(real).tolist():
+            own = of_step = info[index] if isinstance(info, list) else _member_info(info, index)
+            if final[index] and "final_info" in own:
+                of_step = own["final_info"]  # the rest is the reset's
+            elif final[index]:
+                tape.warn_once(_NO_FINAL_INFO)
+            intervention = tape.intervention(of_step)
+            rows[index] = tape.extras({**own, **of_step}, intervention)
+            if intervention is not None:
+                taken[index] = tape.action_taken(_row(actions, index), intervention)
+        members, filler = range(self.num_envs), next(iter(rows.values()))
+        if taken:
+            actions = _stacked([taken.get(index, _row(actions, index)) for index in members])
+        return actions, _stacked([copied("", rows.get(index, filler)) for index in members])
 
 
 class AtariRecorder(VectorRecorder):
@@ -136,10 +145,24 @@ def _nested_as(space: Any, actions: Any) -> Nested:
     return list(actions) if isinstance(actions, tuple) else actions
 
 
+def _row(values: Nested, index: int) -> Nested:
+    return map_leaves(lambda rows: rows[index], values)
+
+
+def _stacked(rows: list[Nested]) -> Nested:
+    return map_leaves(lambda *values: np.stack(values), *rows)
+
+
 def _member_info(info: Mapping[str, Any], index: int) -> Fields:
     """One member's part of an info whose values are arrays, each with a mask under `_key`."""
+
+    def part(values: Any) -> Any:
+        if isinstance(values, Mapping):
+            return _member_info(values, index)
+        return values if values is None or np.isscalar(values) else values[index]
+
     return {
-        key: _member_info(values, index) if isinstance(values, Mapping) else values[index]
+        key: part(values)
         for key, values in info.items()
         if not (key.startswith("_") and key[1:] in info)
         and (f"_{key}" not in info or info[f"_{key}"][index])

@@ -130,9 +130,16 @@ class Writer:
         with self._lock:
             self._stage.cut(stream)
 
-    def record(self, env: Any, *, info_keys: Iterable[str] | Mapping[str, Any] = ()) -> Any:
+    def record(
+        self,
+        env: Any,
+        *,
+        info_keys: Iterable[str] | Mapping[str, Any] = (),
+        action_key: str | None = None,
+    ) -> Any:
         """As `replaybank.record`, adding the steps to this writer."""
-        return record(env, _RecorderTarget(self, self._stage), info_keys=info_keys)
+        target = _RecorderTarget(self, self._stage)
+        return record(env, target, info_keys=info_keys, action_key=action_key)
 
     def flush(self) -> None:
         """Send every step, and wait until the shards have them."""
