@@ -67,6 +67,12 @@ class Transforms:
             return field not in _NOT_DATA
         return any(field in (target, target.partition(".")[0]) for target in self._givers)
 
+    def sees(self, leaf: str) -> bool:
+        """Whether a function is given the array of this dotted name."""
+        return self._of_batch is not None or any(
+            f"{leaf}.".startswith(f"{target}.") for target in self._givers
+        )
+
     def apply(self, fields: Fields) -> Fields:
         if self._of_batch is not None:
             return self._apply_to_batch(self._of_batch, fields)

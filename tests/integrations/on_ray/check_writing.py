@@ -112,6 +112,26 @@ def test_a_writer_records_an_environment(replay):
     assert steps_of(replay) == steps_of(rb.Sampler(buffer, **ALL_STEPS))
 
 
+def test_interventions_reach_a_shard_and_its_function_of_a_batch():
+    class Helped(gym.Wrapper):
+        def step(self, action):
+            return *self.env.step(0)[:4], {"human": 0} if action else {}
+
+    def marked(batch):
+        return {"reward": batch.reward - batch.intervened, "helped": batch.intervened}
+
+    with ShardedReplay(100, shards=1, transform=marked) as replay:
+        with replay.writer() as writer:
+            env = writer.record(Helped(gym.make("CartPole-v1")), action_key="human")
+            env.reset(seed=0)
+            for action in (0, 1, 1, 0, 1):
+                env.step(action)
+        (batch,) = replay.epoch(10)
+    batch = batch[batch.id.argsort()]
+    assert batch.helped.tolist() == [0, 1, 1, 0, 1] == (1 - batch.reward).tolist()
+    assert not batch.action.any()
+
+
 def test_a_writer_records_many_agents(replay):
     ledge = runpy.run_path(str(ROOT / "examples" / "ledge.py"))
     buffer = rb.Buffer(1000)
