@@ -51,6 +51,22 @@ nb::object list_ids(BoundSelection& self) {
   return ids.object();
 }
 
+void filter(BoundSelection& self, nb::handle step_ids, nb::handle verdicts) {
+  const Array<int64_t> ids(step_ids);
+  const Array<uint8_t> passes(verdicts);
+  require(ids.size() == passes.size(), "ids and verdicts differ in number");
+  const Locked locked(self.store());
+  self.filter(ids.span(), passes.data());
+}
+
+nb::object passing(BoundSelection& self) {
+  const Locked locked(self.store());
+  const std::vector<int64_t> found = self.passing();
+  const auto ids = Array<int64_t>::of({found.size()});
+  std::ranges::copy(found, ids.data());
+  return ids.object();
+}
+
 nb::object serves(BoundSelection& self, nb::handle step_ids) {
   const Array<int64_t> ids(step_ids);
   const Array<uint8_t> served(ids.shape());
@@ -191,6 +207,8 @@ void bind_sampling(nb::module_& module, nb::class_<Ring>& ring) {
       .def("draw", draw)
       .def("draw_limited", draw_limited)
       .def("list", list_ids)
+      .def("filter", filter)
+      .def("passing", passing)
       .def("serves", serves)
       .def("weigh", weigh)
       .def("update", update)

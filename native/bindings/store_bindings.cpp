@@ -107,11 +107,38 @@ nb::dict episode_table(Ring& ring, bool only_open) {
       {"length", column(&Episode::length)},
       {"end", column(&Episode::end)},
       {"stream", column([&](const Episode& episode) { return ring.store.stream_of(episode); })},
+      {"own", column([&](const Episode& episode) { return episode.writer == ring.store.writer; })},
       {"serial", column(&Episode::serial)},
       {"record", numbers.object()}};
   nb::dict table;
   for (const auto& [name, values] : columns) table[name] = values;
   return table;
+}
+
+// The first ids, lengths, sums of rewards and terminations of the finished episodes that are held
+// whole, in the order of their first steps.
+nb::tuple summarize_episodes(Ring& ring) {
+  const Locked locked(ring.store);
+  const Store& store = ring.store;
+  const auto count = static_cast<size_t>(store.whole_episodes());
+  const auto firsts = Array<int64_t>::of({count}), lengths = Array<int64_t>::of({count});
+  const auto sums = Array<double>::of({count});
+  const auto terminated = Array<uint8_t>::of({count});
+  std::vector<double*> sum_of(store.episodes().extent());  // by record
+  const Store::Rows rows = store.rows();
+  size_t row = 0;
+  for (int64_t id = store.first_id(); id < store.next_id(); ++id) {
+    const Head& head = rows.head(id);
+    const Episode& episode = store.episodes()[head.episode];
+    if (id == episode.oldest_id && episode.whole() && !episode.open() && row < count) {
+      firsts.data()[row] = id;
+      lengths.data()[row] = episode.length;
+      terminated.data()[row] = is_terminated(episode.end);
+      *(sum_of[head.episode] = sums.data() + row++) = 0;
+    }
+    if (double* sum = sum_of[head.episode]) *sum += head.reward;
+  }
+  return nb::make_tuple(firsts.object(), lengths.object(), sums.object(), terminated.object());
 }
 
 // One observation field of these open episodes' tails, into the rows of `out`.
@@ -255,6 +282,8 @@ nb::class_<Ring> bind_store(nb::module_& module) {
       .value("STREAM", Quantity::Stream)
       .value("EPISODE_START", Quantity::EpisodeStart)
       .value("EPISODE_LENGTH", Quantity::EpisodeLength)
+      .value("EPISODE_LAST", Quantity::EpisodeLast)
+      .value("RECORD", Quantity::Record)
       .value("NEXT_OBS", Quantity::NextObs)
       .value("NEXT_VALUE", Quantity::NextValue)
       .value("TERMINATED", Quantity::Terminated)
@@ -283,6 +312,7 @@ nb::class_<Ring> bind_store(nb::module_& module) {
              self.store.require_issued(Array<int64_t>(ids).span());
            })
       .def("read_tails", read_tails)
+      .def("summarize_episodes", summarize_episodes)
       .def("episode_table", episode_table);
   bind_writes(ring);
   bind_lock(ring);

@@ -24,6 +24,15 @@ REPLAYBANK_INLINE void prefetch_line(const void* address) { __builtin_prefetch(a
 // Keeps GCC from deleting calls to a function that does nothing but prefetch.
 REPLAYBANK_INLINE void keep_call() { asm volatile(""); }
 
+// How many of 16 numbers are at most `bound`.
+REPLAYBANK_INLINE uint32_t count_at_most(const int32_t* numbers, int32_t bound) {
+  using Four [[gnu::vector_size(16), gnu::aligned(4), gnu::may_alias]] = int32_t;
+  const auto* four = reinterpret_cast<const Four*>(numbers);
+  const auto above = (four[0] > bound) + (four[1] > bound) + (four[2] > bound) + (four[3] > bound);
+  const auto pairs = above + decltype(above){above[2], above[3], above[0], above[1]};
+  return 16 + (pairs + decltype(above){pairs[1], pairs[0], pairs[3], pairs[2]})[0];
+}
+
 // The upper 64 bits of the product.
 inline uint64_t multiply_high(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
 

@@ -8,7 +8,7 @@ void Eligibility::catch_up() {
   if (history_ != store.history()) start_over();
   const bool was_cut = store.cuts() != seen_cuts_;
   if (store.next_id() == seen_next_ && store.first_id() == seen_first_ && !was_cut) return;
-  drop_cleared();
+  drop_old();
   drop_broken_episodes();
   if ((was_cut && rule.waits_for_end()) || waiting_.size() > sweep_at_) promote_all();
   for (int64_t id = first_unseen(); id < store.next_id(); ++id) admit(id);
@@ -35,6 +35,19 @@ const Episode* Eligibility::episode_of(const Mark& mark) const {
   return episode.serial == mark.serial && episode.held > 0 ? &episode : nullptr;
 }
 
+bool Eligibility::admits(int64_t id, const Episode& episode, int64_t time) const {
+  return rule.admits(episode, time) && id >= first_in_range() && id < rule.earliest &&
+         (!passing || passing->contains(store.slot_of(id)));
+}
+
+void Eligibility::filter(int64_t id, bool passes) {
+  const size_t slot = store.slot_of(id);
+  const Head& head = store.head_at(slot);
+  const Episode& episode = store.episodes()[head.episode];
+  passing->set(slot, passes);
+  set(slot, admits(id, episode, episode.time_of(head)));
+}
+
 void Eligibility::set(size_t slot, bool eligible) {
   if (slots.contains(slot) == eligible) return;
   slots.set(slot, eligible);
@@ -42,9 +55,10 @@ void Eligibility::set(size_t slot, bool eligible) {
 }
 
 // In a full ring each evicted step's slot has a new step, and admit() deals with it.
-void Eligibility::drop_cleared() {
-  if (store.size() == store.capacity()) return;
-  for (int64_t id = seen_first_; id < std::min(store.first_id(), seen_next_); ++id) {
+void Eligibility::drop_old() {
+  const int64_t first = std::max({seen_first_, seen_next_ - rule.newest,
+                                  store.size() == store.capacity() ? store.first_id() : 0});
+  for (int64_t id = first; id < std::min(first_in_range(), seen_next_); ++id) {
     set(static_cast<size_t>(id % store.capacity()), false);
   }
 }
@@ -66,7 +80,7 @@ void Eligibility::admit(int64_t id) {
   const Head& head = store.head_at(slot);
   const Episode& episode = store.episodes()[head.episode];
   const int64_t time = episode.time_of(head);
-  const bool eligible = rule.admits(episode, time);
+  const bool eligible = admits(id, episode, time);
   slots.set(slot, eligible);
   if (priorities) priorities->admit(slot, eligible);
 
@@ -91,7 +105,7 @@ bool Eligibility::promote(Mark& mark) {
     const int64_t time = episode->time_of(head);
     if (!rule.ready(*episode, time)) return episode->open();
     if (mark.id >= seen_next_) return false;
-    set(store.slot_of(mark.id), rule.admits(*episode, time));
+    set(store.slot_of(mark.id), admits(mark.id, *episode, time));
     if (!head.has_successor()) return false;
     mark.id += head.link;
   }

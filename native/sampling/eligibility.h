@@ -1,5 +1,5 @@
-// The steps that a rule admits, and their priorities. It catches up with the store when asked, at
-// a cost in proportion to what was written since, so writers never pay for samplers.
+// The steps that a rule and a filter admit, and their priorities. It catches up with the store when
+// asked, at a cost in proportion to what was written since, so writers never pay for samplers.
 #pragma once
 
 #include <cstdint>
@@ -25,10 +25,19 @@ class Eligibility {
     return std::max(history_ == store.history() ? seen_next_ : 0, store.first_id());
   }
 
+  // The oldest held step that the rule's `newest` leaves.
+  int64_t first_in_range() const {
+    return std::max(store.first_id(), store.next_id() - rule.newest);
+  }
+  // Records the filter's verdict on a held step. It needs catch_up() before, and a commit of the
+  // priorities after.
+  void filter(int64_t id, bool passes);
+
   const Store& store;
   const Rule rule;
   SlotSet slots;
   std::optional<Priorities> priorities;  // to be set before the first catch_up()
+  std::optional<SlotSet> passing;  // a new step has its slot's old verdict until it gets its own
 
  private:
   // A step, with the means to tell whether its record has since gone to another episode.
@@ -38,9 +47,10 @@ class Eligibility {
   };
 
   const Episode* episode_of(const Mark& mark) const;
+  bool admits(int64_t id, const Episode& episode, int64_t time) const;
   void set(size_t slot, bool eligible);
   void start_over();
-  void drop_cleared();
+  void drop_old();
   void drop_broken_episodes();
   void admit(int64_t id);
   bool promote(Mark& mark);

@@ -11,10 +11,13 @@ constexpr int64_t kStepsWorthRebuilding = 4096;  // beyond one for each episode
 void EpisodeIndex::starts(std::span<const int64_t> positions, int64_t* found) {
   catch_up();
   const size_t count = finished_->size(), oldest = finished_->rank(store.slot_of(store.first_id()));
-  for (uint64_t position : positions) {
+  std::ranges::transform(positions, found, [&](uint64_t position) {
     require(position < count, "there is no such episode");
-    *found++ = store.id_at(finished_->select((oldest + position) % count));
-  }
+    return static_cast<int64_t>((oldest + position) % count);
+  });
+  const std::span slots(found, positions.size());
+  finished_->select(slots);
+  for (int64_t& slot : slots) slot = store.id_at(static_cast<size_t>(slot));
 }
 
 void EpisodeIndex::catch_up() {
@@ -33,7 +36,9 @@ void EpisodeIndex::catch_up() {
     // A cut finishes an episode without adding a step.
     const auto whole = static_cast<size_t>(store.whole_episodes());
     for (size_t rank = open_->size(); finished_->size() < whole && rank-- > 0;) {
-      note(episode_of(store.id_at(open_->select(rank))));
+      auto slot = static_cast<int64_t>(rank);
+      open_->select({&slot, 1});
+      note(episode_of(store.id_at(static_cast<size_t>(slot))));
     }
   }
   seen_first_ = first;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <sstream>
 #include <vector>
 
@@ -11,7 +12,7 @@ namespace replaybank {
 namespace {
 
 // While at least one step in this many is eligible, trying again is cheaper than ranking.
-constexpr size_t kSparsestForRejection = 4;
+constexpr int64_t kSparsestForRejection = 4;
 
 [[noreturn]] void throw_unusable(double error, size_t index) {
   std::ostringstream message;
@@ -31,30 +32,45 @@ void require_usable(std::span<const double> errors, const MassFormula& formula) 
 
 void Selection::prioritize(double alpha, double epsilon, bool track_least) {
   require(eligible_.slots.size() == 0, "priorities must be chosen before the first draw");
-  require(std::min(rule().newest, rule().earliest) >= kUnlimited,
-          "a range of ids needs equal masses");
   eligible_.priorities.emplace(store().capacity(), MassFormula(alpha, epsilon), track_least);
+}
+
+void Selection::filter(std::span<const int64_t> ids, const uint8_t* passes) {
+  store().require_held(ids);
+  if (!eligible_.passing) eligible_.passing.emplace(store().capacity());
+  eligible_.catch_up();
+  for (int64_t id : ids) eligible_.filter(id, *passes++);
+  if (eligible_.priorities) eligible_.priorities->tree.commit();
+}
+
+std::vector<int64_t> Selection::passing() const {
+  std::vector<int64_t> ids;
+  if (eligible_.passing) ids.resize(eligible_.passing->size());
+  std::iota(ids.begin(), ids.end(), 0);
+  if (eligible_.passing) eligible_.passing->select(ids);
+  for (int64_t& id : ids) id = store().id_at(static_cast<size_t>(id));
+  return ids;
 }
 
 Selection::Range Selection::range() {
   eligible_.catch_up();
-  const SlotSet& slots = eligible_.slots;
-  const int64_t first = std::max(store().first_id(), store().next_id() - rule().newest);
-  const int64_t length = std::min(store().next_id(), rule().earliest) - first;
-  if (length <= 0) return {first, 0, 0, 0};
-  const size_t begin = store().slot_of(first), last = store().slot_of(first + length - 1);
-  const size_t first_rank = slots.rank(begin);
-  const size_t wrapped = last < begin ? slots.size() : 0;
-  return {first, length, first_rank, slots.rank(last + 1) + wrapped - first_rank};
+  const int64_t first = eligible_.first_in_range();
+  return {first, std::min(store().next_id(), rule().earliest) - first};
 }
 
-int64_t Selection::id_by_rank(const Range& range, size_t rank) const {
+void Selection::ids_by_rank(std::span<int64_t> ranks) const {
   const SlotSet& slots = eligible_.slots;
-  rank += range.first_rank;
-  return store().id_at(slots.select(rank >= slots.size() ? rank - slots.size() : rank));
+  const auto size = static_cast<int64_t>(slots.size());
+  const auto oldest = static_cast<int64_t>(slots.rank(store().slot_of(store().first_id())));
+  for (int64_t& rank : ranks) rank += rank + oldest >= size ? oldest - size : oldest;
+  slots.select(ranks);
+  for (int64_t& slot : ranks) slot = store().id_at(static_cast<size_t>(slot));
 }
 
-int64_t Selection::count() { return static_cast<int64_t>(range().count); }
+int64_t Selection::count() {
+  eligible_.catch_up();
+  return static_cast<int64_t>(eligible_.slots.size());
+}
 
 double Selection::total_mass() {
   return eligible_.priorities ? priorities().tree.total() : static_cast<double>(count());
@@ -69,17 +85,21 @@ bool Selection::draw(Random& random, std::span<int64_t> ids) {
 
 bool Selection::draw_uniform(Random& random, std::span<int64_t> ids) {
   const Range from = range();
-  const auto length = static_cast<size_t>(from.length);
-  if (from.count == 0) return false;
-  if (from.count == length) {
+  const int64_t eligible = count();
+  if (eligible == 0) return false;
+  if (eligible == from.length) {
     for (int64_t& id : ids) id = from.first + random.below(from.length);
-  } else if (from.count * kSparsestForRejection >= length) {
+  } else if (eligible * kSparsestForRejection >= from.length) {
+    const Store::Rows rows = store().rows();
     for (size_t i = 0; i < ids.size();) {
-      ids[i] = from.first + random.below(from.length);
-      i += eligible_.slots.contains(store().slot_of(ids[i]));
+      const int64_t id = from.first + random.below(from.length);
+      const bool found = eligible_.slots.contains(rows.slot_of(id));
+      ids[i] = id;
+      i += found;
     }
   } else {
-    for (int64_t& id : ids) id = id_by_rank(from, random.below(from.count));
+    for (int64_t& rank : ids) rank = random.below(eligible);
+    ids_by_rank(ids);
   }
   return true;
 }
@@ -97,9 +117,9 @@ bool Selection::draw_by_mass(Random& random, std::span<int64_t> ids) {
 
 void Selection::list(std::span<int64_t> ids) {
   const Range from = range();
-  if (from.count * 64 < static_cast<size_t>(from.length)) {
-    for (size_t rank = 0; rank < ids.size(); ++rank) ids[rank] = id_by_rank(from, rank);
-    return;
+  if (count() * 64 < from.length) {
+    std::iota(ids.begin(), ids.end(), 0);
+    return ids_by_rank(ids);
   }
   int64_t id = from.first;
   for (size_t i = 0; i < ids.size(); ++id) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "sampling/eligibility.h"
 #include "sampling/random.h"
@@ -18,6 +19,12 @@ class Selection {
 
   // Makes draws proportional to mass. Precondition: no other call has been made.
   void prioritize(double alpha, double epsilon, bool track_least);
+
+  // Records which of these held steps pass a filter. From the first call on only those that pass
+  // are eligible, and every new step must be given a verdict before the next draw.
+  void filter(std::span<const int64_t> ids, const uint8_t* passes);
+  // The ids that passed, in no order. Some may not be held.
+  std::vector<int64_t> passing() const;
 
   const Store& store() const { return eligible_.store; }
   const Rule& rule() const { return eligible_.rule; }
@@ -44,13 +51,13 @@ class Selection {
   int64_t update(std::span<const int64_t> ids, const double* errors, bool apply);
 
  private:
-  // The ids that the rule's `newest` and `earliest` leave, and the eligible ones among them.
+  // The ids that the rule's `newest` and `earliest` leave.
   struct Range {
     int64_t first, length;
-    size_t first_rank, count;
   };
   Range range();
-  int64_t id_by_rank(const Range& range, size_t rank) const;
+  // Turns ranks among the eligible steps, oldest first, into their ids.
+  void ids_by_rank(std::span<int64_t> ranks) const;
   bool draw_uniform(Random& random, std::span<int64_t> ids);
   bool draw_by_mass(Random& random, std::span<int64_t> ids);
 

@@ -178,6 +178,10 @@ class Gatherer {
         return of_episode([](const Episode& episode, Head) { return episode.oldest_id; });
       case Quantity::EpisodeLength:
         return of_episode([](const Episode& episode, Head) { return episode.length; });
+      case Quantity::EpisodeLast:
+        return of_episode([](const Episode& episode, Head) { return episode.last_id; });
+      case Quantity::Record:
+        return of_episode([](const Episode&, Head head) { return int64_t{head.episode}; });
       case Quantity::Terminated:
         return fill(last_heads_, [](Head head) { return is_terminated(head.end()); });
       case Quantity::Truncated:

@@ -19,6 +19,8 @@ enum class Quantity {
   Stream,
   EpisodeStart,   // the id of the episode's oldest held step
   EpisodeLength,  // evicted steps included
+  EpisodeLast,    // the id of its newest step
+  Record,         // the index of its record
   // Of the last step.
   NextObs,
   NextValue,  // the successor's value of a field; zeros if there is none

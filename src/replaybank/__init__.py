@@ -26,10 +26,11 @@ from replaybank._formats.writers.export import export
 from replaybank._recipes import dqfd, sqil
 from replaybank._recording.record import record
 from replaybank._returns import advantages, returns
+from replaybank._sampling.filters import Has
 from replaybank._sampling.hindsight import Hindsight, add_hindsight
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
-from replaybank._sampling.selectors import Earliest, Initial, Prioritized, Recent, Uniform
+from replaybank._sampling.selectors import Earliest, Initial, Prioritized, Recent, Uniform, Weighted
 from replaybank._sampling.views import Episode, Sequence, Transition
 from replaybank._store.buffer import Buffer
 from replaybank._store.rate_limit import RateLimit
@@ -46,6 +47,7 @@ __all__ = [
     "Episode",
     "FileAccessError",
     "FormatError",
+    "Has",
     "Hindsight",
     "Initial",
     "InputError",
@@ -68,6 +70,7 @@ __all__ = [
     "Transition",
     "Uniform",
     "UnknownIdError",
+    "Weighted",
     "add_hindsight",
     "advantages",
     "dqfd",

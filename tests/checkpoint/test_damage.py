@@ -21,7 +21,7 @@ from replaybank import (
     restore,
     save,
 )
-from replaybank._checkpoint.format1 import decode_part, encode_manifest, encode_part
+from replaybank._checkpoint.layout import decode_part, encode_manifest, encode_part
 from replaybank._nested import get_at
 
 
@@ -69,9 +69,9 @@ def test_damage_to_any_file_is_named_and_leaves_the_target_alone(saved, damage):
 
 def test_a_newer_format_is_neither_read_nor_overwritten(saved):
     manifest = saved / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version":1', '"version":2'))
+    manifest.write_text(manifest.read_text().replace('"version":1', '"version":3'))
     for call in (restore, save):
-        with pytest.raises(FormatError, match="manifest.json has format version 2.*upgrade"):
+        with pytest.raises(FormatError, match="manifest.json has format version 3.*upgrade"):
             call(Run().mix, saved)
 
 

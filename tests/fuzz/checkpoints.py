@@ -11,7 +11,7 @@ import numpy as np
 import replaybank as rb
 from fuzz.files import as_json
 from fuzz.mutations import mutated, mutated_bytes
-from replaybank._checkpoint.format1 import (
+from replaybank._checkpoint.layout import (
     MANIFEST,
     decode_manifest,
     decode_part,

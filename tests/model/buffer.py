@@ -15,6 +15,7 @@ class ModelBuffer:
         self.open = {}  # by stream
         self.cleared_below = 0
         self.annotated = ()
+        self.labels = {}  # by name, and then by episode
 
     @property
     def held(self):
@@ -57,9 +58,14 @@ class ModelBuffer:
     def clear(self):
         self.cleared_below = len(self.steps)
         self.open.clear()
+        self.labels = {}
 
     def episode_of(self, step):
         return self.episodes[step["episode"]]
+
+    def value(self, step, name):
+        """Of a field or a label; None if the step lacks it."""
+        return step.get(name, self.labels.get(name, {}).get(step["episode"]))
 
     def finished(self, episode):
         return episode[-1]["terminated"] or episode[-1]["truncated"]

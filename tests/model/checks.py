@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from model.world import assert_row
-from replaybank import NothingToSampleError, Prioritized
+from replaybank import InputError, NothingToSampleError, Prioritized, Weighted
 
 BATCH, BETA = 8, 0.4
 IGNORED = ("id", "weight", "source", "relabeled")
@@ -43,11 +43,22 @@ def matches(batch, index, model, step_id, goal):
     return True
 
 
-def check_sampler(real, model):
+def check_masses(real, model):
+    """Returns the masses, or None if a weight is rightly refused."""
+    if model.has_a_bad_weight():
+        with pytest.raises(InputError, match="a weight must be"):
+            real.sample(1)
+        return None
     masses = model.masses()
     assert real.can_sample() == bool(positive(masses))
     assert real._source.list_ids().tolist() == list(masses)
     assert real._source.priority_stats().total_mass == pytest.approx(sum(masses.values()), rel=1e-6)
+    return masses
+
+
+def check_sampler(real, model):
+    if (masses := check_masses(real, model)) is None:
+        return
     if not positive(masses):
         with pytest.raises(NothingToSampleError):
             real.sample(1)
@@ -61,6 +72,7 @@ def check_sampler(real, model):
         largest = max(raw_weight(masses, step_id) for step_id in among)
         expected = [raw_weight(masses, step_id) / largest for step_id in batch.id]
         np.testing.assert_allclose(batch.weight, expected, rtol=1e-5)
+    if isinstance(model.select, Prioritized | Weighted):
         others = [real.read(list(masses))]
     else:
         others = list(real.epoch(5))
@@ -101,6 +113,8 @@ def mixed_weights(mix, models, masses, keys):
     union = {(s, step_id): mass for s, own in enumerate(masses) for step_id, mass in own.items()}
 
     def raw(key):
+        if isinstance(models[key[0]].select, Weighted):
+            return 1.0
         return (
             raw_weight(union, key)
             if mix.shares == "priority"

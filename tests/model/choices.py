@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from replaybank import (
     Earliest,
     Episode,
+    Has,
     Hindsight,
     Initial,
     Prioritized,
@@ -12,6 +13,7 @@ from replaybank import (
     Sequence,
     Transition,
     Uniform,
+    Weighted,
 )
 
 SIDES = st.sampled_from([0, 0, 1])
@@ -46,12 +48,26 @@ PRIORITIZED = st.builds(
     weights=st.sampled_from(["batch", "buffer"]),
     initial=st.sampled_from([None, None, "action"]),
 )
-SELECTORS = st.one_of(
-    st.just(Uniform()),
-    PRIORITIZED,
+_BY_TIME = st.one_of(
     st.builds(Initial, st.integers(1, 3)),
     st.builds(Recent, st.integers(1, 10)) | st.builds(Earliest, st.integers(1, 30)),
 )
+SELECTORS = st.one_of(
+    st.just(Uniform()),
+    PRIORITIZED,
+    _BY_TIME,
+    st.builds(Weighted, st.sampled_from(["action", "score", "mark"])),
+)
+ANY_SELECTORS = st.one_of(SELECTORS, SELECTORS, st.just(Weighted("bonus")))  # which can be negative
+_BY_VALUE = [
+    *map(Has, ("task", "context", "mark")),
+    {"task": ["lift"]},
+    {"task": ["push", "poussez ✓" * 3], "score": [0, 1, 2]},
+    {"score": [1, 2]},
+    {"bonus": [0, 1, 3, 0.25]},
+    {"mark": [1, 2]},
+]
+FILTERS = st.just([]) | st.lists(_BY_TIME | st.sampled_from(_BY_VALUE), max_size=2)
 
 
 def with_bonus(steps):

@@ -1,11 +1,22 @@
 """A sampler done the slow and obvious way, straight from the documented rules."""
 
 from model.rows import STORED, next_unknown, relabelled, sequence_row, transition_row
-from replaybank import Earliest, Episode, Initial, Prioritized, Recent, Sequence, Transition
+from replaybank import (
+    Earliest,
+    Episode,
+    Has,
+    Initial,
+    Prioritized,
+    Recent,
+    Sequence,
+    Transition,
+    Weighted,
+)
 
 
 class ModelSampler:
-    def __init__(self, buffer, select, view, reward, hindsight):
+    def __init__(self, buffer, select, view, reward, hindsight, where=(), labels=()):
+        self.where, self.labels = where, labels
         self.buffer, self.select, self.view = buffer, select, view
         self.reward, self.hindsight = reward, hindsight
         self.highest = 1.0
@@ -33,13 +44,29 @@ class ModelSampler:
 
     def masses(self):
         """By id, for the steps that may be drawn."""
-        ids = [step["id"] for step in self.buffer.held if self.serves(step) and self.covers(step)]
-        if not isinstance(self.select, Prioritized):
-            return dict.fromkeys(ids, 1.0)
-        return {step_id: self.priorities[step_id] ** self.select.alpha for step_id in ids}
+        steps = [step for step in self.buffer.held if self.serves(step)]
+        steps = [s for s in steps if all(self.passes(s, f) for f in (self.select, *self.where))]
+        if isinstance(self.select, Weighted):
+            return {step["id"]: self.buffer.value(step, self.select.name) for step in steps}
+        if isinstance(self.select, Prioritized):
+            return {step["id"]: self.priorities[step["id"]] ** self.select.alpha for step in steps}
+        return {step["id"]: 1.0 for step in steps}
 
-    def covers(self, step):
-        match self.select:
+    def has_a_bad_weight(self):
+        """Among the steps whose fields pass, whether or not they can be drawn yet."""
+        tests = [f for f in (self.select, *self.where) if isinstance(f, Weighted | Has | dict)]
+        return isinstance(self.select, Weighted) and any(
+            self.buffer.value(step, self.select.name) < 0
+            for step in self.buffer.held
+            if all(self.passes(step, test) for test in tests)
+        )
+
+    def passes(self, step, test):
+        match test:
+            case Has(name=name) | Weighted(name=name):
+                return self.buffer.value(step, name) is not None
+            case dict():
+                return all(self.buffer.value(step, name) in values for name, values in test.items())
             case Initial(within=within):
                 return step["t"] < within
             case Recent(steps=steps):
@@ -106,7 +133,8 @@ class ModelSampler:
             window, drawn = relabelled(window, drawn, goal, self.hindsight)
         window = [self.rewarded(other) for other in window]
         names = (*STORED, *self.buffer.annotated)
+        labels = {name: self.buffer.value(step, name) for name in self.labels}
         if isinstance(self.view, Transition):
-            return transition_row(self.view, window, self.buffer.episode_of(step), names)
+            return transition_row(self.view, window, self.buffer.episode_of(step), names) | labels
         view = Sequence(width) if isinstance(self.view, Episode) else self.view
-        return sequence_row(view, window, drawn, names)
+        return sequence_row(view, window, drawn, names) | labels

@@ -3,6 +3,7 @@
 Samplers are checked by a rule and not an invariant, so they often have much to catch up on.
 """
 
+import contextlib
 import pickle
 import sys
 import tempfile
@@ -11,11 +12,13 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from model import derived, listings
+from model import derived, labels, listings
 from model.checks import check_mix, check_sampler, keys_of
 from model.choices import (
+    ANY_SELECTORS,
     ERRORS,
     EVENTS,
+    FILTERS,
     HINDSIGHTS,
     INTERLUDES,
     KNOWN_EVENTS,
@@ -28,14 +31,16 @@ from model.choices import (
 )
 from model.sampler import ModelSampler
 from model.world import World
-from replaybank import InputError, Mix, Prioritized, Sampler, restore, save
+from replaybank import Has, InputError, Mix, Prioritized, Sampler, restore, save
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*which cannot be checked", "ignore:most (steps|stacks) are|truncated steps keep"
+    "ignore:.*which cannot be checked",
+    "ignore:most (steps|stacks) are|truncated steps keep",
+    "ignore:.*long episodes come more often",
 )
 
 STORAGE = ["frame_stack", "compress", "directory", *["shared"] * (sys.platform == "linux")]
-SETTINGS = st.tuples(SIDES, SELECTORS, VIEWS, REWARDS, HINDSIGHTS)
+SETTINGS = st.tuples(SIDES, ANY_SELECTORS, VIEWS, REWARDS, HINDSIGHTS, FILTERS)
 
 
 class Machine(RuleBasedStateMachine):
@@ -45,8 +50,9 @@ class Machine(RuleBasedStateMachine):
         storage=st.sets(st.sampled_from(STORAGE)),
         settings=st.lists(SETTINGS, min_size=3, max_size=4),
         mixed=st.tuples(st.booleans(), SELECTORS, PRIORITIZED, VIEWS, HINDSIGHTS, HINDSIGHTS),
+        mixed_filter=FILTERS,
     )
-    def start(self, capacities, form, storage, settings, mixed):
+    def start(self, capacities, form, storage, settings, mixed, mixed_filter):
         self.folder = tempfile.TemporaryDirectory()
         self.worlds = [World(capacity, form, storage) for capacity in capacities]
         self.samplers = [self.make_sampler(*setting) for setting in settings]
@@ -55,17 +61,21 @@ class Machine(RuleBasedStateMachine):
             first = Prioritized(second.alpha, epsilon=1.0, weights=second.weights)
             second = Prioritized(second.alpha, epsilon=second.epsilon, weights=second.weights)
         (a, model_a), (b, model_b) = (
-            self.make_sampler(side, select, view, None, hindsights[side])
+            self.make_sampler(side, select, view, None, hindsights[side], mixed_filter)
             for side, select in enumerate((first, second))
         )
         self.mix = Mix({"a": a, "b": b}, "priority" if by_priority else {"a": 1, "b": 3}, seed=0)
         self.mixed_models, self.mixed_ids = [model_a, model_b], []
 
-    def make_sampler(self, side, select, view, reward, hindsight):
+    def make_sampler(self, side, select, view, reward, hindsight, where):
         world = self.worlds[side]
         hindsight = None if world.form == "flat" else hindsight
-        real = Sampler(world.real, select, view, reward=reward, hindsight=hindsight, seed=0)
-        return real, ModelSampler(world.model, select, view, reward, hindsight)
+        named = [name for name in labels.NAMES if Has(name) in where]
+        options = {"reward": reward, "hindsight": hindsight, "where": where}
+        real = Sampler(
+            world.real, select, view, **options, fields=["*", *named] if named else None, seed=0
+        )
+        return real, ModelSampler(world.model, select, view, **options, labels=named)
 
     @rule(side=SIDES, stream=STREAMS, events=st.lists(EVENTS, min_size=1, max_size=4))
     def add(self, side, stream, events):
@@ -117,6 +127,37 @@ class Machine(RuleBasedStateMachine):
         world = self.worlds[side]
         if ids := self.draw_ids(data, world.model):
             world.update([*ids, -1], field, [data.draw(ERRORS) for _ in range(len(ids) + 1)])
+
+    @rule(
+        side=SIDES,
+        names=st.sampled_from([labels.NAMES, labels.NAMES, ["task"], ["score", "task"]]),
+        numbers=st.lists(st.integers(0, 11), min_size=1, max_size=3),
+        every=st.booleans(),
+        data=st.data(),
+    )
+    def label(self, side, names, numbers, every, data):
+        world = self.worlds[side]
+        ids = (
+            [step["id"] for step in world.model.held] if every else self.draw_ids(data, world.model)
+        )
+        if ids:
+            labels.write(world, ids, names, numbers)
+        labels.check(world)
+
+    @rule(side=SIDES, data=st.data())
+    def copy_an_episode(self, side, data):
+        if held := self.worlds[side].model.held:
+            labels.copy_an_episode(self.worlds[side], data.draw(st.sampled_from(held))["id"])
+
+    @rule(
+        side=SIDES,
+        calls=st.lists(st.tuples(st.booleans(), st.booleans()), max_size=3),
+        data=st.data(),
+    )
+    def follow_an_annotation(self, side, calls, data):
+        world = self.worlds[side]
+        rounds = [(replaces, self.draw_ids(data, world.model), looks) for replaces, looks in calls]
+        labels.follow_an_annotation(world, self.samplers, rounds)
 
     @rule(data=st.data(), annotated=st.booleans())
     def sample(self, data, annotated):
@@ -184,8 +225,11 @@ class Machine(RuleBasedStateMachine):
                 for _ in range(3):
                     world.real.add(**World(1, world.form).next_step(0, "terminated"))
             first.real.annotate("note", None)
+            first.real.annotate("score", None)
+            first.real.label(first.real.ids[-1], task="wandering")
             for sampler, _ in self.samplers:
-                sampler.can_sample()
+                with contextlib.suppress(InputError):  # of a negative weight
+                    sampler.can_sample()
             restore(self.mix, self.folder.name)
             check_sampler(self.mix.samplers["a"], self.mixed_models[0])
         for _, model in self.samplers:  # those outside the checkpoint start afresh
@@ -201,6 +245,8 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         for pair in getattr(self, "samplers", ()):
             check_sampler(*pair)
+        for world in getattr(self, "worlds", ()):
+            labels.check(world)
         for owner in (self, *getattr(self, "worlds", ())):
             if getattr(owner, "folder", None):
                 owner.folder.cleanup()

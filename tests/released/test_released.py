@@ -22,6 +22,8 @@ from released import runs
 from released.scenarios import GROUPS
 
 # These come from pow, whose last bit differs between maths libraries.
+pytestmark = pytest.mark.filterwarnings("ignore:.*long episodes come more often")
+
 POWERS = ("weight", "priority_weight", "discount", "discounts", "gamma", "mass", "highest_mass")
 
 

@@ -10,7 +10,7 @@ from replaybank._arguments import instance_of
 from replaybank._checkpoint import folder as folders
 from replaybank._checkpoint import sampling_state
 from replaybank._checkpoint.folder import Folder
-from replaybank._checkpoint.format1 import MANIFEST, validating
+from replaybank._checkpoint.layout import MANIFEST, validating
 from replaybank._checkpoint.reader import BufferReader
 from replaybank._checkpoint.sampling_state import priority_column
 from replaybank._checkpoint.writer import BufferWriter, Masses
@@ -26,7 +26,7 @@ Target: TypeAlias = Buffer | Sampler | Mix
 
 
 def save(target: Target, path: str | os.PathLike[str]) -> None:
-    """Save steps, open episodes, annotations, priorities and generators to the folder `path`.
+    """Save steps, open episodes, annotations, labels, priorities and generators to a folder.
 
     The save is atomic: whatever happens, the folder holds the previous checkpoint or this one.
     Steps that this buffer already saved there, or restored from there, are not written again,

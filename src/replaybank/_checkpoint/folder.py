@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from replaybank._checkpoint.format1 import (
+from replaybank._checkpoint.layout import (
     FORMAT,
     MANIFEST,
     PART_NAME,

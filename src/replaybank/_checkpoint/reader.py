@@ -1,14 +1,15 @@
 """Reads one buffer's part of a checkpoint: first checking all of it, then filling a store."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from replaybank._arguments import LARGEST_COUNT
 from replaybank._casting import BOOL, Ids, as_rewards
-from replaybank._checkpoint import format1
+from replaybank._checkpoint import layout
 from replaybank._checkpoint.folder import Folder
-from replaybank._checkpoint.format1 import (
+from replaybank._checkpoint.layout import (
     MANIFEST,
     Arrays,
     SavedSteps,
@@ -19,6 +20,7 @@ from replaybank._checkpoint.format1 import (
 from replaybank._checkpoint.saved_chunks import Chunk, SavedChunks, SavedColumn, note_saved
 from replaybank._errors import FormatError, InputError
 from replaybank._nested import Fields, Nested, map_leaves, named_leaves
+from replaybank._store.labels import require_label_name, with_room
 from replaybank._store.schema import Schema, Spec, Steps, require_free_name
 from replaybank._store.storage import FrameStack
 from replaybank._store.store import Store
@@ -37,6 +39,11 @@ class BufferReader:
             self._annotations = {
                 name: specs_from_json(specs) for name, specs in entry["annotations"].items()
             }
+            self._labels = {
+                name: (layout.label_spec_from_json(node), list(node["parts"]))
+                for name, node in entry.get("labels", {}).items()
+            }
+            self._info = dict(entry.get("info", {}).items())
             self.compress, self._open_part = bool(entry["compress"]), entry["open_episodes"]
             self.frame_stack = _frame_stack_from(entry["frame_stacks"], self.schema)
             self.chunks = [_chunk_from(chunk) for chunk in entry["chunks"]]
@@ -67,6 +74,9 @@ class BufferReader:
             self._steps(chunk, first_id)
             for name in self._field_columns(chunk):
                 self._column(chunk, name, first_id)
+        for spec, parts in self._labels.values():
+            for part in parts:
+                self._label_values(part, spec)
 
     def fill(self, store: Store, first_id: int) -> None:
         """Replace the store's contents with the steps from `first_id` on, while it is `restoring`.
@@ -76,6 +86,8 @@ class BufferReader:
         store.start_over(self.schema)
         if self.schema is not None:
             self._fill_steps(store, first_id)
+            self._fill_labels(store)
+        store.info = self._info
         # The next save to this folder can leave out what was just read from it.
         for chunk in self.chunks:
             for name, version in store.field_versions.items():
@@ -119,20 +131,24 @@ class BufferReader:
             require_free_name(name)
         if extras.keys() & self._annotations.keys():
             raise ValueError("an annotation has an extra field's name")
+        for name, (_, parts) in self._labels.items():
+            require_label_name(name, {**extras, **self._annotations})
+            if not parts:
+                raise ValueError("a label has no part")
 
     def _chunks_from(self, first_id: int) -> list[Chunk]:
         return [chunk for chunk in self.chunks if chunk.stop > first_id]
 
     def _field_columns(self, chunk: Chunk) -> list[str]:
         assert self.schema is not None
-        fields = {**format1.written_specs(self.schema), **self._annotations}
+        fields = {**layout.written_specs(self.schema), **self._annotations}
         return [name for name in chunk.columns if name in fields]
 
     def _steps(self, chunk: Chunk, first_id: int) -> SavedSteps:
         assert self.schema is not None
         arrays = self._folder.get(chunk.part)
         with validating(f"parts/{chunk.part}"):
-            saved = format1.decode_chunk(arrays, self.schema, chunk.stop - chunk.first)
+            saved = layout.decode_chunk(arrays, self.schema, chunk.stop - chunk.first)
             if saved.serials.max() >= self._next_episode:
                 raise ValueError("it has an episode that the manifest does not count")
         kept = slice(max(0, first_id - chunk.first), None)
@@ -146,14 +162,36 @@ class BufferReader:
         with validating(file):
             if name in self._annotations:
                 specs, ids = self._annotations[name], self.column_ids(chunk, len(arrays["covered"]))
-                ids = ids[format1.checked(arrays, "covered", Spec((), BOOL), len(ids))]
+                ids = ids[layout.checked(arrays, "covered", Spec((), BOOL), len(ids))]
             else:
-                specs = format1.written_specs(self.schema)[name]
+                specs = layout.written_specs(self.schema)[name]
                 ids = self.column_ids(chunk, len(next(iter(arrays.values()), ())))
-            values = format1.nested_arrays(name, specs, arrays, len(ids))
+            values = layout.nested_arrays(name, specs, arrays, len(ids))
             values = as_rewards(name, values) if name == "reward" else values
         kept = ids >= first_id
         return ids[kept], map_leaves(lambda leaf: leaf[kept], values)
+
+    def _label_values(self, part: str, spec: Spec) -> tuple[Ids, np.ndarray]:
+        """Episode numbers, and those episodes' values."""
+        arrays = self._folder.get(part)
+        with validating(f"parts/{part}"):
+            rows = len(arrays["episode_number"])
+            serials = layout.counted(arrays, "episode_number", rows, most=self._next_episode - 1)
+            values = layout.checked(arrays, "value", spec, rows)
+            if spec.dtype.kind == "U" and values.view(np.uint32).max(initial=0) > sys.maxunicode:
+                raise ValueError("its text is not Unicode")
+        return serials, values
+
+    def _fill_labels(self, store: Store) -> None:
+        if not self._labels:
+            return
+        table = store.episode_table()
+        for name, (spec, parts) in self._labels.items():
+            label = with_room(store, name, spec.no_rows(), table.record)
+            for serials, values in (self._label_values(part, spec) for part in parts):
+                _, held, rows = np.intersect1d(table.serial, serials, return_indices=True)
+                label.slots.put(table.record[held], serials[rows], values[rows])
+            store.set_column(name, label)
 
     def _open_episodes(self) -> tuple[Ids, SavedSteps]:
         """The open episodes' numbers, and a stand-in last step for each with no step held."""
@@ -163,11 +201,11 @@ class BufferReader:
             total, rows = len(arrays["episode_number"]), len(arrays["evicted_last_t"])
             if rows > total:
                 raise ValueError("it has more evicted episodes than open ones")
-            serials = format1.counted(arrays, "episode_number", total, most=self._next_episode - 1)
-            streams = format1.stream_names(arrays["streams"])
-            places = format1.counted(arrays, "episode_stream", total, most=len(streams) - 1)
-            times = format1.counted(arrays, "evicted_last_t", rows)
-            obs = format1.nested_arrays("obs", self.schema.obs, arrays, rows)
+            serials = layout.counted(arrays, "episode_number", total, most=self._next_episode - 1)
+            streams = layout.stream_names(arrays["streams"])
+            places = layout.counted(arrays, "episode_stream", total, most=len(streams) - 1)
+            times = layout.counted(arrays, "evicted_last_t", rows)
+            obs = layout.nested_arrays("obs", self.schema.obs, arrays, rows)
         others = (self.schema.action, self.schema.extras)
         action, extras = map_leaves(lambda spec: np.zeros((rows, *spec.shape), spec.dtype), others)
         no = np.zeros(rows, bool)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._casting import FLOAT32, Ids
-from replaybank._checkpoint.format1 import MANIFEST, checked, count, validating
+from replaybank._checkpoint.layout import MANIFEST, checked, count, validating
 from replaybank._checkpoint.reader import BufferReader
 from replaybank._checkpoint.saved_chunks import Chunk
 from replaybank._errors import InputError
@@ -80,6 +80,9 @@ def _settings(source: StoreSource) -> dict[str, tuple[Any, Any]]:
         "reward": (checked_reward(options.reward), None),
         "fields": (None if options.fields is None else sorted(options.fields), None),
     }
+    if options.where:
+        described = ((type(part).__name__, *vars(part).values()) for part in options.where)
+        settings["where"] = (sorted(map(_plain, described), key=repr), None)
     parts: dict[str, Any] = {
         "select": source.select,
         "view": source.view,

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from replaybank._casting import Ids
-from replaybank._checkpoint import format1
+from replaybank._checkpoint import layout
 from replaybank._checkpoint.folder import Folder
-from replaybank._checkpoint.format1 import Arrays
+from replaybank._checkpoint.layout import Arrays
 from replaybank._checkpoint.saved_chunks import (
     Chunk,
     SavedChunks,
@@ -72,25 +72,29 @@ class BufferWriter:
         schema = store.schema
         self._open_part = self._put(self._open_episodes()) if schema else None
         stacks = stacks_of(store.storage.frame_stack, schema.obs) if schema else []
+        self._labels, info = self._label_entries(), layout.info_to_json(store.info)
         return {
             "capacity": store.capacity,
             "first_id": store.first_id,
             "next_id": store.next_id,
             "next_episode": store.next_serial,
-            "fields": schema and format1.specs_to_json(schema.stored),
+            "fields": schema and layout.specs_to_json(schema.stored),
             "annotations": {
-                name: format1.specs_to_json(column.specs)
+                name: layout.specs_to_json(column.specs)
                 for name, column in store.annotations.items()
             },
             "frame_stacks": [list(stack) for stack in stacks],
             "compress": store.storage.compress,
             "open_episodes": self._open_part,
             "chunks": [self._entry(chunk) for chunk in self._chunks],
+            **({"labels": self._labels} if self._labels else {}),
+            **({"info": info} if info else {}),
         }
 
     def parts(self) -> set[str]:
         """The names of all the files that the entry from `finish` needs."""
         parts = {part for chunk in self._chunks for part in chunk.parts}
+        parts.update(part for entry in self._labels.values() for part in entry["parts"])
         return parts | {self._open_part} if self._open_part else parts
 
     def note_saved(self) -> None:
@@ -140,14 +144,14 @@ class BufferWriter:
             ids, schema = self._held(first, stop), store.schema
             if len(ids) == 0 or schema is None:
                 return None
-            written, versions = format1.written_specs(schema), store.field_versions
+            written, versions = layout.written_specs(schema), store.field_versions
             steps = store.read(ids, ("obs", "action", *written, "episode"))
             episodes = steps["episode"][::-1]
             _, from_end, places = np.unique(episodes, return_index=True, return_inverse=True)
-            of_lasts = ("next_obs", "episode", "t", "stream", *format1.END_FLAGS)
+            of_lasts = ("next_obs", "episode", "t", "stream", *layout.END_FLAGS)
             lasts = store.read(ids[::-1][from_end], of_lasts)
         stacks = stacks_of(store.storage.frame_stack, schema.obs)
-        part = self._put(format1.encode_chunk(steps, lasts, places[::-1], schema, stacks))
+        part = self._put(layout.encode_chunk(steps, lasts, places[::-1], schema, stacks))
         columns = {name: SavedColumn(versions[name], None) for name in written}
         return Chunk(int(ids[0]), stop, part, columns)
 
@@ -171,7 +175,7 @@ class BufferWriter:
                 else:
                     covered, values = store.columns[name].state(ids)
                     arrays = {} if covered is None else {"covered": covered}
-                    arrays.update(format1.named_arrays(name, values))
+                    arrays.update(layout.named_arrays(name, values))
             chunk.columns[name] = SavedColumn(version, self._put(arrays))
 
     def _is_saved(
@@ -183,6 +187,28 @@ class BufferWriter:
             return not (saved.version and version) or saved.version.column == version.column
         return saved.version == version and (saved.part is None or self._folder.has(saved.part))
 
+    def _label_entries(self) -> dict[str, Any]:
+        """Each label's values by episode number. A part has a fixed range, so it seldom changes."""
+        entries: dict[str, Any] = {}
+        if not (labels := self._store.labels):
+            return entries
+        table = self._store.episode_table()
+        records, serials = (
+            column[table.serial.argsort()] for column in (table.record, table.serial)
+        )
+        for name, label in labels.items():
+            has = np.flatnonzero(label.slots.have(records, serials))
+            span = max(1, min(_MOST_ROWS, _MOST_BYTES // label.slots.slot_bytes))
+            groups = np.split(has, np.flatnonzero(np.diff(serials[has] // span)) + 1)
+            parts = [
+                self._put(
+                    {"episode_number": serials[rows], "value": label.slots.take(records[rows])}
+                )
+                for rows in groups
+            ]
+            entries[name] = {**layout.specs_to_json(label.specs), "parts": parts}
+        return entries
+
     def _open_episodes(self) -> Arrays:
         """The open episodes, with the newest observation of those that have no step held."""
         store = self._store
@@ -191,13 +217,13 @@ class BufferWriter:
         order = np.lexsort((table.last_id, table.held > 0))
         dormant = table.record[order[: np.count_nonzero(table.held == 0)]]
         tails = store.newest_observations(dormant)
-        streams, places = format1.stream_table(store.streams.names(table.stream[order]).tolist())
+        streams, places = layout.stream_table(store.streams.names(table.stream[order]).tolist())
         return {
             "episode_number": table.serial[order],
             "episode_stream": places,
             "streams": streams,
             "evicted_last_t": table.length[order[: len(dormant)]] - 1,
-            **dict(zip(format1.array_names("obs", store.schema.obs), tails, strict=True)),
+            **dict(zip(layout.array_names("obs", store.schema.obs), tails, strict=True)),
         }
 
     @staticmethod

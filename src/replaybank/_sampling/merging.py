@@ -1,6 +1,6 @@
 """Joins the rows of a Mix's sources, settling the differences between their fields."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,12 +37,12 @@ def fill_relabeled(parts: list[Fields]) -> None:
             part["relabeled"] = np.zeros(len(part["id"]), bool)
 
 
-def padded_alike(parts: list[Fields]) -> list[Fields]:
+def padded_alike(parts: list[Fields], labels: Collection[str] = ()) -> list[Fields]:
     """Parts of whole episodes, each padded to the longest of all."""
     longest = max((part["mask"].shape[1] for part in parts if "mask" in part), default=0)
 
     def padded(name: str, leaf: np.ndarray) -> np.ndarray:
-        if name in _PER_ROW or leaf.ndim < 2 or leaf.shape[1] >= longest:
+        if name in _PER_ROW or name in labels or leaf.ndim < 2 or leaf.shape[1] >= longest:
             return leaf
         wider = np.full((len(leaf), longest, *leaf.shape[2:]), -(name == "step_id"), leaf.dtype)
         wider[:, : leaf.shape[1]] = leaf
@@ -97,7 +97,7 @@ class Merger:
         if len({value.shape[1:] for value in values}) > 1:
             raise self._mismatch(name, "shape", [value.shape[1:] for value in values])
         dtype = self._common_dtype(name, [value.dtype for value in values])
-        if dtype.hasobject:
+        if dtype.kind in "OU":
             return np.concatenate(values, dtype=dtype)[
                 np.argsort(np.argsort(sources, kind="stable"))
             ]
@@ -108,6 +108,8 @@ class Merger:
         kinds = {dtype.kind for dtype in dtypes}
         if kinds == {"f"} and FLOAT32 in dtypes:
             return FLOAT32
+        if "U" in kinds and len(kinds) > 1:
+            raise self._mismatch(name, "dtype", dtypes)
         common = np.result_type(*dtypes)
         # Integers beside floats usually mean two scales, as with raw and normalised pixels.
         if len(kinds) > 1 and common.kind in "fc":

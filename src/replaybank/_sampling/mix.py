@@ -258,7 +258,7 @@ class Mix:
                     tag_ids(part["step_id"], index)
             whole.append(part)
         if self._ragged:
-            whole = padded_alike(whole)
+            whole = padded_alike(whole, [n for s in self._sources for n in s.label_names()])
         fill_relabeled(whole)
         fields = self._merger.merge(whole, sources)
         fields["source"] = sources

@@ -33,7 +33,18 @@ class RowOptions:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.store.usual_names if self.fields is None else self.fields
+        """The fields that are wanted of each step."""
+        return self.step_names()
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(name for name in self.fields or () if name in self.store.labels)
+
+    def step_names(self, *usual: str) -> tuple[str, ...]:
+        """As `names`, for a view that has these among its usual fields too."""
+        store, labels = self.store, self.labels
+        names = (*store.usual_names, *usual) if self.fields is None else self.fields
+        return tuple(name for name in store.expanded(names, *usual) if name not in labels)
 
 
 class Rows(ABC):
@@ -50,6 +61,7 @@ class Rows(ABC):
 
     def __init__(self, options: RowOptions, reader: Reader, drawn: int = 0) -> None:
         self.store, self.reader = options.store, reader
+        self.labels = self.store.reader(options.labels) if options.labels else None
         self.override = reward_override(options.store, options.reward)
         self.copier = None
         if callable(options.reward) or options.goals is not None:
@@ -124,7 +136,7 @@ class _Copier:
         self._store = store = options.store
         assert store.schema is not None
         # Callbacks see the whole step, whatever the batch is to hold.
-        self._names = (*options.names, *store.written_names, "next_known")
+        self._names = (*options.names, *options.labels, *store.written_names, "next_known")
         self._reader = store.reader(self._names, next_action)
         self._reward, self._override = options.reward, reward_override(store, options.reward)
         self._wants_annotations = callable(self._reward) and bool(store.annotations)

@@ -1,7 +1,7 @@
 """The public face of a source of rows."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Generic, SupportsIndex, TypeVar
 
 import numpy as np
@@ -20,16 +20,19 @@ from replaybank._errors import (
     OutOfMemoryError,
     memory_advice,
     out_of_memory,
+    warn,
 )
-from replaybank._native import check_errors
+from replaybank._native import UNLIMITED, check_errors
 from replaybank._nested import Fields, leaves
 from replaybank._sampling.epochs import NO_LIST, Epoch, Plan, Settings, require_alike
+from replaybank._sampling.filters import filters_of, rule_of
 from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.rewards import Reward
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.selectors import Initial, Selector, Uniform
 from replaybank._sampling.source import FEWER_ROWS, RowSource
 from replaybank._sampling.store_source import Options, StoreSource
+from replaybank._sampling.transforms import Transform
 from replaybank._sampling.views import Transition, View
 from replaybank._store.backing import memory_limit
 from replaybank._store.buffer import Buffer, store_of
@@ -154,8 +157,12 @@ class Sampler(BaseSampler[StoreSource]):
             from a Batch of steps to an array.
         hindsight: relabels goals; `batch.relabeled` marks the rows.
         transform: functions for the finished rows, by field name. "obs" also covers `next_obs`,
-            and "action" `next_action`.
-        fields: the stored fields to gather, dotted when nested; all by default.
+            and "action" `next_action`. Or one function from a Batch to a dict of changed fields.
+        fields: the stored fields to gather, dotted when nested, with "*" for the usual ones. Labels
+            come only if they are named here, with one entry a row.
+        where: draws only the steps that pass, and follows later changes. It is `{name: value}` or
+            `{name: [values]}` for a scalar extra field, annotation or label; a name, for
+            `{name: True}`; `Has`, `Initial`, `Recent` or `Earliest`; or a list that must all hold.
 
     >>> buffer = Buffer(100)
     >>> _ = buffer.extend([0, 1], [7, 7], [1.0, 2.0], [1, 2], [False, True], [False, False])
@@ -171,8 +178,9 @@ class Sampler(BaseSampler[StoreSource]):
         *,
         reward: Reward | None = None,
         hindsight: Hindsight | None = None,
-        transform: Mapping[str, Callable[[Any], Any]] | None = None,
+        transform: Transform | None = None,
         fields: Iterable[str] | None = None,
+        where: Any = None,
         seed: int | None = None,
     ) -> None:
         instance_of("buffer", buffer, Buffer)
@@ -183,7 +191,8 @@ class Sampler(BaseSampler[StoreSource]):
         instance_of("select", select, Selector, wanted="Uniform, Prioritized or other selector")
         if hindsight is not None:
             instance_of("hindsight", hindsight, Hindsight)
-        options = Options(reward, hindsight, transform, field_names(fields))
+        options = Options(reward, hindsight, transform, field_names(fields), filters_of(where))
+        _warn_of_long_episodes(select, view, options)
         rng = Rng(seed_sequence(seed), seeded=seed is not None)
         self._buffer = buffer
         self._source = StoreSource(store_of(buffer), select, view, options, rng)
@@ -204,9 +213,21 @@ class Sampler(BaseSampler[StoreSource]):
         return self._source.view
 
     def __repr__(self) -> str:
-        return f"Sampler({self._buffer}, {self.select}, {self.view})"
+        filters = list(self._source.options.where)
+        where = f", where={filters}" if filters else ""
+        return f"Sampler({self._buffer}, {self.select}, {self.view}{where})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         from replaybank._checkpoint.pickling import reduce_sampler
 
         return reduce_sampler(self) if type(self) is Sampler else super().__reduce_ex__(protocol)
+
+
+def _warn_of_long_episodes(select: Selector, view: View, options: Options) -> None:
+    rule = rule_of(view._rule(), options.where)
+    if rule.needs_whole and rule.within == UNLIMITED and select._masses() is not None:
+        warn(
+            f"with {type(select).__name__}, every step of an episode has a mass of its own and "
+            "draws the same row, so long episodes come more often; pass where=Initial() for one "
+            "mass an episode"
+        )

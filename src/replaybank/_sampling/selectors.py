@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from replaybank._casting import Ids, as_errors
 from replaybank._errors import InputError
 from replaybank._native import UNLIMITED, End, Selection, check_errors
 from replaybank._sampling.rewards import scalar_field
+from replaybank._store.schema import is_reserved
 from replaybank._store.store import Store
 
 Scores: TypeAlias = Callable[[Store, Ids], np.ndarray]  # a float64 for each step
@@ -39,12 +40,14 @@ class Masses(NamedTuple):
     """How likely each eligible step is: in proportion to `(abs(score) + epsilon) ** alpha`.
 
     `scores` is asked once for each new step, under the lock. Without it, new steps start at the
-    highest mass so far.
+    highest mass so far. With `follows`, only steps that have that field are eligible, and `scores`
+    is asked again whenever a step's value of it changes.
     """
 
     scores: Scores | None
     alpha: float = 1.0
     epsilon: float = 0.0
+    follows: str | None = None
 
 
 class Selector:
@@ -104,6 +107,49 @@ class Prioritized(Selector):
 
 
 @dataclass(frozen=True)
+class Weighted(Selector):
+    """Draws steps in proportion to a field, annotation or label, and follows changes to it.
+
+    Steps that lack it are left out. A value that is negative or not finite makes draws raise until
+    it is corrected. Batches get no `weight`.
+    """
+
+    name: str
+
+    def __post_init__(self) -> None:
+        require_field_name("Weighted", self.name, "obs", "action", "reward")
+
+    def _masses(self) -> Masses:
+        return Masses(self._weights, follows=self.name)
+
+    def _weights(self, store: Store, ids: Ids) -> np.ndarray:
+        weights = as_errors(scalar_field(store, self.name, "Weighted: name")(ids), ids)
+        if not (usable := usable_weights(weights)).all():
+            raise InputError(
+                f"step {ids[~usable][0]} has {self.name}={weights[~usable][0]}, but a weight must "
+                "be from 0 to 1e38; correct it with update or label, or leave it out with where="
+            )
+        return weights
+
+
+def usable_weights(weights: np.ndarray) -> np.ndarray:
+    usable: np.ndarray = (weights >= 0) & (weights <= 1e38)
+    return usable
+
+
+def require_field_name(role: str, name: Any, *allowed: str) -> None:
+    """Raise unless an extra field, an annotation, a label or one of `allowed` can be called so."""
+    instance_of(f"the name in {role}", name, str)
+    field = name.partition(".")[0]
+    is_fixed = is_reserved(name) or field in ("obs", "action", "next_obs")
+    if not name or (is_fixed and field not in allowed):
+        raise InputError(
+            f"{role} needs an extra field, an annotation or a label, and none can be called "
+            f"{name!r}; derive one with annotate or label"
+        )
+
+
+@dataclass(frozen=True)
 class Initial(Selector):
     """Draws the first `within` steps of episodes, whatever their lengths."""
 
@@ -113,7 +159,7 @@ class Initial(Selector):
         object.__setattr__(self, "within", whole_number("within", self.within, most=UNLIMITED))
 
     def _filter(self, rule: Rule) -> Rule:
-        return replace(rule, within=self.within)
+        return replace(rule, within=min(rule.within, self.within))
 
 
 @dataclass(frozen=True)
@@ -129,7 +175,7 @@ class Recent(_BySteps):
     """Draws from the newest `steps` steps."""
 
     def _filter(self, rule: Rule) -> Rule:
-        return replace(rule, newest=self.steps)
+        return replace(rule, newest=min(rule.newest, self.steps))
 
 
 @dataclass(frozen=True)
@@ -137,4 +183,4 @@ class Earliest(_BySteps):
     """Draws from what is left of the first `steps` steps ever added, such as a warm-up phase."""
 
     def _filter(self, rule: Rule) -> Rule:
-        return replace(rule, earliest=self.steps)
+        return replace(rule, earliest=min(rule.earliest, self.steps))

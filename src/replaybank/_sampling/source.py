@@ -98,6 +98,10 @@ class RowSource(ABC):
     def prepare_update(self, ids: Ids, fields: Fields) -> Callable[[], int]:
         """Check a Buffer.update, and return the function that makes it."""
 
+    def label_names(self) -> tuple[str, ...]:
+        """The labels that its rows have."""
+        return ()
+
     def reseed(self, seed: np.random.SeedSequence) -> None:
         self.rng.reseed(seed)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from replaybank._casting import Ids
 from replaybank._errors import InputError, NothingToSampleError
 from replaybank._native import Random, Selection
 from replaybank._nested import Fields
+from replaybank._sampling.filters import Filter, Present, follow, rule_of, why_none_pass
 from replaybank._sampling.hindsight import Goals, Hindsight
 from replaybank._sampling.rewards import checked_reward
 from replaybank._sampling.rng import Key, Rng, keyed_random
 from replaybank._sampling.rows import RowOptions, Rows
-from replaybank._sampling.selectors import Scores, Selector
+from replaybank._sampling.selectors import Selector
 from replaybank._sampling.source import PriorityStats, RowSource, Template
 from replaybank._sampling.transforms import Transforms
 from replaybank._sampling.views import View
@@ -29,6 +30,7 @@ class Options(NamedTuple):
     hindsight: Hindsight | None
     transform: Any
     fields: tuple[str, ...] | None
+    where: tuple[Filter, ...] = ()
 
 
 class StoreSource(RowSource):
@@ -49,16 +51,15 @@ class StoreSource(RowSource):
         self._transforms = None if options.transform is None else Transforms(options.transform)
         self._rows: Rows
         self._no_rows: Fields
-        self._servable: Selection | None = None  # all that the view can serve, once it is asked
+        self._partial: dict[Any, Selection] = {}  # by the filter that each applies, once asked
         self._rows_version = self._template_version = -1
 
         self._rule = view._rule() if hindsight is None else hindsight._filter(view._rule())
-        self._selection = self._unscored = select._filter(self._rule).selection(store)
+        self._unscored = rule_of(select._filter(self._rule), options.where).selection(store)
         self._tracks_least = bool(self.prioritized and self.prioritized.weights == "buffer")
         if (masses := select._masses()) is not None:
             self._unscored.prioritize(masses.alpha, masses.epsilon, self._tracks_least)
-            if masses.scores is not None:
-                self._selection = cast(Selection, _Scoring(store, self._unscored, masses.scores))
+        self._selection = follow(store, self._unscored, options.where, masses)
         self._draw_ids = self._selection.draw_limited
 
     def poll(self) -> float:
@@ -76,12 +77,21 @@ class StoreSource(RowSource):
         if self.store.size == 0:
             return "the buffer is empty"
         if self._selection.count() > 0:
-            cure = "; give Prioritized an epsilon above 0" if self.prioritized else ""
-            return f"every eligible step has priority 0{cure}"
-        self._servable = self._servable or self._rule.selection(self.store)
-        if self._servable.count() == 0:
+            if not self.prioritized:
+                return f"every eligible step has the weight 0 in {self.select}"
+            return "every eligible step has priority 0; give Prioritized an epsilon above 0"
+        if self._count_passing() == 0:
             return f"{self._needs()}, and the buffer has none"
-        return f"{self.select} covers none of the steps that {self.view} can serve"
+        served = f"the steps that {self.view} can serve"
+        masses, where = self.select._masses(), self.options.where
+        weighed = Present(masses.follows) if masses and masses.follows else None
+        if weighed and self._count_passing(weighed) == 0:
+            return f"{self.select} covers none of {served}{why_none_pass(self.store, weighed)}"
+        for part in where:
+            if self._count_passing(part) == 0:
+                return f"where={part} excludes all {served}{why_none_pass(self.store, part)}"
+        covers = f"{self.select} with where={list(where)}" if where else self.select
+        return f"{covers} covers none of {served}"
 
     def draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
         if beta is None or self._beta is None:
@@ -107,7 +117,11 @@ class StoreSource(RowSource):
             fields, started = self._no_rows, self.store.started
         changed = frozenset(filter(self._transforms.touches, fields) if self._transforms else ())
         known = {name: value for name, value in fields.items() if name not in changed}
-        return Template(known, changed if started and fields else None)
+        is_open = not (started and fields) or (self._transforms and self._transforms.may_add_fields)
+        return Template(known, None if is_open else changed)
+
+    def label_names(self) -> tuple[str, ...]:
+        return self._row_options.labels
 
     def priority_stats(self) -> PriorityStats:
         selection = self._selection
@@ -154,9 +168,12 @@ class StoreSource(RowSource):
                 return None
             rows = self._rows if self._rows_version == self.store.version else self._current_rows()
             fetched = rows.fetch(ids, random)
+            labels = rows.labels and rows.labels.fetch(ids, ids)
             if beta is not None:
                 weights, least = self._unscored.weigh(ids, beta)
         fields = rows.finish(fetched) if rows.unfinished else fetched
+        if labels:
+            fields.update(labels)
         fields["id"] = ids
         if self._transforms:
             fields = self._transforms.apply(fields)
@@ -202,31 +219,19 @@ class StoreSource(RowSource):
         ids = np.empty(0, np.int64)
         try:
             rows = self._current_rows()
-            return {**rows.finish(rows.fetch(ids, self.rng.random)), "id": ids}
+            labels = rows.labels.fetch(ids, ids) if rows.labels else {}
+            return {**rows.finish(rows.fetch(ids, self.rng.random)), **labels, "id": ids}
         except InputError:  # a field that the options name may be yet to come
             return {}
+
+    def _count_passing(self, *where: Filter) -> int:
+        """How many of the steps that the view can serve pass just these filters."""
+        if where not in self._partial:
+            selection = rule_of(self._rule, where).selection(self.store)
+            self._partial[where] = follow(self.store, selection, where, None)
+        return self._partial[where].count()
 
     def _needs(self) -> str:
         waits = self._rule != self.view._rule()
         finished = ', in a finished episode for strategy="final"' if waits else ""
         return f"{self.view} needs {self.view._needs()}{finished}"
-
-
-class _Scoring:
-    """A Selection whose every method first gives the steps that it has not seen their masses."""
-
-    def __init__(self, store: Store, selection: Selection, scores: Scores) -> None:
-        self._store, self._selection, self._scores = store, selection, scores
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        method = getattr(self._selection, name)
-
-        def call(*arguments: Any) -> Any:
-            with self._store.lock:
-                first, stop = self._selection.first_unseen(), self._store.next_id
-                if first < stop:
-                    ids = np.arange(first, stop, dtype=np.int64)
-                    self._selection.update(ids, self._scores(self._store, ids), True)
-                return method(*arguments)
-
-        return call

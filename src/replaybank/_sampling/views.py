@@ -246,7 +246,7 @@ class SequenceRows(Rows):
         obs_steps: int | None = None,
     ) -> None:
         store = options.store
-        names = (*options.names, "next_known") if options.fields is None else options.fields
+        names = options.step_names("next_known")
         super().__init__(options, store.reader(names), drawn)
         self._steps_of, self._repeats_edges, self._obs_steps = steps_of, repeats_edges, obs_steps
         short = [name for name in names if obs_steps and name.split(".")[0] in ("obs", "next_obs")]

@@ -9,7 +9,7 @@ import numpy as np
 from replaybank._batch import Batch
 from replaybank._callbacks import call_back
 from replaybank._casting import INT64, Ids, as_ids, as_numbers
-from replaybank._errors import InputError, OutOfMemoryError, memory_advice
+from replaybank._errors import InputError, memory_advice
 from replaybank._nested import Nested, leaves, map_leaves, map_named
 from replaybank._store.backing import ScratchFile
 from replaybank._store.columns import Column
@@ -18,62 +18,81 @@ from replaybank._store.schema import Spec, infer_specs, require_free_name
 if TYPE_CHECKING:
     from replaybank._store.store import Store
 
-STAMP = Spec((), INT64)  # the id, plus one, of the step that a slot's value is for
+STAMP = Spec((), INT64)  # one more than the number of the step or episode that a slot is for
 
 
-class Annotation(Column):
-    """A column of arrays with a slot for each step, in memory or in files in `folder`."""
+class Slots:
+    """`count` values, each stamped with its owner's number, in memory or in files in `folder`."""
 
-    updatable = True
-
-    def __init__(self, name: str, specs: Nested, capacity: int, folder: Path | None) -> None:
-        super().__init__(name, specs)
-        self._capacity, self._folder = capacity, folder
+    def __init__(self, specs: Nested, count: int, folder: Path | None) -> None:
+        self.specs, self.count, self._folder = specs, count, folder
+        self.slot_bytes = sum(spec.nbytes for spec in (*leaves(specs), STAMP))
         self._files: list[ScratchFile] = []
-        self.step_bytes = sum(spec.nbytes for spec in (*leaves(specs), STAMP))
-        try:
-            self._values, self._stamps = map_leaves(self._allocate, (specs, STAMP))
-        except MemoryError as error:
-            size = capacity * self.step_bytes
-            raise OutOfMemoryError(f"the annotation {name!r} needs {size:,} bytes") from error
+        self._values, self._stamps = map_leaves(self._allocate, (specs, STAMP))
 
-    def covers(self, ids: Ids) -> np.ndarray:
-        covered: np.ndarray = self._stamps.take(ids % self._capacity) == ids + 1
-        return covered
+    def have(self, slots: Ids, owners: Ids) -> np.ndarray:
+        """Which of these owners have a value. A slot may lie beyond the last."""
+        found: np.ndarray = self._stamps.take(slots, mode="clip") == owners + 1
+        return found
 
-    def write(self, ids: Ids, values: Nested) -> None:
-        slots = ids % self._capacity
+    def take(self, slots: Ids) -> Nested:
+        return map_leaves(lambda array: array.take(slots, axis=0), self._values)
+
+    def put(self, slots: Ids, owners: Ids, values: Nested) -> None:
         map_leaves(lambda array, rows: array.__setitem__(slots, rows), self._values, values)
-        self._stamps[slots] = ids + 1
+        self._stamps[slots] = owners + 1
 
-    def fetch(self, ids: Ids) -> Nested:
-        padding = ids < 0
-        present = self.covers(ids) | padding
-        if not present.all():
-            raise InputError(
-                f"step {ids[~present][0]} has no {self.name!r}: it was added since, or was not "
-                "among the ids of the last annotate, which replaces the whole field. Fill it in "
-                f"with update(ids, {self.name}=...), annotate again, or remove the field with "
-                f"annotate({self.name!r}, None)"
-            )
-        slots = ids % self._capacity
-
-        def take(array: np.ndarray) -> np.ndarray:
-            rows: np.ndarray = array.take(slots, axis=0)
-            rows[padding] = 0
-            return rows
-
-        return map_leaves(take, self._values)
+    def copy_to(self, larger: "Slots") -> None:
+        used = np.flatnonzero(self._stamps)
+        larger.put(used, self._stamps[used] - 1, self.take(used))
 
     def discard(self) -> None:
         """Give back whatever space would outlive this object."""
 
     def _allocate(self, spec: Spec) -> np.ndarray:
-        shape = (self._capacity, *spec.shape)
+        shape = (self.count, *spec.shape)
         if self._folder is None or spec.nbytes == 0:
             return np.zeros(shape, spec.dtype)
         self._files.append(ScratchFile(self._folder, "annotation"))
         return self._files[-1].array(shape, spec.dtype)
+
+
+class Annotation(Column):
+    """A column with a slot for each step, stamped with the step's id."""
+
+    updatable = True
+
+    def __init__(self, name: str, slots: Slots) -> None:
+        super().__init__(name, slots.specs)
+        self.slots, self.step_bytes = slots, slots.slot_bytes
+
+    def keys(self, ids: Ids) -> tuple[Ids, Ids]:
+        """These steps' slots, and the owners that those must be stamped with."""
+        return ids % self.slots.count, ids
+
+    def covers(self, ids: Ids) -> np.ndarray:
+        return self.slots.have(*self.keys(ids))
+
+    def write(self, ids: Ids, values: Nested) -> None:
+        self.slots.put(*self.keys(ids), values)
+
+    def fetch(self, ids: Ids) -> Nested:
+        (slots, owners), padding = self.keys(ids), ids < 0
+        present = self.slots.have(slots, owners) | padding
+        if not present.all():
+            raise InputError(self._lacking(ids[~present][0]))
+        values = self.slots.take(slots)
+        for rows in leaves(values):
+            rows[padding] = rows.dtype.type()
+        return values
+
+    def _lacking(self, step: int) -> str:
+        return (
+            f"step {step} has no {self.name!r}: it was added since, or was not among the ids of "
+            "the last annotate, which replaces the whole field. Fill it in with "
+            f"update(ids, {self.name}=...), annotate again, draw only the steps that have it with "
+            f"where=Has({self.name!r}), or remove the field with annotate({self.name!r}, None)"
+        )
 
 
 @memory_advice("annotate with a function, which is given a chunk at a time")
@@ -98,10 +117,10 @@ def annotate(store: "Store", name: str, values: Any, ids: Any) -> None:
         with store.lock:
             store.require_history(history)
             complete, annotation = annotation, None
-            store.set_annotation(name, complete)
+            store.set_annotation(name, complete, ids)
     finally:
         if annotation is not None:
-            annotation.discard()
+            annotation.slots.discard()
 
 
 def _annotated_ids(store: "Store", name: str, values: Any, ids: Any) -> Ids:

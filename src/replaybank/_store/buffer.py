@@ -1,7 +1,7 @@
 """The public face of the store."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex, cast
 
 from replaybank._arguments import instance_of, truth_value, whole_number
@@ -12,7 +12,14 @@ from replaybank._native import add_shortcut, add_vector_shortcut
 from replaybank._store import writing
 from replaybank._store.annotations import annotate
 from replaybank._store.backing import prepared_folder
-from replaybank._store.episodes import Episodes, accepted_by, choose_episodes, copy_episodes
+from replaybank._store.episodes import (
+    Episodes,
+    accepted_by,
+    add_episode,
+    choose_episodes,
+    copy_episodes,
+)
+from replaybank._store.labels import label
 from replaybank._store.rate_limit import RateLimit
 from replaybank._store.reading import field_names
 from replaybank._store.schema import Schema, Steps
@@ -133,6 +140,15 @@ class Buffer:
         steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
         return writing.extend(self._store, steps, stream)
 
+    def add_episode(self, episode: Mapping[str, Any], /, **extras: Any) -> Ids:
+        """Add an episode from another buffer, as `episode_of` gives it, and return its ids.
+
+        It takes the fields that this buffer has, and `extras` fills in those that the episode
+        lacks, with one value or a value a step. An open episode arrives truncated. The streams
+        are left as they were, and a rate limit neither delays the steps nor counts them.
+        """
+        return add_episode(self._store, episode, extras)
+
     def cut(self, stream: Stream | None = None) -> None:
         """End the open episode of `stream`, or of every stream, as truncated.
 
@@ -141,7 +157,7 @@ class Buffer:
         self._store.cut(None if stream is None else as_stream(stream))
 
     def clear(self) -> None:
-        """Drop all steps and annotations. The other fields stay fixed, and ids are not reused."""
+        """Drop all steps, annotations and labels. The other fields stay, and ids are not reused."""
         self._store.clear()
 
     def shutdown(self) -> None:
@@ -170,11 +186,35 @@ class Buffer:
         return self._store.nbytes
 
     @property
-    def episodes(self) -> Sequence[Batch]:
+    def info(self) -> dict[str, Any]:
+        """JSON values about the data, such as `fps`. `load` fills it, and checkpoints keep it.
+
+        With a shared buffer, each process has a copy of its own, as it was when it attached.
+        """
+        return self._store.info
+
+    @info.setter
+    def info(self, info: Mapping[str, Any]) -> None:
+        instance_of("info", info, Mapping, wanted="dict")
+        self._store.info = dict(info)
+
+    @property
+    def open_streams(self) -> tuple[Stream, ...]:
+        """The streams with an open episode, oldest first. If shared, only this process's."""
+        with self._store.lock:
+            table = self._store.episode_table(only_open=True)
+            order = table.serial.argsort()
+            codes = table.stream[order][table.own[order] > 0]
+            return tuple(self._store.streams.names(codes).tolist())
+
+    @property
+    def episodes(self) -> Episodes:
         """The finished episodes that are held whole, each a Batch along time.
 
         They are in the order of their first steps, so with several streams the last is not always
-        the one that ended last. `episode_of` finds a given step's.
+        the one that ended last. `episode_of` finds a given step's. `episodes.table()` is a Batch
+        with a row for each: `first_id`, `length`, `reward_sum`, `terminated`, and the labels that
+        all of them have.
         """
         return Episodes(self._store)
 
@@ -190,7 +230,8 @@ class Buffer:
     def read(self, ids: Any = None, fields: Iterable[str] | None = None) -> Batch:
         """These steps as stored, or all of them.
 
-        `fields` picks fields, dotted when nested, and can also ask for `episode`, `t` and `stream`.
+        `fields` picks fields, dotted when nested, with "*" for the usual ones. It can also ask for
+        labels, `episode`, `t` and `stream`.
         """
         names = field_names(fields)
         wanted = None if ids is None else as_ids(ids).copy()
@@ -205,7 +246,7 @@ class Buffer:
         seed: int | None = None,
         capacity: int | None = None,
     ) -> "Buffer":
-        """A new buffer of whole episodes, with their annotations, stored as these are.
+        """A new buffer of whole episodes, with their annotations and labels, stored as these are.
 
         `indices` picks from `episodes`, `where` (a function of an episode, or a mask over
         `episodes`) filters those, and `count` of the rest are drawn at random. Without a
@@ -233,6 +274,23 @@ class Buffer:
         is refused if any has been evicted since they were listed.
         """
         annotate(self._store, name, values, ids)
+
+    def label(self, ids: Any, **labels: Any) -> int:
+        """Give values to the episodes of these steps; return how many ids were still held.
+
+        A label is a number, a flag, an array or a string, and its first value fixes which. Pass
+        one id and its values, or many ids and a value for each; a scalar or string serves all.
+        Padding (-1) and evicted ids are skipped. A label lasts as long as its episode's last step,
+        comes in batches only if `fields=` names it, and is removed by `annotate(name, None)`.
+
+        >>> buffer = Buffer(10)
+        >>> step = buffer.add([0.0], 1, 0.5, [1.0], True, False)
+        >>> buffer.label(step, task="stack the cups")
+        1
+        >>> buffer.episodes.table().task.tolist()
+        ['stack the cups']
+        """
+        return label(self._store, ids, labels)
 
     def update(self, ids: Any, **fields: Any) -> int:
         """Write back rewards, extra fields or annotations; return how many ids were still held.

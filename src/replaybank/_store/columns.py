@@ -2,6 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -123,6 +124,13 @@ def ring_columns(ring: Ring, schema: Schema | None, streams: StreamNames) -> dic
         _StreamColumn(ring, streams),
     ]
     return {column.name: column for column in columns}
+
+
+def episode_gather(ring: Ring, *quantities: Quantity) -> Callable[[Ids], tuple[Ids, ...]]:
+    """A function that gives these integers of each step's episode."""
+    outputs = [(quantity, 0, np.empty(0, np.int64)) for quantity in quantities]
+    run = Gather(ring, outputs, tuple(range(len(outputs)))).run
+    return lambda ids: run(ids, ids)
 
 
 def next_action_column(ring: Ring, schema: Schema) -> Column:

@@ -1,20 +1,25 @@
 """A buffer's finished episodes: listing them, choosing among them, and copying them."""
 
+import copy
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from replaybank._arguments import seed_sequence, whole_number
+from replaybank._arguments import instance_of, seed_sequence, whole_number
 from replaybank._batch import Batch, adopt
 from replaybank._callbacks import call_back
-from replaybank._casting import Ids, as_ids, as_numbers, require_shape
+from replaybank._casting import Ids, as_flags, as_ids, as_numbers, require_shape
 from replaybank._errors import InputError, InputTypeError, ReplayError
-from replaybank._store.schema import Steps
+from replaybank._nested import Fields, Nested, map_named, named_leaves
+from replaybank._store.labels import TABLE_FIELDS, label
+from replaybank._store.schema import STEP_FIELDS, Steps, is_reserved
 from replaybank._store.store import Store
+from replaybank._store.writing import copy_in
 
 _CHOOSE_BY_FUNCTION = "list the episodes again with the writers paused, or choose with a function"
+_STREAM_OF_COPIES = "added episodes"
 
 
 class EpisodeIndexError(ReplayError, IndexError):
@@ -59,6 +64,21 @@ class Episodes(Sequence[Batch]):
             history = store.episode_alignment.note(len(starts)).history
         for _, episode in _still_held(store, history, starts):
             yield episode
+
+    def table(self) -> Batch:
+        """A row for each episode, with the labels that all of them have. It reads no observation.
+
+        The other fields are `first_id`, `length`, `reward_sum` and `terminated`.
+        """
+        store = self._store
+        with store.lock:
+            fields: Fields = dict(zip(TABLE_FIELDS, store.ring.summarize_episodes(), strict=True))
+            firsts = fields["first_id"]
+            for name, column in store.labels.items():
+                if column.covers(firsts).all():
+                    fields[name] = column.fetch(firsts)
+            store.episode_alignment.mark(fields, store.episode_alignment.note(len(firsts)))
+        return adopt(fields)
 
     def __repr__(self) -> str:
         return f"<{len(self)} episodes>"
@@ -145,7 +165,7 @@ def _drawn(qualified: Ids, held: int, count: Any, seed: Any) -> Ids:
 
 
 def copy_episodes(source: Store, starts: Ids, lengths: Ids, target: Store) -> None:
-    """Fill a new store with episodes, their streams and annotations. It needs the source's lock."""
+    """Fill a new store with episodes and all that is known of them. It needs the source's lock."""
     assert source.schema is not None
     streams = source.read(starts, ["stream"])["stream"].tolist()
     serials = np.repeat(np.arange(len(starts), dtype=np.int64), lengths)
@@ -165,3 +185,67 @@ def copy_episodes(source: Store, starts: Ids, lengths: Ids, target: Store) -> No
             for name, column in source.annotations.items():
                 covered, values = column.state(chunk["id"])
                 target.update(new_ids if covered is None else new_ids[covered], {name: values})
+        for name, column in source.labels.items():
+            covered, values = column.state(starts)
+            label(target, (lengths.cumsum() - lengths)[covered], {name: values})
+    target.info = copy.deepcopy(source.info)
+
+
+def add_episode(store: Store, episode: Any, extras: Fields) -> Ids:
+    """Buffer.add_episode. It is one write that ends its episode, so no other can come between."""
+    instance_of("episode", episode, Mapping, wanted="Batch along time, as from episode_of")
+    if lacking := [name for name in STEP_FIELDS if name not in episode]:
+        raise InputError(f"the episode has no {lacking[0]!r}; pass one as episode_of gives it")
+    truncated = as_flags("truncated", episode["truncated"])
+    if truncated.ndim != 1:
+        raise InputError(f"an episode has one axis of time, but this has shape {truncated.shape}")
+    rows = len(truncated)
+    known = as_flags("next_known", episode.get("next_known", np.ones(rows, bool)))
+    truncated = truncated | ~require_shape("next_known", known, (rows,))
+    truncated[-1:] = True
+    with store.lock:
+        schema, annotations = store.schema, store.annotations
+        if schema and store.started:
+            specs = {**schema.extras, **{name: kept.specs for name, kept in annotations.items()}}
+        else:  # this write fixes the extra fields
+            specs = dict.fromkeys([*(name for name in episode if not is_reserved(name)), *extras])
+        if unknown := [name for name in extras if name not in specs]:
+            raise InputError(f"the buffer has no extra field {unknown[0]!r}; it has {list(specs)}")
+        given = {name: _along_time(name, extras[name], specs[name], rows) for name in extras}
+        given.update(episode, truncated=truncated)
+        for name in ("obs", "next_obs") if schema else ():
+            given[name] = _parts_in(schema and schema.obs, given[name])
+        names = [name for name in specs if name not in annotations]
+        if lacking := [name for name in names if name not in given]:
+            raise InputError(
+                f"the episode has no {lacking[0]!r}; fill it in, as in "
+                f"add_episode(episode, {lacking[0]}=...)"
+            )
+        derived = {
+            name: column.conform(given[name], (rows,))
+            for name, column in annotations.items()
+            if name in given
+        }
+        ids = copy_in(store, Steps.from_fields(given, names), _STREAM_OF_COPIES, known)
+        store.update(ids, derived)
+    return ids
+
+
+def _along_time(name: str, value: Nested, specs: Nested, rows: int) -> Nested:
+    """The value with a row for each step. One that has a single step's shape is repeated."""
+    shapes = {} if specs is None else {key: spec.shape for key, spec in named_leaves(specs, name)}
+
+    def repeated(leaf_name: str, leaf: Any) -> np.ndarray:
+        array = as_numbers(leaf_name, leaf)
+        shape = shapes.get(leaf_name)
+        is_one = array.shape[:1] != (rows,) if shape is None else array.shape == shape
+        return np.broadcast_to(array, (rows, *array.shape)) if is_one else array
+
+    return map_named(repeated, value, name)
+
+
+def _parts_in(specs: Nested, values: Nested) -> Nested:
+    """The values, less the keys that the specs lack."""
+    if not (isinstance(specs, dict) and isinstance(values, Mapping)):
+        return values
+    return {key: _parts_in(specs[key], value) for key, value in values.items() if key in specs}

@@ -20,7 +20,7 @@ from replaybank._errors import FileAccessError, InputError
 from replaybank._native import Ring
 from replaybank._store.backing import disk_errors
 
-_IN_MEMORY = ("control", "log", "catalog0", "catalog1")
+_IN_MEMORY = ("control", "log", "catalog0", "catalog1", "changes")
 _IN_FOLDER = ("steps", "episodes", "frames", "annotations")  # if there is a folder
 _ROLES = (*_IN_MEMORY, *_IN_FOLDER)
 
@@ -45,7 +45,7 @@ class SharedFiles:
         weakref.finalize(self, _close, self._descriptors).atexit = False
 
     @classmethod
-    def create(cls, folder: Path | None) -> "SharedFiles":
+    def create(cls, folder: Path | None, changes_bytes: int) -> "SharedFiles":
         if sys.platform != "linux":
             raise InputError("shared=True needs Linux, whose locks survive their holder's death")
         files = cls(secrets.token_hex(8), [])
@@ -53,6 +53,7 @@ class SharedFiles:
             name = f"replaybank-{files.token}-{role}"
             in_folder = folder if role in _IN_FOLDER else None
             files._descriptors.append(_on_disk(name, in_folder) if in_folder else _in_memory(name))
+        os.ftruncate(files["changes"], changes_bytes)
         return files
 
     @classmethod

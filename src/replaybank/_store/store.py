@@ -9,13 +9,15 @@ import numpy as np
 
 from replaybank._casting import Ids, as_ids, pick_rows
 from replaybank._errors import FileAccessError, InputError, OutOfMemoryError, memory_advice, warn
-from replaybank._native import EpisodeIndex, Gather, Quantity, Ring
+from replaybank._native import EpisodeIndex, Quantity, Ring
 from replaybank._nested import Fields, Nested, leaves, map_leaves
 from replaybank._process import mend_after_fork
 from replaybank._store.alignment import Alignment, Listing
-from replaybank._store.annotations import Annotation
+from replaybank._store.annotations import Annotation, Slots
 from replaybank._store.backing import ScratchFile, flag_for_forks
-from replaybank._store.columns import Column, next_action_column, ring_columns
+from replaybank._store.changes import REPLACED, ChangeLog
+from replaybank._store.columns import Column, episode_gather, next_action_column, ring_columns
+from replaybank._store.labels import Label
 from replaybank._store.rate_limit import RateLimit, RateLimiter
 from replaybank._store.reading import Reader
 from replaybank._store.schema import STEP_FIELDS, Schema, Steps
@@ -37,6 +39,7 @@ class EpisodeTable(NamedTuple):
     length: Ids
     end: Ids  # of End
     stream: Ids  # its code in StreamNames
+    own: Ids  # 1 if this process writes it
     serial: Ids  # the `episode` field
     record: Ids
 
@@ -80,13 +83,15 @@ class Store:
         self.follow, self.windows = ring.follow, ring.windows
         self.fold, self.scan = ring.fold, ring.scan
         self.version = 0  # changes whenever the set of fields does; read it with the lock
+        self.info: dict[str, Any] = {}
+        self.changes = ChangeLog(capacity)
         self._files: list[ScratchFile] = []
         self._laid_out: Schema | None = None
         self._restoring = self._inherited = False
         self._moved = flag_for_forks() if storage.folder else np.zeros(1, bool)
-        extents = (Quantity.EPISODE_START, Quantity.EPISODE_LENGTH)
-        self._extents = Gather(ring, [(kind, 0, np.empty(0, np.int64)) for kind in extents], (0, 1))
-        self._set_annotations({})
+        self._extents = episode_gather(ring, Quantity.EPISODE_START, Quantity.EPISODE_LENGTH)
+        self._keys = episode_gather(ring, Quantity.RECORD, Quantity.EPISODE, Quantity.EPISODE_LAST)
+        self._set_derived({})
         self._set_schema(None)
         _STORES[id(self)] = self
         mend_after_fork(self)
@@ -141,7 +146,13 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        return self.ring.nbytes + self._annotation_bytes() * min(self.next_id, self.capacity)
+        labels = sum(label.slots.count * label.slots.slot_bytes for label in self.labels.values())
+        annotations = self._annotation_bytes() * min(self.next_id, self.capacity)
+        return self.ring.nbytes + annotations + labels
+
+    def progress(self) -> tuple[int, int, int]:
+        """The history, the next id and the count of logged changes. It needs the lock."""
+        return self.ring.history, self.ring.next_id, self.changes.count[0]
 
     def held_ids(self) -> Ids:
         with self.lock:
@@ -173,10 +184,13 @@ class Store:
         """The first ids of the episodes at these positions among those finished and held whole."""
         return self._episode_index.starts(positions)
 
-    def episode_extents(self, ids: Ids) -> tuple[Ids, Ids]:
+    def episode_extents(self, ids: Ids) -> tuple[Ids, ...]:
         """The oldest held id and the length of each of these steps' episodes."""
-        extents: tuple[Ids, Ids] = self._extents.run(ids, ids)
-        return extents
+        return self._extents(ids)
+
+    def episode_keys(self, ids: Ids) -> tuple[Ids, ...]:
+        """The record, the number and the newest id of each of these steps' episodes."""
+        return self._keys(ids)
 
     def episode_ids(self, starts: Any) -> Ids:
         """The ids of each of these steps and all its successors, laid end to end."""
@@ -212,14 +226,18 @@ class Store:
 
     @property
     def annotations(self) -> Mapping[str, Column]:
-        """The columns outside the ring, by name."""
         with self.lock:
             return self._annotations
 
     @property
+    def labels(self) -> Mapping[str, Label]:
+        with self.lock:
+            return self._labels
+
+    @property
     def columns(self) -> Mapping[str, Column]:
         with self.lock:
-            return {**self._ring_columns, **self._annotations}
+            return {**self._ring_columns, **self._derived}
 
     @property
     def written_names(self) -> tuple[str, ...]:
@@ -231,6 +249,12 @@ class Store:
     def usual_names(self) -> tuple[str, ...]:
         """The fields that are read unless others are asked for."""
         return (*self.written_names, *self.annotations)
+
+    def expanded(self, names: Iterable[str], *more: str) -> tuple[str, ...]:
+        """The names, with the usual ones and `more` in place of "*"."""
+        usual = self.usual_names
+        groups = ((*usual, *more) if n == "*" and n not in usual else (n,) for n in names)
+        return tuple(name for group in groups for name in group)
 
     @property
     def field_versions(self) -> dict[str, FieldVersion]:
@@ -253,14 +277,30 @@ class Store:
     def require_room(self, schema: Schema) -> None:
         self.storage.require_room(self.capacity, schema)
 
-    def new_annotation(self, name: str, specs: Nested) -> Annotation:
-        """An empty one, stored as the steps are, for `set_annotation`."""
-        return Annotation(name, specs, self.capacity, self.storage.folder)
+    def new_slots(self, name: str, specs: Nested, count: int) -> Slots:
+        """Empty ones for an annotation or a label, stored as the steps are."""
+        try:
+            return Slots(specs, count, self.storage.folder)
+        except MemoryError as error:
+            size = count * sum(spec.nbytes for spec in leaves(specs))
+            raise OutOfMemoryError(f"{name!r} needs {size:,} bytes") from error
 
-    def set_annotation(self, name: str, column: Column | None) -> None:
+    def new_annotation(self, name: str, specs: Nested) -> Annotation:
+        return Annotation(name, self.new_slots(name, specs, self.capacity))
+
+    def set_annotation(self, name: str, column: Column | None, ids: Ids | None = None) -> None:
+        """Replace any annotation or label of that name. `ids` are the steps that have a value."""
         with self.lock:
-            others = {key: kept for key, kept in self._annotations.items() if key != name}
-            self._set_annotations(others if column is None else {**others, name: column})
+            self.changes.note(name, np.array([REPLACED], np.int64))
+            if ids is not None:
+                self.changes.note(name, ids)
+            self.set_column(name, column)
+
+    def set_column(self, name: str, column: Column | None) -> None:
+        """As `set_annotation`, for a caller that has noted the changes itself."""
+        with self.lock:
+            others = {key: kept for key, kept in self._derived.items() if key != name}
+            self._set_derived(others if column is None else {**others, name: column})
 
     # Reading.
 
@@ -270,7 +310,7 @@ class Store:
             if key not in self._readers:
                 if len(self._readers) >= _MOST_READERS:
                     self._readers.clear()
-                columns, names = dict(self.columns), key[0]
+                columns, names = dict(self.columns), self.expanded(key[0], "next_known")
                 if next_action and self._schema:
                     columns["next_action"] = next_action_column(self.ring, self._schema)
                     names += ("next_action",)
@@ -298,14 +338,16 @@ class Store:
         return fields
 
     def chunks(
-        self, ids: Ids, history: int, names: Iterable[str] | None = None
+        self, ids: Ids, history: int, names: Sequence[str] | None = None
     ) -> Iterator[Fields]:
         """The steps in pieces that fit in memory, with their `id`, less any evicted on the way.
 
         `history` is the one that the ids are from. Without `names`, a chunk has the written fields
         and the annotations that cover all of it.
         """
-        rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, self.step_bytes)))
+        labels = (label for name, label in self.labels.items() if name in (names or ()))
+        row_bytes = self.step_bytes + sum(label.specs.nbytes for label in labels)
+        rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, row_bytes)))
         for start in range(0, len(ids), rows):
             with self.lock:
                 self.require_history(history)
@@ -337,6 +379,8 @@ class Store:
         wanted, columns, rows = given[real], self.columns, {}
         self.ring.require_issued(wanted)
         for name, values in fields.items():
+            if isinstance(columns.get(name), Label):
+                raise InputError(f"{name!r} is a label; change it with label(ids, {name}=...)")
             if name not in columns or not columns[name].updatable:
                 raise InputError(
                     f"{name!r} cannot be updated; only {', '.join(self.field_versions)} can. "
@@ -362,6 +406,7 @@ class Store:
                 return 0
             for name, values in rows.items():
                 self._before_update(columns[name])
+                self.changes.note(name, ids)
                 # Before in case of an interrupt, and after in case a signal handler has saved.
                 columns[name].updates += 1
                 columns[name].write(ids, values)
@@ -371,8 +416,8 @@ class Store:
     def clear(self) -> None:
         with self.lock:
             self.ring.clear()
-            for name in self.annotations:
-                self.set_annotation(name, None)
+            for name in self._derived:
+                self.set_column(name, None)
 
     @contextmanager
     def warnings_muted(self) -> Iterator[None]:
@@ -441,12 +486,15 @@ class Store:
     def _annotation_bytes(self) -> int:
         return sum(column.step_bytes for column in self.annotations.values())
 
-    def _before_update(self, column: Column) -> None:
+    def require_own_files(self) -> None:
         if self._inherited:
             raise InputError(
                 "a buffer with directory= cannot be updated in a forked process, since its files "
                 "are its parent's; give it shared=True"
             )
+
+    def _before_update(self, column: Column) -> None:
+        self.require_own_files()
         if self._files and self.storage.moves_on_update(column.specs):
             self._moved[0], self._moved = True, flag_for_forks()
 
@@ -455,10 +503,13 @@ class Store:
 
     def _set_schema(self, schema: Schema | None) -> None:
         self._schema, self._ring_columns = schema, ring_columns(self.ring, schema, self.streams)
-        self._set_annotations(self._annotations)
+        self._set_derived(self._derived)
 
-    def _set_annotations(self, annotations: dict[str, Column]) -> None:
-        self._annotations: dict[str, Column] = annotations
+    def _set_derived(self, columns: dict[str, Column]) -> None:
+        """Set the columns outside the ring: the annotations and the labels."""
+        self._derived: dict[str, Column] = columns
+        self._labels = {name: c for name, c in columns.items() if isinstance(c, Label)}
+        self._annotations = {name: c for name, c in columns.items() if name not in self._labels}
         self._readers: dict[tuple[tuple[str, ...], bool], Reader] = {}
         self.version += 1
 

@@ -1,4 +1,4 @@
-"""Checkpoint format 1: the manifest, the parts, and the arrays of a chunk of steps.
+"""The checkpoint format: the manifest, the parts, and the arrays of a chunk of steps.
 
 docs/checkpoints.md describes it. Released checkpoints depend on every detail here.
 """
@@ -24,11 +24,12 @@ from replaybank._store.streams import Stream, as_stream
 Arrays: TypeAlias = dict[str, np.ndarray]
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "replaybank checkpoint", 1
+FORMAT, VERSION = "replaybank checkpoint", 2
+FORMAT_2_KEYS = frozenset(("labels", "info"))  # of a buffer's entry, and only if it has any
 PART_NAME = re.compile(r"[0-9a-f]{64}\.npz(\.lz4)?")
 END_FLAGS = ("terminated", "truncated", "next_known")
 
-_DTYPE = re.compile(r"[<|][biufc]\d{1,2}")
+_DTYPE, _TEXT_DTYPE = re.compile(r"[<|][biufc]\d{1,2}"), re.compile(r"<U[1-9]\d{0,7}")
 _LARGEST_UNPACKED = 1 << 32
 _INVALID = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, MemoryError)
 
@@ -53,7 +54,7 @@ def validating(file: str) -> Iterator[None]:
 
 
 def encode_manifest(content: dict[str, Any]) -> bytes:
-    document = {"format": FORMAT, "version": VERSION, "sha256": _checksum(content)}
+    document = {"format": FORMAT, "version": _version(content), "sha256": _checksum(content)}
     return _compact({**document, "content": content})
 
 
@@ -71,11 +72,36 @@ def decode_manifest(data: bytes) -> dict[str, Any]:
             "upgrade replaybank"
         )
     content = document.get("content")
-    if version != VERSION or document.get("sha256") != _checksum(content):
+    if document.get("sha256") != _checksum(content):
         raise FormatError(f"{MANIFEST} is damaged: it does not match its checksum")
     if not isinstance(content, dict):
         raise FormatError(f"{MANIFEST} is not valid: its content is not an object")
+    if version != _version(content):
+        raise FormatError(f"{MANIFEST} is damaged: its version does not match its content")
     return content
+
+
+def _version(content: dict[str, Any]) -> int:
+    """The earliest format that can hold the content, so that earlier releases read all they can."""
+    with contextlib.suppress(*_INVALID):  # the reader says what is wrong with such content
+        if any(FORMAT_2_KEYS.intersection(entry) for entry in content["buffers"]):
+            return 2
+    return 1
+
+
+def info_to_json(info: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `buffer.info` as it will come back, with NumPy's values as plain ones."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        raise TypeError(f"it has a {type(value).__name__}")
+
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps(info, default=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"buffer.info must hold JSON values to be saved, but {error}") from None
+    return copy
 
 
 def _compact(value: Any) -> bytes:
@@ -92,6 +118,14 @@ def specs_to_json(specs: Nested) -> dict[str, Any]:
     if isinstance(specs, tuple):
         return {"tuple": [specs_to_json(child) for child in specs]}
     return {"shape": list(specs.shape), "dtype": specs.dtype.str}
+
+
+def label_spec_from_json(node: dict[str, Any]) -> Spec:
+    is_text = _TEXT_DTYPE.fullmatch(node["dtype"])
+    numbers = specs_from_json(
+        {"shape": node["shape"], "dtype": "|b1" if is_text else node["dtype"]}
+    )
+    return Spec(numbers.shape, np.dtype(node["dtype"]))
 
 
 def specs_from_json(node: dict[str, Any], depth: int = 0) -> Nested:
