@@ -117,3 +117,63 @@ def test_steps_added_during_the_value_call_are_left_out():
 def test_a_bad_value_is_refused(value, named):
     with pytest.raises(InputError, match=named):
         advantages(buffer_of(3), value, 0.9, 0.9)
+
+
+def two_agents(end):
+    """Interleaved episodes of four steps. Each step's `mood` is a tenth of its observation."""
+    buffer = Buffer(20)
+    for t in range(4):
+        for agent in (1, 2):
+            obs, last = 10.0 * agent + t, t == 3
+            flags = (last and end == "terminated", last and end in ("truncated", "unknown"))
+            next_obs = None if last and end == "unknown" else obs + 1
+            buffer.add(obs, 0, t, next_obs, *flags, stream=agent, mood={"now": obs / 10})
+    buffer.label([0, 1], context=[[1.0], [2.0]], task=["a", "bb"])
+    return buffer
+
+
+def assert_same_targets(buffer, given, fields, plain, ids=None):
+    for target, more in ((returns, {}), (advantages, {"lam": 0.7})):
+        found = target(buffer, value=given, gamma=GAMMA, fields=fields, ids=ids, **more)
+        expected = target(buffer, value=plain, gamma=GAMMA, ids=ids, **more)
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("end", ["terminated", "truncated", "unknown", None])
+@pytest.mark.parametrize("ids", [None, [5, 2, 2], []])
+def test_labels_and_times_reach_the_value_with_their_observations(end, ids):
+    def given(obs, *, context, task, t, stream):
+        return obs * context[:, 0] + 100 * np.char.str_len(task) + t**2 + stream
+
+    def plain(obs):
+        return (obs + 101) * (obs // 10) + (obs % 10) ** 2
+
+    assert_same_targets(two_agents(end), given, ["context", "task", "t", "stream"], plain, ids)
+
+
+@pytest.mark.parametrize("end", ["terminated", "unknown"])
+def test_a_next_observation_has_its_own_steps_fields(end):
+    given, plain = (lambda obs, mood: obs * mood["now"]), (lambda obs: obs * obs / 10)
+    assert_same_targets(two_agents(end), given, ["mood.now"], plain)
+
+
+@pytest.mark.parametrize("end", ["truncated", None])
+def test_a_final_observation_has_no_steps_fields(end):
+    with pytest.raises(InputError, match="step 6 bootstraps .* 'mood'. Make it a label"):
+        advantages(two_agents(end), lambda obs, mood: obs, GAMMA, 1, fields=["mood"])
+
+
+def test_only_the_episodes_of_the_ids_need_the_fields():
+    buffer = buffer_of(2, 2, end="truncated")
+    buffer.label(0, context=3.0)
+    options = {"value": lambda obs, context: context, "reward": lambda steps: steps.context}
+    assert returns(buffer, 1, fields=["context"], ids=[1, 0], **options).tolist() == [6, 9]
+    with pytest.raises(InputError, match="context"):
+        returns(buffer, 1, fields=["context"], **options)
+
+
+def test_fields_must_exist_and_have_a_function_to_go_to():
+    with pytest.raises(InputError, match="no field 'contxt'"):
+        returns(buffer_of(2), 1, value=lambda obs, contxt: obs, fields=["contxt"])
+    with pytest.raises(InputError, match="there is none"):
+        returns(buffer_of(2), 1, fields=["t"])

@@ -116,3 +116,23 @@ def test_its_own_error_passes_through_with_a_note():
     with pytest.raises(ZeroDivisionError) as raised:
         rb.Sampler(goals(), transform=lambda batch: 1 / 0).sample(1)
     assert "transform function" in raised.value.__notes__[0]
+
+
+def test_text_goes_in_and_may_come_out():
+    def prompt(batch):
+        tasks = [f"please {task}" for task in batch.task]
+        return {"task": tasks, "tokens": np.char.str_len(batch.task), "stream": batch.stream}
+
+    buffer = buffer_of(1, 1)
+    buffer.label([0, 1], task=["go", "stop"])
+    batch = rb.Sampler(buffer, transform=prompt, fields=["task", "stream"]).read([1, 0])
+    assert batch.task.tolist() == ["please stop", "please go"] and batch.tokens.tolist() == [4, 2]
+    by_field = rb.Sampler(buffer, transform={"task": np.char.upper}, fields=["*", "task"])
+    assert by_field.read([0]).task.tolist() == ["GO"]
+
+
+def test_a_mix_keeps_its_fields_while_a_source_gives_no_rows():
+    sources = {name: rb.Sampler(buffer_of(3), transform=relative) for name in ("a", "b")}
+    mix = rb.Mix(sources, {"a": 0.5, "b": 0.5}, seed=0)
+    batches = [mix.sample(size) for size in (1, 1, 1, 4)]
+    assert all((batch.moved == 1).all() and (batch.action == 1).all() for batch in batches)

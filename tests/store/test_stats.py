@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from helpers import buffer_of
 
 import replaybank as rb
 from replaybank._store import quantiles, store
@@ -297,3 +298,13 @@ def test_a_pickle_without_quantiles_has_the_new_methods():
     del vars(stats)["quantiles"]
     stats = pickle.loads(pickle.dumps(stats))
     assert stats.to_range(1) == -0.5 and stats.to_dict()["quantiles"] == {}
+
+
+def test_a_label_counts_once_for_each_step_and_text_has_no_statistics():
+    buffer = buffer_of(3, 1)
+    buffer.label([0, 3], score=[0.0, 4.0], task="stack")
+    assert buffer.stats("score").mean == 1
+    with pytest.raises(rb.InputError, match="'task' holds text"):
+        buffer.stats("task")
+    with pytest.raises(rb.InputError, match="one field"):
+        buffer.stats("*")

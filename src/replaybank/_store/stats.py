@@ -274,7 +274,9 @@ def stats_of(store: Store, field: str, quantiles: Any, per_channel: Any, ids: An
     summaries = None
     while summaries is None or not all(summary.done for summary in leaves(summaries)):
         for chunk in store.chunks(ids, history, [field]):
-            values = get_at(chunk, find_path(chunk, field) or ())
+            if (path := find_path(chunk, field)) is None:
+                raise InputError(f"stats takes one field, not {field!r}")
+            values = get_at(chunk, path)
             summaries = map_named(new_summary, values, field) if summaries is None else summaries
             map_leaves(_Summary.include, summaries, values)
         if summaries is None:
