@@ -19,7 +19,7 @@ PACKAGE = ROOT / "src" / "replaybank"
 LAYERS = [
     "__version__ _errors _moved _native _nested",
     "_arguments _casting _optional _paths _process",
-    "_batch _callbacks",
+    "_batch _callbacks _frames",
     "_store",
     "_sampling",
     "_recipes _returns",

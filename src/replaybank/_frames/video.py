@@ -1,0 +1,156 @@
+"""An episode's clip of a video, and which of its frames each row shows."""
+
+import bisect
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from replaybank._errors import FormatError
+from replaybank._frames.decoders import POOL
+from replaybank._frames.mp4 import Index
+from replaybank._frames.pixels import Depth
+from replaybank._frames.sources import File, Size, digest, explained, frame_name
+
+Span: TypeAlias = tuple[float | None, float | None]  # seconds in the video; None is its own end
+
+_ROUNDING = 1e-3  # seconds by which stored times may be off
+_MOST_PERIODS_OFF = 1.5  # a recorder that drops a frame or two leaves rows this far from any
+_TIMES: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
+
+
+class VideoFile:
+    """A video, and the span of it that the metadata gives to each episode."""
+
+    __slots__ = ("_spans", "_starts", "depth", "file")
+
+    def __init__(
+        self, file: File, spans: Mapping[int | str, Span], depth: Depth | None = None
+    ) -> None:
+        self.file, self.depth, self._spans = file, depth, dict(spans)
+        self._starts = sorted(start or 0.0 for start, _ in spans.values())
+
+    def clip(self, episode: int | str, times: np.ndarray) -> "Clip":
+        """The episode's frames, for rows at these seconds from its start."""
+        start, stop = self._spans[episode]
+        start = start or 0.0
+        later = bisect.bisect_right(self._starts, start + _ROUNDING)
+        stops = [*self._starts[later : later + 1], stop if stop and stop > start else np.inf]
+        return Clip(self, episode, times, (self._starts[0], start, min(stops)))
+
+    def overlaps(self) -> list[tuple[int | str, int | str]]:
+        """Pairs of episodes that claim the same frames."""
+        pairs: list[tuple[int | str, int | str]] = []
+        holder, held_until = None, -np.inf
+        for episode, (start, stop) in sorted(self._spans.items(), key=lambda e: e[1][0] or 0.0):
+            start = start or 0.0
+            if holder is not None and start < held_until - _ROUNDING:
+                pairs.append((holder, episode))
+            if (until := max(stop or 0.0, start + 2 * _ROUNDING)) > held_until:
+                holder, held_until = episode, until
+        return pairs
+
+
+class Clip:
+    """One episode's frames in a video. The video is not opened until they are needed.
+
+    If its span has as many frames as the episode has rows, frame i goes with row i. Otherwise a
+    row shows the span's nearest frame in time, and has none if that is far.
+    """
+
+    __slots__ = ("_depth", "_span", "_times", "_times_digest", "episode", "file", "length")
+    library = "av"
+
+    def __init__(
+        self,
+        video: VideoFile,
+        episode: int | str,
+        times: np.ndarray,
+        span: tuple[float, float, float],  # the start of the video's first episode, then its own
+    ) -> None:
+        self.file, self.episode, self.length = video.file, episode, len(times)
+        self._depth, self._span = video.depth, tuple(map(float, span))
+        times = np.array(times, np.float64).reshape(self.length)
+        self._times_digest = digest(times.tobytes())
+        self._times = _TIMES.setdefault(self._times_digest, times)  # most episodes' are the same
+
+    def settings(self) -> str:
+        return f"{self._span} {self._times_digest} {self._depth}"
+
+    def groups(self, rows: list[int]) -> list[list[int]]:
+        """The rows of each group of pictures that these rows are in."""
+        index = POOL.index_of(self.file)
+        self.file.fingerprint()  # so that a later change is seen
+        frames = self._frames(index)
+        order = np.argsort(frames, kind="stable")
+        keys = index.key_of(frames[order])
+        wanted = sorted(set(index.key_of(frames[rows]).tolist()))
+        bounds = zip(keys.searchsorted(wanted), keys.searchsorted(wanted, "right"), strict=True)
+        return [order[start:stop].tolist() for start, stop in bounds]
+
+    def decode(self, rows: list[int], size: Size | None) -> Iterator[np.ndarray]:
+        index = POOL.index_of(self.file)
+        numbers = self._frames(index)[rows].tolist()
+        if numbers[0] < 0:
+            raise FormatError(self._lack(index, rows[0]))
+        decoder, last = POOL.take(index, numbers[0]), None
+        descriptor = os.open(self.file.path, os.O_RDONLY)
+        try:
+            for number in numbers:
+                if number != last:
+                    frame, last = decoder.frame(index, descriptor, number), number
+                    pixels = decoder.converter.pixels(frame, size, self._depth)
+                yield pixels
+        finally:
+            os.close(descriptor)
+        POOL.give_back(decoder)  # not after an error or an interrupt
+
+    def fault(self) -> str | None:
+        """Why some row has no frame, as far as the video's index shows, or None."""
+        row = 0
+        try:
+            index = POOL.index_of(self.file)
+            frames = self._frames(index)
+            lost = index.numbers[index.offsets + index.sizes > index.file_bytes]
+            if (lacking := np.flatnonzero((frames < 0) | np.isin(frames, lost))).size:
+                row = int(lacking[0])
+                cut_off = "the video is cut off there; fetch it again"
+                raise FormatError(self._lack(index, row) if frames[row] < 0 else cut_off)
+        except Exception as error:
+            return str(explained(frame_name(self, row), error))
+        return None
+
+    def _frames(self, index: Index) -> np.ndarray:
+        """Each row's frame number, or -1."""
+        first, stop, origin = self._own_frames(index)
+        if stop - first == self.length:
+            return np.arange(first, stop)
+        if stop == first:
+            return np.full(self.length, -1)
+        seconds, times = index.seconds[first:stop] - origin, self._times
+        if times.size and times[0] > seconds[-1] + index.period:  # a clock that began earlier
+            times = times - times[0]
+        middles = (seconds[1:] + seconds[:-1]) / 2 + min(_ROUNDING, index.period / 16)
+        nearest = middles.searchsorted(times)
+        is_near = np.abs(seconds[nearest] - times) <= _MOST_PERIODS_OFF * index.period + _ROUNDING
+        is_within = times < seconds[-1] + max(index.period - _ROUNDING, _ROUNDING)
+        return np.where(is_near & is_within, first + nearest, -1)
+
+    def _own_frames(self, index: Index) -> tuple[int, int, float]:
+        """The range of frames in the span, and the second in the video at which it starts."""
+        earliest, start, stop = self._span
+        slack = max(index.period / 2, _ROUNDING)
+        # Spans count from the first frame, unless they all lie after it on the video's own clock.
+        zero = index.seconds[0] if earliest == 0 or earliest < index.seconds[0] - slack else 0.0
+        first, last = index.seconds.searchsorted([zero + start - slack, zero + stop - slack])
+        return int(first), int(last), zero + start
+
+    def _lack(self, index: Index, row: int) -> str:
+        first, stop, _ = self._own_frames(index)
+        return (
+            f"the video has no frame at {self._times[row]:.3f} s, and {stop - first:,} frames for "
+            f"the episode's {self.length:,} rows; leave the episode out with episodes=, or the "
+            "camera with fields="
+        )
