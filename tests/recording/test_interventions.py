@@ -143,6 +143,8 @@ def test_agents_that_take_turns(make):
 
 
 class Scripted(gym.Env):
+    observation_space = action_space = spaces.Box(-9, 9, ())
+
     def __init__(self, *infos):
         self.infos = iter(infos)
 
@@ -160,6 +162,16 @@ def test_zero_is_an_action_and_none_is_not():
         env.step(0.5)
     assert buffer.read().action.tolist() == [0, 0.5, 0.5]
     assert buffer.read().intervened.tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("human", [1.0, np.array(1.0)])
+def test_none_is_no_action_in_a_vector_either(human):
+    infos = [{KEY: human}, {KEY: None}]
+    env = gym.vector.SyncVectorEnv([lambda: Scripted(*infos), lambda: Scripted(*infos[::-1])])
+    env = record(env, buffer := Buffer(9), action_key=KEY)
+    env.reset(), env.step([0.5, 0.5]), env.step([0.5, 0.5])
+    assert buffer.read().action.tolist() == [1, 0.5, 0.5, 1]
+    assert buffer.read().intervened.tolist() == [True, False, False, True]
 
 
 @pytest.mark.parametrize(

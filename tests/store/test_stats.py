@@ -250,12 +250,14 @@ def test_saved_statistics_are_plain_json_and_come_back_exactly(rng):
 
     odd = np.array([[np.nan, np.inf, -np.inf, 1]] * 5)
     values = {"a.b": leaf(), "t": (leaf(2), {1: leaf(1), "1x": odd}), "d": {"$tuple": leaf(2, 2)}}
+    values["none"] = leaf(0, 3)
     with np.errstate(invalid="ignore"):
         stats = holding(values).stats("x", quantiles=[1e-5, 1 / 3])
     back = rb.Stats.from_dict(json.loads(json.dumps(stats.to_dict(), allow_nan=False)))
     np.testing.assert_equal(vars(back), vars(stats))
     assert type(back.mean["t"]) is tuple and list(back.quantile(1 / 3)["t"][1]) == [1, "1x"]
     assert back.std["a.b"].shape == () and back.max["d"]["$tuple"].dtype == np.float64
+    assert back.min["none"].shape == (0, 3)
     pair = {"quantiles": (1e-5, 1 / 3)}
     some = {"a.b": values["a.b"], "d": values["d"]}
     with np.errstate(invalid="ignore"):

@@ -92,6 +92,8 @@ class VectorRecorder(VectorWrapper):
             elif final[index]:
                 tape.warn_once(_NO_FINAL_INFO)
             intervention = tape.intervention(of_step)
+            if _is_all_nan(intervention):  # Gymnasium's form of a None beside other members' floats
+                intervention = None
             rows[index] = tape.extras({**own, **of_step}, intervention)
             if intervention is not None:
                 taken[index] = tape.action_taken(_row(actions, index), intervention)
@@ -143,6 +145,10 @@ def _nested_as(space: Any, actions: Any) -> Nested:
     if isinstance(space, Tuple) and len(actions) == len(space):
         return tuple(map(_nested_as, space.spaces, actions))
     return list(actions) if isinstance(actions, tuple) else actions
+
+
+def _is_all_nan(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.floating) and bool((value != value).all())
 
 
 def _row(values: Nested, index: int) -> Nested:

@@ -172,7 +172,7 @@ def _is_text(leaf: Any) -> bool:
         return all(isinstance(item, str) for item in leaf)
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "O":
         return all(isinstance(item, str | int) for item in leaf.flat)
-    return isinstance(leaf, np.ndarray) and leaf.dtype.kind == "U"
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "UT"
 
 
 def _check_against(name: str, key: Any, given: Nested, result: Nested) -> None:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
@@ -214,7 +214,7 @@ def _rescale(
 
 
 def _to_json(node: Nested) -> Any:
-    """Arrays become lists. JSON has no tuples, integer keys or NaN, so those are spelled out."""
+    """Arrays become lists. What JSON would lose, such as tuples and NaN, is spelled out."""
     if isinstance(node, tuple):
         return {"$tuple": [_to_json(child) for child in node]}
     if is_mapping(node):
@@ -222,6 +222,8 @@ def _to_json(node: Nested) -> Any:
         is_plain = all(isinstance(key, str) and not key.startswith("$") for key, _ in items)
         return dict(items) if is_plain else {"$items": items}
     array = as_numbers("a statistic", node).astype(np.float64)
+    if array.size == 0:
+        return {"$empty": list(array.shape)}
     spelled, odd = array.astype(object), ~np.isfinite(array)
     spelled[odd] = [str(value) for value in array[odd]]
     return spelled.tolist()
@@ -230,9 +232,11 @@ def _to_json(node: Nested) -> Any:
 def _from_json(node: Any) -> Nested:
     if not is_mapping(node):
         array = np.array(node, np.float64)
-        if np.equal(np.array(node, object), cast(Any, None)).any():  # NumPy reads it as NaN
+        if None in np.array(node, object).flat:  # NumPy reads it as NaN
             raise InputError("a value is null")
         return array
+    if "$empty" in node:
+        return np.empty(0).reshape(node["$empty"])
     if "$tuple" in node:
         return tuple(_from_json(child) for child in node["$tuple"])
     return {key: _from_json(child) for key, child in node.get("$items", node.items())}
@@ -242,7 +246,7 @@ def _require_alike(mean: Nested, other: Nested) -> None:
     ours, theirs = (dict(children(node) or ()) for node in (mean, other))
     if type(mean) is not type(other) or ours.keys() != theirs.keys():
         raise InputError("they are not all nested like the mean")
-    if isinstance(mean, np.ndarray) and other.shape not in (mean.shape, ()):
+    if isinstance(mean, np.ndarray) and mean.ndim and other.shape not in (mean.shape, ()):
         raise InputError(f"one has shape {other.shape}, but its mean {mean.shape}")
     for key in ours:
         _require_alike(ours[key], theirs[key])
