@@ -41,6 +41,8 @@ def test_the_library_starts_no_cluster(monkeypatch):
     [
         ({"select": rb.Recent(10)}, "one order of all the steps"),
         ({"select": rb.Earliest(10)}, "one order of all the steps"),
+        ({"where": [rb.Initial(), rb.Recent(10)]}, "one order of all the steps"),
+        ({"where": rb.Has("task")}, "annotations or labels, which shards do not have"),
         ({"select": rb.Uniform}, "must be an instance"),
         ({"capacity": 3, "shards": 4}, "capacity must be at least 4"),
         ({"capacity": [5, 5], "shards": 3}, "lists 2 shards"),

@@ -119,9 +119,9 @@ def test_following_a_change_reads_only_the_steps_that_it_touches(monkeypatch):
     buffer.annotate("mark", [1, 1], ids=[7, 8])
     sampler = Sampler(buffer, where=[{"split": "train", "kind": 0}, Has("mark")])
     assert drawn(sampler) == {7, 8}
-    tested, passing = [], filters._Test.passing
+    tested, passing = [], filters._Test.passes
     monkeypatch.setattr(
-        filters._Test, "passing", lambda test, ids: (tested.append(len(ids)), passing(test, ids))[1]
+        filters._Test, "passes", lambda test, ids: (tested.append(len(ids)), passing(test, ids))[1]
     )
     changes = [
         (lambda: buffer.annotate("mark", [1, 1, 1], ids=[8, 9, 4000]), {8, 9, 4000}, 5),

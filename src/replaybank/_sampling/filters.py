@@ -1,6 +1,6 @@
 """A sampler's `where=`, and keeping a selection in step with the fields that it depends on."""
 
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
@@ -11,12 +11,13 @@ from replaybank._errors import InputError, InputTypeError
 from replaybank._native import Selection
 from replaybank._nested import find_path, get_at
 from replaybank._sampling.selectors import Masses, Rule, Selector, require_field_name
+from replaybank._store.annotations import Annotation
 from replaybank._store.changes import REPLACED
 from replaybank._store.labels import Label, as_text_or_numbers
 from replaybank._store.schema import Spec
 from replaybank._store.store import Store
 
-_IDS_AT_ONCE = 1 << 16
+_FEW_IDS, _IDS_AT_ONCE = 256, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -118,24 +119,25 @@ class _Test:
             self._wanted = _as_stored(part, get_at(specs, path))
             self._fetch = store.reader([part.name]).fetch
 
-    def passing(self, ids: Ids) -> Ids:
-        """The places in `ids` of those that pass."""
-        if self.column is None:
-            return ids[:0]
-        covered = self.column.covers(ids)
-        places = np.arange(len(ids)) if covered is None else covered.nonzero()[0]
-        if self._wanted is None:
-            return places
-        ids = ids[places]
-        of_id: Any = slice(None)
-        if isinstance(self.column, Label) and len(ids) > 1:  # compare once for each episode
-            records = self.column.keys(ids)[0]
-            _, firsts, of_id = np.unique(records, return_index=True, return_inverse=True)
-            ids = ids[firsts]
-        values = get_at(self._fetch(ids, ids), self._path).reshape(len(ids))
-        is_one = len(self._wanted) == 1
-        matches = values == self._wanted[0] if is_one else np.isin(values, self._wanted)
-        return places.compress(matches[of_id])
+    def passes(self, ids: Ids) -> np.ndarray:
+        if not isinstance(column := self.column, Annotation):
+            if column is None or self._wanted is None:
+                return np.full(len(ids), column is not None)
+            return self._matches(get_at(self._fetch(ids, ids), self._path))
+        slots, owners = column.keys(ids)
+        passes = column.slots.have(slots, owners)
+        if self._wanted is not None:
+            values = get_at(column.slots.values, self._path[1:])
+            of_id: Any = ...
+            if len(ids) > _FEW_IDS:  # an episode's steps have one slot, and text is slow to compare
+                slots, of_id = np.unique(slots, return_inverse=True)
+            passes &= self._matches(values.take(slots, axis=0, mode="clip"))[of_id]
+        return passes
+
+    def _matches(self, values: np.ndarray) -> np.ndarray:
+        wanted: Any = self._wanted
+        matches: np.ndarray = values == wanted if len(wanted) == 1 else np.isin(values, wanted)
+        return matches.reshape(-1)
 
 
 def _as_stored(part: Among, spec: Any) -> np.ndarray:
@@ -175,50 +177,48 @@ class _Follower:
         def call(*arguments: Any) -> Any:
             with lock:
                 if (now := progress()) != self._seen:
-                    self._catch_up()
+                    self._catch_up(*now)
                     self._seen = now
                 return method(*arguments)
 
         setattr(self, name, call)
         return call
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, history: int, next_id: int, changes: int) -> None:
         store, selection = self._store, self._selection
-        if self._first_scores and selection.first_unseen() < store.next_id:
-            ids = np.arange(selection.first_unseen(), store.next_id, dtype=np.int64)
+        if self._first_scores and (first := selection.first_unseen()) < next_id:
+            ids = np.arange(first, next_id, dtype=np.int64)
             selection.update(ids, self._first_scores(store, ids), True)
         if not self._parts:
             return
         if self._tests_version != store.version:
             self._tests = [_Test(store, part) for part in self._parts]
             self._tests_version = store.version
-        for ids in self._unsettled():
-            places = self._tests[0].passing(ids)
-            for test in self._tests[1:]:
-                places = places[test.passing(ids[places])]
-            if self._weights and len(places):
-                selection.update(ids[places], self._weights(store, ids[places]), True)
-            passes = np.zeros(len(ids), bool)
-            passes[places] = True
-            selection.filter(ids, passes)
-
-    def _unsettled(self) -> Iterator[Ids]:
-        """The steps that are new, or whose fields may have changed, a part at a time."""
-        store, (history, first_new, _) = self._store, self._seen
-        changed = self._changed() if history == store.history else None
-        if changed is None:
+        seen_history, first_new, seen_changes = self._seen
+        if history != seen_history:
             first_new = 0
-        else:
-            for start in range(0, len(changed), _IDS_AT_ONCE):
-                yield changed[start : start + _IDS_AT_ONCE]
-        for start in range(max(first_new, store.first_id), store.next_id, _IDS_AT_ONCE):
-            yield np.arange(start, min(start + _IDS_AT_ONCE, store.next_id), dtype=np.int64)
+        elif changes != seen_changes:
+            if (changed := self._changed(seen_changes)) is None:
+                first_new = 0
+            else:
+                changed = changed[(changed >= store.first_id) & (changed < first_new)]
+                for start in range(0, len(changed), _IDS_AT_ONCE):
+                    self._test(changed[start : start + _IDS_AT_ONCE])
+        for start in range(max(first_new, store.first_id), next_id, _IDS_AT_ONCE):
+            self._test(np.arange(start, min(start + _IDS_AT_ONCE, next_id), dtype=np.int64))
 
-    def _changed(self) -> Ids | None:
-        """The steps seen before whose fields may have changed; None if that could be any."""
-        store, (_, first_new, count) = self._store, self._seen
-        found = [np.empty(0, np.int64)]
-        for test in self._tests if count != store.changes.count[0] else ():
+    def _test(self, ids: Ids) -> None:
+        passes = self._tests[0].passes(ids)
+        for test in self._tests[1:]:
+            passes &= test.passes(ids)
+        if self._weights and len(passing := ids[passes]):
+            self._selection.update(passing, self._weights(self._store, passing), True)
+        self._selection.filter(ids, passes)
+
+    def _changed(self, count: int) -> Ids | None:
+        """The steps that the changes from that count on may bear on; None if that could be any."""
+        store, found = self._store, []
+        for test in self._tests:
             if (ids := store.changes.since(count, test.name)) is None:
                 return None
             if (ids == REPLACED).any():  # those that failed before can pass only by a new value
@@ -227,5 +227,4 @@ class _Follower:
             if isinstance(test.column, Label):
                 ids = store.episode_ids(np.unique(store.episode_extents(ids)[0]))
             found.append(ids)
-        changed = np.concatenate(found)
-        return changed[(changed >= store.first_id) & (changed < first_new)]
+        return np.concatenate(found)

@@ -28,7 +28,7 @@ class Slots:
         self.specs, self.count, self._folder = specs, count, folder
         self.slot_bytes = sum(spec.nbytes for spec in (*leaves(specs), STAMP))
         self._files: list[ScratchFile] = []
-        self._values, self._stamps = map_leaves(self._allocate, (specs, STAMP))
+        self.values, self._stamps = map_leaves(self._allocate, (specs, STAMP))
 
     def have(self, slots: Ids, owners: Ids) -> np.ndarray:
         """Which of these owners have a value. A slot may lie beyond the last."""
@@ -36,10 +36,10 @@ class Slots:
         return found
 
     def take(self, slots: Ids) -> Nested:
-        return map_leaves(lambda array: array.take(slots, axis=0), self._values)
+        return map_leaves(lambda array: array.take(slots, axis=0), self.values)
 
     def put(self, slots: Ids, owners: Ids, values: Nested) -> None:
-        map_leaves(lambda array, rows: array.__setitem__(slots, rows), self._values, values)
+        map_leaves(lambda array, rows: array.__setitem__(slots, rows), self.values, values)
         self._stamps[slots] = owners + 1
 
     def copy_to(self, larger: "Slots") -> None:
@@ -82,7 +82,7 @@ class Annotation(Column):
         if not present.all():
             raise InputError(self._lacking(ids[~present][0]))
         values = self.slots.take(slots)
-        for rows in leaves(values):
+        for rows in leaves(values) if padding.any() else ():
             rows[padding] = rows.dtype.type()
         return values
 

@@ -75,8 +75,8 @@ class Episodes(Sequence[Batch]):
             fields: Fields = dict(zip(TABLE_FIELDS, store.ring.summarize_episodes(), strict=True))
             firsts = fields["first_id"]
             for name, column in store.labels.items():
-                if column.covers(firsts).all():
-                    fields[name] = column.fetch(firsts)
+                if column.slots.have(*(keys := column.keys(firsts))).all():
+                    fields[name] = column.slots.take(keys[0])
             store.episode_alignment.mark(fields, store.episode_alignment.note(len(firsts)))
         return adopt(fields)
 

@@ -238,3 +238,31 @@ def test_a_refused_call_leaves_the_prefetched_rows_as_they_were():
                     replay.sample(0)
             drawn.append(replay.sample(20))
     assert drawn[0] == drawn[1]
+
+
+def test_filters_and_weights_span_the_shards_and_follow_updates():
+    where = [rb.Initial(6), {"error": [2, 3, 4, 6, 9, 18]}]
+    replay, whole = filled(rb.Weighted("error"), where=where)
+    steps = whole.buffer.read()
+    passing = (steps.action % 100 < 6) & np.isin(steps.error, where[1]["error"])
+    weights = dict(zip(steps.action[passing].tolist(), steps.error[passing], strict=True))
+    with replay:
+        batch = replay.sample(20_000)
+        assert_drawn_as(batch.action, weights)
+        assert "weight" not in batch
+        ids = [batch.id[batch.action == action][0] for action in (1, 202)]
+        with pytest.raises(rb.InputError, match="error is -1.0, which cannot be a step's weight"):
+            replay.update(ids, error=[2.0, -1.0])
+        with replay.writer() as writer, pytest.raises(rb.InputError, match="a step's weight"):
+            writer.add(0.0, 0, 0.0, 1.0, True, False, error=-2.0)
+        replay.update(ids, error=[5.0, 18.0])
+        del weights[1]
+        assert_drawn_as(replay.sample(20_000).action, {**weights, 202: 18})
+
+
+def test_a_filter_on_a_field_that_cannot_match_says_so():
+    with ShardedReplay(10, where={"error": "high"}, shards=1) as replay:
+        with replay.writer() as writer:
+            fill(writer, 0)
+        with pytest.raises(rb.InputError, match="'error' holds numbers"):
+            replay.sample(1)

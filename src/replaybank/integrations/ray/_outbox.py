@@ -10,7 +10,7 @@ import ray
 
 from replaybank._casting import Ids
 from replaybank._errors import InputError, ShutdownError, warn
-from replaybank._sampling.selectors import Prioritized
+from replaybank._sampling.selectors import Selector
 from replaybank._store.schema import Schema
 from replaybank._store.storage import FrameStack
 from replaybank._store.store import Store
@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     max_delay: float
     like: Schema | None
     frame_stack: FrameStack
-    prioritized: Prioritized | None
+    select: Selector
 
 
 class Outbox:

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -13,12 +13,14 @@ from replaybank._batch import Batch, adopt
 from replaybank._casting import as_ids
 from replaybank._errors import InputError, InputTypeError
 from replaybank._paths import as_path
+from replaybank._sampling.filters import Has, filters_of
 from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.rewards import Reward
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import BaseSampler, Sampler, source_of
 from replaybank._sampling.selectors import Earliest, Recent, Selector
 from replaybank._sampling.source import SourceState
+from replaybank._sampling.transforms import Transform
 from replaybank._sampling.views import View
 from replaybank._store.buffer import Buffer, schema_like
 from replaybank._store.reading import field_names
@@ -74,8 +76,9 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         directory: PathLike | None = None,
         reward: Reward | None = None,
         hindsight: Hindsight | None = None,
-        transform: Mapping[str, Callable[[Any], Any]] | None = None,
+        transform: Transform | None = None,
         fields: Iterable[str] | None = None,
+        where: Any = None,
         prefetch: int = 0,
         checkpoints: PathLike | None = None,
         checkpoint_every: float = 60.0,
@@ -83,14 +86,20 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         actor_options: Mapping[str, Any] | None = None,
         seed: int | None = None,
     ) -> None:
-        if isinstance(select, Recent | Earliest):
-            raise InputError(
-                f"{select} needs one order of all the steps, which shards do not have; "
-                "Mix in a second replay that holds only those steps"
-            )
+        for part in (select, *(filters := filters_of(where))):
+            if isinstance(part, Recent | Earliest):
+                raise InputError(
+                    f"{part} needs one order of all the steps, which shards do not have; "
+                    "Mix in a second replay that holds only those steps"
+                )
+            if isinstance(part, Has):
+                raise InputError(
+                    f"{part} needs annotations or labels, which shards do not have; write an "
+                    "extra field, and filter by its value"
+                )
         capacities = _capacities(capacity, shards)
         options: dict[str, Any] = {"select": select, "view": view, "fields": field_names(fields)}
-        options.update(reward=reward, hindsight=hindsight, transform=transform)
+        options.update(reward=reward, hindsight=hindsight, transform=transform, where=filters)
         storage: dict[str, Any] = {"frame_stack": frame_stack, "compress": compress}
         storage["like"] = schema_like(like)
         # A local one checks the settings, and knows the fields before any shard does.
@@ -140,7 +149,7 @@ class ShardedReplay(BaseSampler[ShardedSource]):
             max_delay=real_number("max_delay", max_delay, 0),
             like=self._config.buffer_options["like"],
             frame_stack=self._config.buffer_options["frame_stack"],
-            prioritized=self._source.prioritized,
+            select=self._source.select,
         )
         return Writer(settings)
 

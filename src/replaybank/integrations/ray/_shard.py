@@ -17,6 +17,7 @@ from replaybank._nested import Fields
 from replaybank._sampling.sampler import Sampler, source_of
 from replaybank._sampling.source import PriorityStats
 from replaybank._store.buffer import Buffer
+from replaybank.integrations.ray._mass_field import mass_field_of
 from replaybank.integrations.ray._messages import IdLayout, StepMessage
 from replaybank.integrations.ray._recovery import ShardCheckpoint
 
@@ -144,6 +145,8 @@ class Shard:
     def update(self, ids: Ids, fields: Fields, apply: bool) -> int:
         """Make a Buffer.update, or without `apply` only check it."""
         write = self._source.prepare_update(ids, fields)
+        if mass_field := mass_field_of(self._source.select):
+            mass_field.check_update(fields)
         self._changes += apply
         return write() if apply else 0
 

@@ -6,23 +6,17 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
-import numpy as np
-
 from replaybank._casting import Ids, as_flags, as_numbers, pick_rows
 from replaybank._errors import InputError, warn
-from replaybank._native import check_errors
-from replaybank._nested import Fields, children, find_path, get_at
 from replaybank._recording.record import record
-from replaybank._sampling.selectors import Prioritized
 from replaybank._store import writing
 from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream
+from replaybank.integrations.ray._mass_field import mass_field_of
 from replaybank.integrations.ray._messages import read_steps
 from replaybank.integrations.ray._outbox import Outbox, Settings
 from replaybank.integrations.ray._shard_client import ProcessLock
-
-_SMALL_ERROR = 1e6
 
 
 class Writer:
@@ -38,8 +32,7 @@ class Writer:
         # Steps pass through a small buffer, so a bad one is refused by the call that brings it.
         self._stage = Buffer(2 * size, like=settings.like, frame_stack=settings.frame_stack)
         self._outbox = Outbox(store_of(self._stage), settings)
-        select = settings.prioritized
-        self._initial = _InitialPriority(select) if select and select.initial else None
+        self._mass_field = mass_field_of(settings.select)
         self._lock, self._copies = ProcessLock(), itertools.count()
         self._send_at, self._closed = math.inf, False
 
@@ -58,8 +51,8 @@ class Writer:
         """As Buffer.add."""
         given = (obs, action, reward, next_obs, terminated, truncated)
         with self._lock:
-            if self._initial:
-                self._initial.check(given, extras, ())
+            if self._mass_field:
+                self._mass_field.check(given, extras, ())
             self._make_room(1)
             self._stage.add(*given, stream=stream, **extras)
             self._send_if_due()
@@ -80,8 +73,8 @@ class Writer:
         """As Buffer.add_vector."""
         given = (obs, action, reward, next_obs, terminated, truncated)
         count = as_numbers("reward", reward).size
-        if self._initial:
-            self._initial.check(given, extras, (count,), where)
+        if self._mass_field:
+            self._mass_field.check(given, extras, (count,), where)
 
         def write(buffer: Buffer) -> Ids:
             return buffer.add_vector(*given, streams=streams, where=where, **extras)
@@ -114,8 +107,8 @@ class Writer:
         """As Buffer.extend."""
         given = (obs, action, reward, next_obs, terminated, truncated)
         count = as_numbers("reward", reward).size
-        if self._initial and count:
-            self._initial.check(given, extras, (count,))
+        if self._mass_field and count:
+            self._mass_field.check(given, extras, (count,))
 
         def copy(checked: Store, ids: Ids) -> None:
             steps, next_known = read_steps(checked, ids)
@@ -224,36 +217,3 @@ class _RecorderTarget(Buffer):
     def __init__(self, writer: Writer, stage: Buffer) -> None:
         self._store = store_of(stage)
         vars(self).update(add=writer.add, add_vector=writer.add_vector, cut=writer.cut)
-
-
-class _InitialPriority:
-    """Checks the field that Prioritized(initial=) names. A bad value would stop a shard's draws."""
-
-    def __init__(self, select: Prioritized) -> None:
-        self._name, self._select = str(select.initial), select
-        self._small_is_usable = self._is_usable(np.array([_SMALL_ERROR]))
-
-    def check(self, step: Any, extras: Fields, rows: tuple[int, ...], where: Any = None) -> None:
-        name, fields = self._name, {"obs": step[0], "action": step[1], "reward": step[2], **extras}
-        value: Any = fields.get(name)
-        is_float = isinstance(value, float | np.floating)
-        if is_float and self._small_is_usable and abs(value) < _SMALL_ERROR:
-            return
-        path = find_path(fields, name)
-        if path is None or children(value := get_at(fields, path)) is not None:
-            raise InputError(f"Prioritized(initial={name!r}) needs that field with every step")
-        errors = as_numbers(name, value)
-        if errors.shape not in (rows, (*rows, 1)) or errors.dtype.kind == "c":
-            raise InputError(f"initial={name!r} must name a field with one number for each step")
-        if where is not None:
-            errors = pick_rows(name, errors, as_numbers("where", where).astype(bool))
-        if not self._is_usable(errors.astype(np.float64).ravel()):
-            worst = errors.flat[np.argmax(np.abs(errors))]
-            raise InputError(f"{name} is {worst}, which cannot be a step's initial priority")
-
-    def _is_usable(self, errors: np.ndarray) -> bool:
-        try:
-            check_errors(errors, self._select.alpha, self._select.epsilon)
-        except InputError:
-            return False
-        return True
