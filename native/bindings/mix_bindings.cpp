@@ -26,22 +26,36 @@ size_t row_bytes(PyArrayObject* array) {
   return bytes;
 }
 
+// A part has its own rows, or else is as long as the batch and has them in their places. Such an
+// array becomes the result, so that its rows are not copied again.
 nb::object merge_arrays(const std::vector<nb::object>& parts, const Places& places) {
   PyArrayObject* first = plain_array(parts[0].ptr());
   npy_intp rows = 0;
+  for (const auto& targets : places) rows += std::ssize(targets);
+  nb::object merged;
   for (size_t source = 0; source < parts.size(); ++source) {
     PyArrayObject* part = plain_array(parts[source].ptr());
-    if (!part || !are_alike(first, part) || PyArray_DIM(part, 0) != std::ssize(places[source])) {
-      return {};
+    if (!part || !are_alike(first, part)) return {};
+    if (PyArray_DIM(part, 0) != rows) {
+      if (PyArray_DIM(part, 0) != std::ssize(places[source])) return {};
+    } else if (rows > 0 && PyArray_CHKFLAGS(part, NPY_ARRAY_OWNDATA | NPY_ARRAY_WRITEABLE)) {
+      merged = parts[source];
     }
-    rows += PyArray_DIM(part, 0);
   }
-  nb::object merged = new_array(PyArray_TYPE(first), {&rows, 1}, shape_of(first).subspan(1));
+  if (!merged.is_valid()) {
+    merged = new_array(PyArray_TYPE(first), {&rows, 1}, shape_of(first).subspan(1));
+  }
   const size_t bytes = row_bytes(first);
   std::byte* to = bytes_of(merged);
   for (size_t source = 0; source < parts.size(); ++source) {
+    if (parts[source].is(merged)) continue;
     const std::span<const size_t> targets = places[source];
-    with_copier(bytes, [=, start = bytes_of(parts[source])](auto copy) {
+    const std::byte* start = bytes_of(parts[source]);
+    if (PyArray_DIM(plain_array(parts[source].ptr()), 0) == rows) {
+      for (size_t row : targets) copy_bytes(to + row * bytes, start + row * bytes, bytes);
+      continue;
+    }
+    with_copier(bytes, [=](auto copy) {
       for (size_t i = 0; i < targets.size(); ++i) copy(to + targets[i] * bytes, start + i * bytes);
     });
   }

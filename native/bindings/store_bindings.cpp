@@ -23,18 +23,68 @@ class Gather {
 
   // The ids are arrays private to the package, which no other thread can change meanwhile.
   nb::object run(nb::handle first_ids, nb::handle last_ids) {
+    return gathered(first_ids, last_ids, {});
+  }
+
+  // As run(), except for outputs whose target is not None but (array, rows): the values of the ids
+  // at index i of their first axis go to array[rows[i]], and that array is the output.
+  nb::object run_into(nb::handle first_ids, nb::handle last_ids, nb::list target_list) {
+    require(target_list.size() == leaves_.size(), "targets and outputs differ in number");
+    std::vector<Target> targets(leaves_.size());
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (const nb::object given = target_list[i]; !given.is_none()) {
+        targets[i] =
+            target(i, Array<int64_t>(first_ids), given[0], Array<int64_t>(nb::object(given[1])));
+      }
+    }
+    return gathered(first_ids, last_ids, targets);
+  }
+
+ private:
+  struct Target {
+    nb::object array;
+    std::vector<size_t> places;  // of each id's value
+  };
+
+  Target target(size_t output, const Array<int64_t>& ids, nb::object array,
+                const Array<int64_t>& rows) const {
+    const Quantity quantity = outputs_[output].quantity;
+    require(quantity == Quantity::Value || quantity == Quantity::NextObs ||
+                quantity == Quantity::NextValue,
+            "only a field's values can have a target");
+    PyArrayObject* plain = plain_array(writable(array).ptr());
+    require(PyArray_NDIM(plain) > 0 && rows.size() > 0 && ids.size() % rows.size() == 0,
+            "the rows do not match the ids");
+    const size_t length = PyArray_DIM(plain, 0), steps = ids.size() / rows.size();
+    bytes_for(array, length * steps * leaves_[output].bytes());
+    std::vector<size_t> places;
+    for (size_t row : rows.span()) {
+      require(row < length, "no such row");
+      for (size_t step = 0; step < steps; ++step) places.push_back(row * steps + step);
+    }
+    return {std::move(array), std::move(places)};
+  }
+
+  nb::object gathered(nb::handle first_ids, nb::handle last_ids, std::span<const Target> targets) {
     const Array<int64_t> firsts(first_ids), lasts(last_ids);
     require(firsts.size() == lasts.size(), "first and last ids differ in number");
     std::vector<nb::object> arrays;
     arrays.reserve(leaves_.size());
-    for (const Leaf& leaf : leaves_)
-      arrays.push_back(new_array(leaf.type, firsts.shape(), leaf.shape));
+    for (size_t i = 0; i < leaves_.size(); ++i) {
+      arrays.push_back(!targets.empty() && targets[i].array.is_valid()
+                           ? targets[i].array
+                           : new_array(leaves_[i].type, firsts.shape(), leaves_[i].shape));
+    }
     {
       const Locked locked(ring_.store);
       check_layout();
       ring_.store.require_held(firsts.span(), true);
       if (!first_ids.is(last_ids)) ring_.store.require_held(lasts.span(), true);
-      for (size_t i = 0; i < arrays.size(); ++i) outputs_[i].data = bytes_of(arrays[i]);
+      for (size_t i = 0; i < arrays.size(); ++i) {
+        outputs_[i].data = bytes_of(arrays[i]);
+        outputs_[i].places =
+            targets.empty() || targets[i].places.empty() ? nullptr : targets[i].places.data();
+      }
       const std::span<const int64_t> from = firsts.span(), to = lasts.span();
       const size_t bytes = from.size() * row_bytes_;
       const auto copy =
@@ -46,7 +96,6 @@ class Gather {
     return nesting_.build(arrays.data());
   }
 
- private:
   void check_layout() {
     if (checked_definition_ == ring_.definitions) return;
     for (size_t i = 0; i < outputs_.size(); ++i) {
@@ -320,7 +369,8 @@ nb::class_<Ring> bind_store(nb::module_& module) {
 
   nb::class_<Gather>(module, "Gather")
       .def(nb::init<Ring&, nb::list, nb::handle>(), nb::keep_alive<1, 2>())
-      .def("run", &Gather::run);
+      .def("run", &Gather::run)
+      .def("run_into", &Gather::run_into);
   return ring;
 }
 

@@ -33,6 +33,7 @@ struct Reach {
 // An output that holds a field's values.
 struct Values {
   std::byte* data;
+  const size_t* places;
   const Field* field;
   const size_t* slots;  // of the block's first steps, or of its last steps' successors
   bool has_tail;        // which stands in for a successor that does not exist
@@ -55,8 +56,8 @@ class Gatherer {
           output.quantity == Quantity::NextObs || output.quantity == Quantity::NextValue;
       if (output.quantity != Quantity::Value && !of_next) continue;
       const Field& field = layout.fields[output.field];
-      (field.indirect() ? indirect_ : direct_)
-          .push_back({output.data, &field, of_next ? next_slots_ : first_slots_,
+      (field.indirect() || output.places ? by_row_ : direct_)
+          .push_back({output.data, output.places, &field, of_next ? next_slots_ : first_slots_,
                       output.quantity == Quantity::NextObs});
       if (layout.in_row(field) && !field.indirect()) {
         (of_next ? next_ : first_).include(field.offset, field.bytes);
@@ -76,7 +77,7 @@ class Gatherer {
         if (const size_t i = at - 2 * kAhead; i < count) copy(i, end(i));
       }
       // Row by row, since a row's outputs share most of their frames.
-      for (size_t i = 0; !indirect_.empty() && i < count; ++i) unpack(i);
+      for (size_t i = 0; !by_row_.empty() && i < count; ++i) copy_row(i);
       for (const Output& output : outputs_) fill_scalar(output, count);
     }
   }
@@ -130,12 +131,15 @@ class Gatherer {
     }
   }
 
-  void unpack(size_t i) const {
-    for (const Values& values : indirect_) {
+  void copy_row(size_t i) const {
+    for (const Values& values : by_row_) {
+      const Field& field = *values.field;
       if (values.slots[i] == kNoSlot) {
         fill_absent(values, i);
+      } else if (field.indirect()) {
+        store_.unpack(field, store_.id_at(values.slots[i]), place(values, i));
       } else {
-        store_.unpack(*values.field, store_.id_at(values.slots[i]), place(values, i));
+        std::memcpy(place(values, i), store_.value(field, values.slots[i]), field.bytes);
       }
     }
   }
@@ -151,7 +155,8 @@ class Gatherer {
   }
 
   std::byte* place(const Values& values, size_t i) const {
-    return values.data + (base_ + i) * values.field->bytes;
+    return values.data +
+           (values.places ? values.places[base_ + i] : base_ + i) * values.field->bytes;
   }
 
   void fill_scalar(const Output& output, size_t count) const {
@@ -199,7 +204,7 @@ class Gatherer {
   std::span<const Output> outputs_;
   const int64_t *firsts_, *lasts_;
   Reach first_, last_, next_;
-  std::vector<Values> direct_, indirect_;
+  std::vector<Values> direct_, by_row_;
 
   // The block of rows from base_. A head's record is kNoRecord for padding.
   size_t base_ = 0;
@@ -251,7 +256,13 @@ void parallel_gather(const Store& store, std::span<const Output> outputs,
                      std::span<const int64_t> firsts, std::span<const int64_t> lasts) {
   const size_t half = firsts.size() / 2;
   std::vector<Output> later(outputs.begin(), outputs.end());
-  for (Output& to : later) to.data += half * output_bytes(store.layout(), to.quantity, to.field);
+  for (Output& to : later) {
+    if (to.places) {
+      to.places += half;
+    } else {
+      to.data += half * output_bytes(store.layout(), to.quantity, to.field);
+    }
+  }
   // If the system has no thread to give, the default policy leaves the work to get().
   std::future<void> second =
       std::async([&] { gather(store, later, firsts.subspan(half), lasts.subspan(half)); });

@@ -33,6 +33,8 @@ struct Output {
   Quantity quantity;
   size_t field;  // for Value, NextObs and NextValue
   std::byte* data;
+  const size_t* places =
+      nullptr;  // for a field's values: each row's index in `data`, if not its own
 };
 
 // The size of one row of an output. Throws InputError if the layout has no such field.

@@ -231,6 +231,9 @@ class Gather:
         self, ring: Ring, outputs: list[tuple[Quantity, int, np.ndarray]], nesting: Any, /
     ) -> None: ...
     def run(self, firsts: _Ids, lasts: _Ids, /) -> Any: ...
+    def run_into(
+        self, firsts: _Ids, lasts: _Ids, targets: list[tuple[np.ndarray, _Ids] | None], /
+    ) -> Any: ...
 
 def fold(
     bounds: _Ids, ids: _Ids, rewards: _Floats, stops: _Flags, gamma: float, most: int, /

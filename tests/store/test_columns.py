@@ -22,7 +22,7 @@ class Decoded(Column):
     def fetch(self, ids):
         return ids + 1
 
-    def finish(self, fetched):
+    def finish(self, fetched, into):
         assert self._other_thread.submit(len, self._buffer).result(timeout=20) == 5
         return fetched[..., None] * [10, 20]
 

@@ -4,11 +4,12 @@ An epoch goes in rounds. In each, every rank takes one batch: its slice of the n
 source's order. A sampler is the case of one source.
 """
 
+import bisect
 import copy
 import zlib
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -17,8 +18,11 @@ from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids
 from replaybank._errors import InputError, NothingToSampleError, out_of_memory
 from replaybank._nested import Fields
-from replaybank._sampling.rng import Key, keyed_random
+from replaybank._sampling.rng import Key, Rng, keyed_random
 from replaybank._sampling.source import FEWER_ROWS, RowSource
+from replaybank._store.placement import Placement
+
+Cycle: TypeAlias = Sequence[Sequence[int]]
 
 NO_LIST = "sample needs no list of all the steps"
 _MOST = 2**62
@@ -74,48 +78,47 @@ class Schedule:
     """The places, in each source's order, of the rows of one rank's batches.
 
     Args:
-        cycle: each source's rows in a full batch, for as many rounds as it takes them to repeat.
+        cycle: for each source, its rows in the first 0, 1, 2... full batches, up to where their
+            shares repeat.
         sizes: each source's number of steps.
     """
 
-    def __init__(self, cycle: np.ndarray, sizes: list[int], settings: Settings) -> None:
-        self._rank, self._ranks = settings.rank, settings.world_size
-        self._before = np.insert(cycle.cumsum(axis=0), 0, 0, axis=0)
+    def __init__(self, cycle: Cycle, sizes: list[int], settings: Settings) -> None:
+        self._cycle, self._rank, self._ranks = cycle, settings.rank, settings.world_size
         needed = [self._rounds_to_see(source, size) for source, size in enumerate(sizes)]
         self._last = max(needed) - 1
         self.ends_early = [rounds <= self._last for rounds in needed]
 
         # The last round shrinks in every source alike, until it just holds the steps still unseen.
-        firsts, counts = self._round(self._last)
-        unseen = [(sizes[i] - firsts[i], counts[i]) for i, e in enumerate(self.ends_early) if not e]
+        full = [self._round(source, self._last) for source in range(len(sizes))]
+        unseen = [
+            (size - first, count)
+            for size, (first, count), early in zip(sizes, full, self.ends_early, strict=True)
+            if not early
+        ]
         filled = max(Fraction(max(left, self._ranks), count) for left, count in unseen)
-        self._last_counts = [round(filled * count) for count in counts]
+        self._last_round = [(first, round(filled * count)) for first, count in full]
         is_short = all(left < count for left, count in unseen)
         self.batches = self._last if settings.drop_last and is_short else self._last + 1
 
-    def spans(self, batch: int) -> list[tuple[int, int]]:
-        """For each source, the first place that the batch takes and the one after its last."""
-        (firsts, counts), rank, ranks = self._round(batch), self._rank, self._ranks
-        return [
-            (first + count * rank // ranks, first + count * (rank + 1) // ranks)
-            for first, count in zip(
-                firsts, self._last_counts if batch == self._last else counts, strict=True
-            )
-        ]
+    def span(self, source: int, batch: int) -> tuple[int, int]:
+        """The first place that a batch takes of a source, and the one after its last."""
+        is_last, rank, ranks = batch == self._last, self._rank, self._ranks
+        first, count = self._last_round[source] if is_last else self._round(source, batch)
+        return first + count * rank // ranks, first + count * (rank + 1) // ranks
 
-    def _round(self, number: int) -> tuple[list[int], list[int]]:
-        """Each source's rows before this round and in a full one, for all the ranks together."""
-        cycles, at = divmod(number, len(self._before) - 1)
-        (before, after), whole = self._before[at : at + 2].tolist(), self._before[-1].tolist()
-        firsts = [(cycles * w + b) * self._ranks for w, b in zip(whole, before, strict=True)]
-        return firsts, [(a - b) * self._ranks for a, b in zip(after, before, strict=True)]
+    def _round(self, source: int, number: int) -> tuple[int, int]:
+        """A source's rows before this round and in it, if it is full, for all the ranks."""
+        rows, ranks = self._cycle[source], self._ranks
+        cycles, at = divmod(number, len(rows) - 1)
+        return (cycles * rows[-1] + rows[at]) * ranks, (rows[at + 1] - rows[at]) * ranks
 
     def _rounds_to_see(self, source: int, size: int) -> int:
         if size == 0:
             return 0
-        before = self._before[:, source]
-        cycles, rest = divmod((size - 1) // self._ranks, int(before[-1]))
-        return cycles * (len(before) - 1) + int(before.searchsorted(rest, "right"))
+        rows = self._cycle[source]
+        cycles, rest = divmod((size - 1) // self._ranks, rows[-1])
+        return cycles * (len(rows) - 1) + bisect.bisect_right(rows, rest)
 
 
 class Order:
@@ -126,12 +129,14 @@ class Order:
         self._lap = (0, ids)  # the latest one asked for, with its number
 
     def take(self, first: int, stop: int) -> Ids:
-        parts = []
+        if stop <= len(self.ids):
+            return self.ids[first:stop]
+        parts = [self.ids[:0]]
         while first < stop:
             lap, at = divmod(first, len(self.ids))
             parts.append(self._ids_of(lap)[at : at + stop - first])
             first += len(parts[-1])
-        return parts[0] if len(parts) == 1 else np.concatenate([self.ids[:0], *parts])
+        return np.concatenate(parts)
 
     def _ids_of(self, lap: int) -> Ids:
         if lap == 0 or not self._reshuffles:
@@ -151,9 +156,9 @@ class Plan:
         self,
         sources: Sequence[RowSource],
         listed: list[Ids],
-        cycle: np.ndarray,
+        cycle: Cycle,
         settings: Settings,
-        seed: int = 0,
+        of_mix: Rng | None = None,
     ) -> None:
         self.settings = settings
         self.schedule = Schedule(cycle, [len(ids) for ids in listed], settings)
@@ -167,41 +172,44 @@ class Plan:
             if settings.number is None:
                 key, random = tuple(source.rng.random.state), source.rng.random
             else:
-                key = (seed, source.rng.seed, index, settings.number)
+                key = (of_mix.seed if of_mix else 0, source.rng.seed, index, settings.number)
                 random = keyed_random(key)
             random.shuffle(ids)
             self.orders.append(Order(ids, key, self.schedule.ends_early[index]))
-        self._keeps_size = settings.drop_last or len(sources) > 1
+        self._keeps_size = settings.drop_last or of_mix is not None
         self._stand_ins: dict[int, Ids] = {}  # by source; listed once a step is found to be gone
 
-    def read(self, source: RowSource, index: int, batch: int, ids: Ids) -> Fields | None:
+    def read(
+        self, source: RowSource, index: int, batch: int, ids: Ids, into: Placement | None = None
+    ) -> Fields | None:
         """The rows of one source's steps in a batch.
 
         Steps that are gone are left out, unless the batch must keep its size, or other ranks count
         on its coming. Then steps that the source has now stand in for them.
         """
-        key = (*self.orders[index].key, "batch", batch, self.settings.rank)
-        rows_key = None if self.settings.number is None else key
-        least = len(ids) if self._keeps_size else int(self.settings.world_size > 1)
-        fields, attempts = source.read_served(ids, rows_key), 0
-        while len(held := fields["id"] if fields else ids[:0]) < least:
+        settings = self.settings
+        key = (*self.orders[index].key, "batch", batch, settings.rank)
+        rows_key = None if settings.number is None else key
+        least = len(ids) if self._keeps_size else 1 if settings.world_size > 1 else 0
+        fields, attempts = source.read_served(ids, rows_key, into), 0
+        while least and len(held := fields["id"] if fields else ids[:0]) < least:
             if attempts or index not in self._stand_ins:
                 self._stand_ins[index] = source.list_ids()
             if len(present := self._stand_ins[index]) == 0:
                 raise NothingToSampleError(f"the epoch's steps are gone: {source.why_empty()}")
             random = np.random.default_rng(keyed_random((*key, "stand-ins")).state)
             ids = np.concatenate([held, random.choice(present, least - len(held))])
-            fields, attempts = source.read_served(ids, rows_key), attempts + 1
+            fields, attempts = source.read_served(ids, rows_key, into), attempts + 1
         return fields
 
     def digest(self) -> str:
         """A short text that differs between orders of other steps, or from other seeds."""
         return " ".join(str(zlib.crc32(order.ids.data)) for order in self.orders)
 
-    def ids(self, batch: int) -> list[Ids]:
-        """Each source's steps in a batch."""
-        spans = self.schedule.spans(batch)
-        return [order.take(*span) for order, span in zip(self.orders, spans, strict=True)]
+    def ids(self, index: int, batch: int) -> Ids:
+        """One source's steps in a batch."""
+        first, stop = self.schedule.span(index, batch)
+        return self.orders[index].take(first, stop)
 
 
 class Epoch(Iterator[Batch]):

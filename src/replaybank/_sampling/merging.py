@@ -1,6 +1,7 @@
 """Joins the rows of a Mix's sources, settling the differences between their fields."""
 
 from collections.abc import Collection, Mapping
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,16 @@ import numpy as np
 from replaybank._casting import FLOAT32, Ids
 from replaybank._errors import InputError, warn
 from replaybank._native import interleave
-from replaybank._nested import Fields, Nested, children, dotted, map_leaves, map_named
+from replaybank._nested import Fields, Nested, children, dotted, map_leaves, map_named, named_leaves
 from replaybank._sampling.source import Template
+from replaybank._store.schema import Spec
 
 _PER_ROW = ("id", "weight", "relabeled")
 _CURE = (
     "store it alike in the buffers, or make a Mix of Samplers that convert it with transform= or "
     "leave it out with fields="
 )
+_SHORTEST_SIDE = 32  # of an image, unless its dtype and channels show it to be one
 
 
 def stand_in(template: Template, real: Fields) -> Fields:
@@ -31,10 +34,12 @@ def stand_in(template: Template, real: Fields) -> Fields:
 
 def fill_relabeled(parts: list[Fields]) -> None:
     """If any part has `relabeled`, give the others one that is all false."""
-    lacking = [part for part in parts if "relabeled" not in part]
-    if len(lacking) < len(parts):
-        for part in lacking:
-            part["relabeled"] = np.zeros(len(part["id"]), bool)
+    for marked in parts:
+        if "relabeled" in marked:
+            for part in parts:
+                if "relabeled" not in part:
+                    part["relabeled"] = np.zeros(len(part["id"]), bool)
+            return
 
 
 def padded_alike(parts: list[Fields], labels: Collection[str] = ()) -> list[Fields]:
@@ -59,19 +64,50 @@ class Merger:
         self._reported: set[str] = set()
 
     def merge(self, parts: list[Fields], sources: Ids) -> Fields:
-        """Row i of the result is the next unused row of parts[sources[i]]."""
+        """Row i of the result is the next unused row of parts[sources[i]].
+
+        A leaf that has been placed has its rows where they belong already.
+        """
         merged, complete = interleave(parts, sources)
         if complete:
             return merged
         left_out: list[str] = []
-        merged = self._merge_keys("", parts, sources, left_out, merged)
+        try:
+            merged = self._merge_keys("", parts, sources, left_out, merged)
+        except InputError:
+            self._require_same_cameras(parts)
+            raise
         if not self._reported.issuperset(left_out):
+            self._require_same_cameras(parts)
             self._reported.update(left_out)
             warn(
                 f"not every source of this Mix has {', '.join(map(repr, left_out))}, so batches "
                 "leave that out"
             )
         return merged
+
+    def _require_same_cameras(self, parts: list[Fields]) -> None:
+        """Raise, naming the cure, if the sources' cameras differ in their names or shapes."""
+        steps = [_observed(part) for part in parts]
+        cameras = [[name for name, step in own.items() if _is_image(step)] for own in steps]
+        for name in dict.fromkeys(chain(*cameras)):
+            if not all(name in own for own in steps):
+                field = name.partition(".")[0]
+                has = [
+                    ", ".join(repr(n) for n in own if n.startswith(field)) or "none"
+                    for own in cameras
+                ]
+                raise InputError(
+                    f"the sources of this Mix have different cameras: {self._each(has)}. Keep "
+                    "the common ones with fields=, or give them the same names with "
+                    'load(..., columns={"obs.NAME": ...})'
+                ) from None
+            if len(set(shapes := [own[name].shape for own in steps])) > 1:
+                raise InputError(
+                    f"the camera {name!r} has shape {self._each(shapes)}. Give it one size with "
+                    "load(..., image_size=(height, width)), convert its channels with transform=, "
+                    "or leave it out with fields="
+                ) from None
 
     def _merge_keys(
         self, name: str, parts: list[Any], sources: Ids, left_out: list[str], merged: Fields
@@ -101,7 +137,13 @@ class Merger:
             return np.concatenate(values, dtype=dtype)[
                 np.argsort(np.argsort(sources, kind="stable"))
             ]
-        alike = [{name: np.array(value, dtype, order="C")} for value in values]
+        alike = []
+        for index, value in enumerate(values):
+            if value.dtype != dtype or not value.flags.carray:
+                # The other rows of a placed leaf are not its own, and may be unset.
+                own = value[sources == index] if len(value) == len(sources) else value
+                value = np.array(own, dtype, order="C")
+            alike.append({name: value})
         return interleave(alike, sources)[0][name]
 
     def _common_dtype(self, name: str, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
@@ -117,7 +159,20 @@ class Merger:
         return common
 
     def _mismatch(self, name: str, what: str, found: list[Any]) -> InputError:
-        each = " and ".join(
+        return InputError(f"{name!r} has {what} {self._each(found)}; {_CURE}")
+
+    def _each(self, found: list[Any]) -> str:
+        return " and ".join(
             f"{form} in {source!r}" for source, form in zip(self._names, found, strict=True)
         )
-        return InputError(f"{name!r} has {what} {each}; {_CURE}")
+
+
+def _observed(part: Fields) -> dict[str, Spec]:
+    """One step's form of each leaf of a part's observations."""
+    found = named_leaves({name: part[name] for name in ("obs", "next_obs") if name in part})
+    return {name: Spec(leaf.shape[1 + ("mask" in part) :], leaf.dtype) for name, leaf in found}
+
+
+def _is_image(step: Spec) -> bool:
+    has_pixels = step.dtype.kind == "u" and len(step.shape) > 2
+    return has_pixels or any(min(sides) >= _SHORTEST_SIDE for sides in pairwise(step.shape))

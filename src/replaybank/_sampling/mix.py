@@ -1,7 +1,6 @@
 """Draws each batch from several samplers."""
 
 import math
-import operator
 from array import array
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -23,11 +22,12 @@ from replaybank._errors import (
 from replaybank._native import MOST_SOURCES, check_errors, choose, split_ids, spread, tag_ids
 from replaybank._nested import Fields
 from replaybank._process import Lock
-from replaybank._sampling.epochs import NO_LIST, Epoch, Plan, Settings, require_alike
+from replaybank._sampling.epochs import NO_LIST, Cycle, Epoch, Plan, Settings, require_alike
 from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, stand_in
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import USUAL_ROWS, BaseSampler, checked_batch_size, source_of
 from replaybank._sampling.source import FEWER_ROWS, RowSource
+from replaybank._store.placement import Placement
 
 SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
 
@@ -140,7 +140,7 @@ class Mix:
         if not any(sizes := [len(ids) for ids in listed]):
             raise NothingToSampleError(f"nothing to go through in any source. {self._why_empty()}")
         cycle = shares.cycle(settings.batch_size, [-(-n // settings.world_size) for n in sizes])
-        return Epoch(self, Plan(self._sources, listed, cycle, settings, self._mixer.rng.seed))
+        return Epoch(self, Plan(self._sources, listed, cycle, settings, self._mixer.rng))
 
     @memory_advice(FEWER_ROWS)
     def read(self, ids: Any) -> Batch:
@@ -197,14 +197,14 @@ class Mix:
         return reduce_mix(self) if type(self) is Mix else super().__reduce_ex__(protocol)
 
     def _epoch_rows(self, plan: Plan, batch: int) -> Fields | None:
-        wanted = plan.ids(batch)
-        parts = [
-            plan.read(source, index, batch, ids) if len(ids) else None
-            for index, (source, ids) in enumerate(zip(self._sources, wanted, strict=True))
-        ]
-        if not any(parts):
-            return None
-        sources = spread([len(part["id"]) if part else 0 for part in parts])
+        wanted = [plan.ids(index, batch) for index in range(len(self._sources))]
+        sources = spread([len(ids) for ids in wanted])
+        arrays: dict[str, np.ndarray] = {}
+        parts: list[Fields | None] = [None] * len(wanted)
+        for index, (source, ids) in enumerate(zip(self._sources, wanted, strict=True)):
+            if len(ids):
+                into = _placement(arrays, sources, index) if source.places_rows else None
+                parts[index] = plan.read(source, index, batch, ids, into)
         return {**self._merged(parts, sources), "weight": np.ones(len(sources), np.float32)}
 
     def _draw_parts(
@@ -215,11 +215,14 @@ class Mix:
             return None
         sources, counts = assigned
         parts: list[Fields | None] = [None] * len(counts)
+        arrays: dict[str, np.ndarray] = {}
         leasts = {}
         try:
             for index, count in enumerate(counts):
                 if count:
-                    parts[index], leasts[index] = self._sources[index].draw(count, beta)
+                    source = self._sources[index]
+                    into = _placement(arrays, sources, index) if source.places_rows else None
+                    parts[index], leasts[index] = source.draw(count, beta, into)
         except NothingToSampleError:
             if self._sources[index].poll() > 0:
                 raise
@@ -313,25 +316,26 @@ class Shares:
             self.owed[source] -= 1
         return counts
 
-    def cycle(self, batch_size: int, needed: list[int]) -> np.ndarray:
-        """Each source's rows, batch by batch from nothing owed, until they repeat.
+    def cycle(self, batch_size: int, needed: list[int]) -> Cycle:
+        """Each source's rows in the first 0, 1, 2... batches from nothing owed, until they repeat.
 
         It stops sooner once each source has had the rows `needed`. One that needs none gets none.
         """
         fresh = Shares(self._names, dict(zip(self._names, self.weights, strict=True)))
-        available, left, rows = list(map(bool, needed)), needed, array("q")
+        available, totals = list(map(bool, needed)), [array("q", [0]) for _ in needed]
         for _ in range(_LONGEST_CYCLE):
-            rows.extend(counts := fresh.counts(batch_size, available) or [])
-            left = list(map(operator.sub, left, counts))
-            if max(left) <= 0 or max(map(abs, fresh.owed)) < _SLACK:
+            for rows, count in zip(totals, fresh.counts(batch_size, available) or (), strict=True):
+                rows.append(rows[-1] + count)
+            has_enough = all(rows[-1] >= n for rows, n in zip(totals, needed, strict=True))
+            if has_enough or max(map(abs, fresh.owed)) < _SLACK:
                 break
-        for name, wanted, unseen in zip(self._names, needed, left, strict=True):
-            if 0 < wanted == unseen:
+        for name, rows, wanted in zip(self._names, totals, needed, strict=True):
+            if wanted and rows[-1] == 0:
                 raise InputError(
                     f"the share of {name!r} is so small that an epoch would hardly end; give it "
                     "a larger one, or 0"
                 )
-        return np.array(rows).reshape(-1, len(needed))
+        return totals
 
 
 class MixState(NamedTuple):
@@ -425,6 +429,10 @@ class Mixer:
             values = {name: getattr(select, setting) for name, select in selects.items()}
             if len(set(values.values())) > 1:
                 raise InputError(f'shares="priority" needs one {setting}, but they are {values}')
+
+
+def _placement(arrays: dict[str, np.ndarray], sources: Ids, index: int) -> Placement:
+    return Placement(arrays, len(sources), np.flatnonzero(sources == index))
 
 
 def _weight_scales(

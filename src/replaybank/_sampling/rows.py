@@ -14,6 +14,7 @@ from replaybank._native import Random, Timeline
 from replaybank._nested import Fields, get_at, leaves, map_leaves, take_rows
 from replaybank._sampling.hindsight import Goals, Relabeller
 from replaybank._sampling.rewards import Reward, reward_override
+from replaybank._store.placement import Placement
 from replaybank._store.reading import OF_LAST_STEP, Reader
 from replaybank._store.store import Store
 
@@ -75,6 +76,13 @@ class Rows(ABC):
     @abstractmethod
     def assemble(self, step_ids: Ids, places: Ids, read: Read) -> Fields:
         """The rows. `places` is shaped like `step_ids`, and says where `read` finds each step."""
+
+    def placing(self, into: Placement) -> "Rows":
+        """The same for one batch, with readers that place their large leaves.
+
+        Only a view that passes those leaves on untouched may override this.
+        """
+        return self
 
     def fetch(self, ids: Ids, random: Random) -> Any:
         """Copy out all that the rows need. The caller holds the lock."""

@@ -98,7 +98,7 @@ class BaseSampler(Generic[_Source]):
         require_alike(source := self._source)
         if len(ids := source.list_ids()) == 0:
             raise NothingToSampleError(f"nothing to go through: {source.why_empty()}")
-        return Epoch(self, Plan([source], [ids], np.array([[settings.batch_size]]), settings))
+        return Epoch(self, Plan([source], [ids], [[0, settings.batch_size]], settings))
 
     @memory_advice(FEWER_ROWS)
     def read(self, ids: Any) -> Batch:
@@ -123,7 +123,7 @@ class BaseSampler(Generic[_Source]):
         return self._source.update_priorities(ids[real], errors[real], True)
 
     def _epoch_rows(self, plan: Plan, batch: int) -> Fields | None:
-        return plan.read(self._source, 0, batch, *plan.ids(batch))
+        return plan.read(self._source, 0, batch, plan.ids(0, batch))
 
 
 def checked_batch_size(batch_size: Any, sources: list[RowSource]) -> int:

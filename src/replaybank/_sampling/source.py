@@ -11,6 +11,7 @@ from replaybank._nested import Fields
 from replaybank._sampling.rng import Key, Rng
 from replaybank._sampling.selectors import Prioritized, Selector
 from replaybank._sampling.views import View
+from replaybank._store.placement import Placement
 from replaybank._store.rate_limit import RateLimiter
 
 FEWER_ROWS = "ask for fewer rows, or make the Sampler with a shorter view or fewer fields="
@@ -42,6 +43,7 @@ class RowSource(ABC):
     """Draws rows from one store, or from several shards. Its arguments are already checked."""
 
     limiter: RateLimiter | None = None
+    places_rows = False  # whether its last rows had large leaves, so that `into` is worth giving
 
     def __init__(self, select: Selector, view: View, rng: Rng) -> None:
         self.select, self.view, self.rng = select, view, rng
@@ -58,15 +60,19 @@ class RowSource(ABC):
         """The reason that nothing can be drawn."""
 
     @abstractmethod
-    def draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
-        """Rows, and the mass whose importance weight is 1 in them."""
+    def draw(
+        self, count: int, beta: float | None, into: Placement | None = None
+    ) -> tuple[Fields, float]:
+        """Rows, and the mass whose importance weight is 1 in them. Any leaf may be placed."""
 
     @abstractmethod
     def read(self, ids: Ids) -> Fields:
         """The rows of these ids, without weights. It raises if one has no row."""
 
     @abstractmethod
-    def read_served(self, ids: Ids, key: Key | None = None) -> Fields | None:
+    def read_served(
+        self, ids: Ids, key: Key | None = None, into: Placement | None = None
+    ) -> Fields | None:
         """The rows of those ids that still have one; None if none has.
 
         With a key, hindsight's choices follow from that, and the generator is not touched.

@@ -19,6 +19,7 @@ from replaybank._sampling.selectors import Selector
 from replaybank._sampling.source import PriorityStats, RowSource, Template
 from replaybank._sampling.transforms import Transforms
 from replaybank._sampling.views import View
+from replaybank._store.placement import Placement
 from replaybank._store.rate_limit import RateLimiter
 from replaybank._store.store import Store
 
@@ -93,18 +94,22 @@ class StoreSource(RowSource):
         covers = f"{self.select} with where={list(where)}" if where else self.select
         return f"{covers} covers none of {served}"
 
-    def draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
+    def draw(
+        self, count: int, beta: float | None, into: Placement | None = None
+    ) -> tuple[Fields, float]:
         if beta is None or self._beta is None:
             beta = self._beta
-        return self._make_rows(self._draw_ids, count, beta) or self._draw_later(count, beta)
+        return self._make_rows(self._draw_ids, count, beta, into) or self._draw_later(count, beta)
 
     def read(self, ids: Ids) -> Fields:
         made = self._make_rows(self._all_served, ids.copy(), None)
         return {"id": ids.copy()} if made is None else made[0]
 
-    def read_served(self, ids: Ids, key: Key | None = None) -> Fields | None:
+    def read_served(
+        self, ids: Ids, key: Key | None = None, into: Placement | None = None
+    ) -> Fields | None:
         random = keyed_random(key) if key and self.options.hindsight else None
-        made = self._make_rows(self._those_served, ids, None, random)
+        made = self._make_rows(self._those_served, ids, None, into, random)
         return made and made[0]
 
     def list_ids(self) -> Ids:
@@ -155,6 +160,7 @@ class StoreSource(RowSource):
         pick: Callable[[Random, Any], Ids | None],
         wanted: Any,
         beta: float | None,
+        into: Placement | None = None,
         random: Random | None = None,
     ) -> tuple[Fields, float] | None:
         """Every row's path: its id is picked and its steps fetched under the lock, then finished.
@@ -167,6 +173,9 @@ class StoreSource(RowSource):
             if ids is None:
                 return None
             rows = self._rows if self._rows_version == self.store.version else self._current_rows()
+            if into is not None:
+                apart = self._transforms.sees if self._transforms else None
+                rows = rows.placing(into._replace(apart=apart))
             fetched = rows.fetch(ids, random)
             labels = rows.labels and rows.labels.fetch(ids, ids)
             if beta is not None:
@@ -185,6 +194,7 @@ class StoreSource(RowSource):
     def _current_rows(self) -> Rows:
         if self._rows_version != self.store.version:
             self._rows, self._rows_version = self.view._rows(self._row_options), self.store.version
+            self.places_rows = self._rows.reader.large and not self.ragged
         return self._rows
 
     def _draw_later(self, count: int, beta: float | None) -> tuple[Fields, float]:

@@ -1,5 +1,6 @@
 """What each draw becomes. Views are immutable settings, and can be shared."""
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from replaybank._native import UNLIMITED, End, Random, fold
 from replaybank._nested import Fields
 from replaybank._sampling.rows import Copies, Read, RowOptions, Rows
 from replaybank._sampling.selectors import Rule
+from replaybank._store.placement import Placement
 from replaybank._store.reading import Reader
 
 
@@ -98,6 +100,12 @@ class TransitionRows(Rows):
         super().__init__(options, store.reader(kept, view.next_action))
         next_obs = [name for name in names if name.partition(".")[0] == "next_obs"]
         self._one_step = store.reader((*next_obs, "terminated", "reward"))
+
+    def placing(self, into: Placement) -> Rows:
+        rows = copy.copy(self)
+        rows.reader = self.reader.placing(into)
+        rows._one_step = self._one_step.placing(into.within("one_step"))
+        return rows
 
     def fetch(self, ids: Ids, random: Random) -> Any:
         if self._direct:
@@ -253,6 +261,12 @@ class SequenceRows(Rows):
         self._short = store.reader(short) if short else None
         self._full = store.reader(name for name in names if name not in short)
         self._plain = not (self.copier or self.override or short or repeats_edges)
+
+    def placing(self, into: Placement) -> Rows:
+        rows = copy.copy(self)
+        rows.reader, rows._full = self.reader.placing(into), self._full.placing(into)
+        rows._short = self._short and self._short.placing(into)
+        return rows
 
     def fetch(self, ids: Ids, random: Random) -> Any:
         if not self._plain:

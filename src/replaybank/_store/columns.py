@@ -10,6 +10,7 @@ import numpy as np
 from replaybank._casting import BOOL, FLOAT32, INT64, Ids, as_rewards, require_shape
 from replaybank._native import Gather, Quantity, Ring
 from replaybank._nested import Nested, leaves, map_leaves, take_rows
+from replaybank._store.placement import ALONE, Placement
 from replaybank._store.schema import Schema, Spec, conform
 from replaybank._store.streams import StreamNames
 
@@ -31,8 +32,11 @@ class Column(ABC):
     def fetch(self, ids: Ids) -> Nested:
         """A copy of what is stored for these ids, in their shape, with zeros for padding."""
 
-    def finish(self, fetched: Nested) -> Nested:
-        """The field's values from what was fetched. Slow work, such as decoding, belongs here."""
+    def finish(self, fetched: Nested, into: Placement = ALONE) -> Nested:
+        """The field's values from what was fetched. Slow work, such as decoding, belongs here.
+
+        It should take the arrays for large leaves from `into`.
+        """
         return fetched
 
     def covers(self, ids: Ids) -> np.ndarray | None:

@@ -1,6 +1,8 @@
 """Reads a fixed choice of fields for any ids."""
 
+import copy
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -8,8 +10,18 @@ from replaybank._arguments import as_list
 from replaybank._casting import Ids
 from replaybank._errors import InputError, InputTypeError
 from replaybank._native import Gather, Ring
-from replaybank._nested import Fields, Nested, find_path, get_at, take_rows, with_value_at
+from replaybank._nested import (
+    Fields,
+    Nested,
+    find_path,
+    get_at,
+    leaves,
+    named_leaves,
+    take_rows,
+    with_value_at,
+)
 from replaybank._store.columns import Column, RingColumn
+from replaybank._store.placement import ALONE, LARGE_BYTES, Placement
 
 OF_LAST_STEP = frozenset(("next_obs", "next_action", "next_known", "terminated", "truncated"))
 
@@ -32,17 +44,33 @@ class Reader:
             for column, wanted in chosen
             if isinstance(column, RingColumn)
         }
-        self.fetch: Callable[[Ids, Ids], Fields] = Gather(ring, described, places).run
-        if apart := [pair for pair in chosen if type(pair[0]).fetch is not RingColumn.fetch]:
-            self.fetch = functools.partial(_fetch_with, apart, self.fetch)
+        self._gather, self._into = Gather(ring, described, places), ALONE
+        self._apart = [pair for pair in chosen if type(pair[0]).fetch is not RingColumn.fetch]
+        self.fetch = self._with_others(self._gather.run)
         self.unfinished = [
             column for column, _ in chosen if type(column).finish is not Column.finish
         ]
+        final = {n: at for n, at in places.items() if columns[n] not in self.unfinished}
+        self._names = {at: name for name, at in named_leaves(final)}
+        self._no_rows = [no_rows for *_, no_rows in described]
+        # Keys may hold dots, and leaves of one name would be given one array.
+        sizes = {name: spec.nbytes for name, spec in named_leaves(self.specs)}
+        is_named = len(sizes) == len(leaves(self.specs))
+        self.large = is_named and max(sizes.values(), default=0) >= LARGE_BYTES
+
+    def placing(self, into: Placement) -> "Reader":
+        """A reader for one batch, whose large leaves are the arrays that `into` gives."""
+        if not self.large:
+            return self
+        placed = copy.copy(self)
+        placed.fetch = self._with_others(functools.partial(self._gather_into, into))
+        placed._into = into
+        return placed
 
     def finish(self, fetched: Fields) -> Fields:
         """The values of the fields that were fetched. Any others in the dict are left alone."""
         for column in self.unfinished:
-            fetched[column.name] = column.finish(fetched[column.name])
+            fetched[column.name] = column.finish(fetched[column.name], self._into)
         return fetched
 
     def pick(self, fields: Fields) -> Fields:
@@ -51,6 +79,18 @@ class Reader:
         for name in self._in_part:
             picked[name] = take_rows(self.specs[name], fields[name], None)
         return picked
+
+    def _with_others(self, gather: Callable[[Ids, Ids], Fields]) -> Callable[[Ids, Ids], Fields]:
+        return functools.partial(_fetch_with, self._apart, gather) if self._apart else gather
+
+    def _gather_into(self, into: Placement, firsts: Ids, lasts: Ids) -> Fields:
+        targets: list[Any] = [None] * len(self._no_rows)
+        for at, name in self._names.items():
+            shape, dtype = self._no_rows[at].shape[1:], self._no_rows[at].dtype
+            if dtype.itemsize * math.prod(shape) >= LARGE_BYTES:
+                targets[at] = into.array(name, firsts.shape + shape, dtype)
+        fields: Fields = self._gather.run_into(firsts, lasts, targets)
+        return fields
 
 
 def field_names(fields: Any) -> tuple[str, ...] | None:

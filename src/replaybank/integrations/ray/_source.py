@@ -13,6 +13,7 @@ from replaybank._nested import Fields
 from replaybank._sampling.rng import Key, Rng
 from replaybank._sampling.source import PriorityStats, RowSource, SourceState, Template
 from replaybank._sampling.store_source import StoreSource
+from replaybank._store.placement import Placement
 from replaybank.integrations.ray._messages import merge_rows
 from replaybank.integrations.ray._prefetch import PrefetchQueue
 from replaybank.integrations.ray._shard import Job, Shard
@@ -64,7 +65,9 @@ class ShardedSource(RowSource):
         steps, totals, least = zip((0, 0.0, math.inf), *stats, strict=True)
         return PriorityStats(sum(steps), sum(totals), min(least))
 
-    def draw(self, count: int, beta: float | None) -> tuple[Fields, float]:
+    def draw(
+        self, count: int, beta: float | None, into: Placement | None = None
+    ) -> tuple[Fields, float]:
         with self.lock:
             fields = self._queue.take(count)
             if fields is None:
@@ -90,7 +93,9 @@ class ShardedSource(RowSource):
                 )
         return merge_rows(parts, shards, self.ragged)
 
-    def read_served(self, ids: Ids, key: Key | None = None) -> Fields | None:
+    def read_served(
+        self, ids: Ids, key: Key | None = None, into: Placement | None = None
+    ) -> Fields | None:
         with self.lock:
             parts, found, shards = self._read(StoreSource.read_served, ids, key)
         return merge_rows(parts, shards[found], self.ragged) if parts else None

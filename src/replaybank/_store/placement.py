@@ -1,0 +1,44 @@
+"""Lets several readers write their rows into one batch, so that large fields are copied once."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaybank._casting import Ids
+
+LARGE_BYTES = 4096  # of one step's leaf; a smaller one is copied sooner than it is placed
+
+
+class Placement(NamedTuple):
+    """Where one reader's rows go in a batch of `size` rows.
+
+    A leaf that is placed is the whole batch's array, in which the other rows are other readers'.
+    So nothing may read it before the parts are merged, and `apart` says which leaves will be read.
+    """
+
+    arrays: dict[str, np.ndarray]  # by dotted name, shared by the batch's readers
+    size: int
+    rows: Ids
+    apart: Callable[[str], bool] | None = None
+    prefix: str = ""
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> tuple[np.ndarray, Ids]:
+        """An uninitialised array for a leaf of this shape, and the place in it of each row.
+
+        It is a new array of that very shape if the leaf cannot share one.
+        """
+        name, whole = self.prefix + name, (self.size, *shape[1:])
+        if 0 < shape[0] == len(self.rows) and not (self.apart and self.apart(name)):
+            if name not in self.arrays:
+                self.arrays[name] = np.empty(whole, dtype)
+            if (shared := self.arrays[name]).shape == whole and shared.dtype == dtype:
+                return shared, self.rows
+        return np.empty(shape, dtype), np.arange(shape[0], dtype=np.int64)
+
+    def within(self, field: str) -> "Placement":
+        """The same, for leaves that the batch has under `field`."""
+        return self._replace(prefix=f"{self.prefix}{field}.")
+
+
+ALONE = Placement({}, 0, np.empty(0, np.int64))  # gives every leaf a new array
