@@ -150,7 +150,12 @@ class Order:
 
 
 class Plan:
-    """The steps of each of one rank's batches. It takes over `listed`, each source's ids."""
+    """The steps of each of one rank's batches.
+
+    Args:
+        listed: each source's ids, which it shuffles in place.
+        of_mix: the mix's generator, if the sources are a mix's.
+    """
 
     def __init__(
         self,
@@ -172,7 +177,8 @@ class Plan:
             if settings.number is None:
                 key, random = tuple(source.rng.random.state), source.rng.random
             else:
-                key = (of_mix.seed if of_mix else 0, source.rng.seed, index, settings.number)
+                seeds = (of_mix.epoch_seed() if of_mix else 0, source.rng.epoch_seed())
+                key = (*seeds, index, settings.number)
                 random = keyed_random(key)
             random.shuffle(ids)
             self.orders.append(Order(ids, key, self.schedule.ends_early[index]))

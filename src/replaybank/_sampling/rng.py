@@ -21,12 +21,17 @@ class Rng:
     def __init__(self, seed: np.random.SeedSequence, seeded: bool = True) -> None:
         self.random, self.seeded = random_from(seed), seeded
         self.seed = cast(int, seed.entropy) if seeded else 0
+        self.orders_epochs = False  # whether `seed` has been used so, and belongs in checkpoints
         if not seeded:
             mend_after_fork(self)
 
     def after_fork(self) -> None:
         if not self.seeded:
             self.random = random_from(np.random.SeedSequence())
+
+    def epoch_seed(self) -> int:
+        self.orders_epochs = True
+        return self.seed
 
     def reseed(self, seed: np.random.SeedSequence) -> None:
         self.random, self.seeded = random_from(seed), True
@@ -40,6 +45,7 @@ def random_from(seed: np.random.SeedSequence) -> Random:
 
 
 def keyed_random(key: Key) -> Random:
-    """The generator that a key stands for. It costs a tenth of a SeedSequence."""
+    """The generator that a key stands for."""
+    # A SeedSequence would take longer than a small batch does.
     digest = hashlib.blake2s(repr(key).encode()).digest()
     return Random(list(struct.unpack("<4Q", digest)))
