@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from model.world import assert_row
-from replaybank import InputError, NothingToSampleError, Prioritized, Weighted
+from replaybank import InputError, Mix, NothingToSampleError, Prioritized, Weighted
 
 BATCH, BETA = 8, 0.4
 IGNORED = ("id", "weight", "source", "relabeled")
@@ -76,10 +76,26 @@ def check_sampler(real, model):
         others = [real.read(list(masses))]
     else:
         others = list(real.epoch(5))
+        check_ranks(real, list(masses), lambda batch: batch.id.tolist())
     assert sorted(np.concatenate([rows.id for rows in others])) == list(masses)
     for rows in (batch, *others):
         for index, step_id in enumerate(rows.id):
             check_row(rows, index, model, step_id)
+
+
+def check_ranks(source, covered, keys_in, ranks=3):
+    """A numbered epoch, whose ranks together see every step, and which resumes anywhere."""
+    epochs = [source.epoch(4, number=1, rank=rank, world_size=ranks) for rank in range(ranks)]
+    (length,) = set(map(len, epochs))
+    batches = [list(epoch) for epoch in epochs]
+    assert [len(own) for own in batches] == [length] * ranks
+    seen = [key for own in batches for batch in own for key in keys_in(batch)]
+    assert set(seen) == set(covered)
+    if not isinstance(source, Mix):  # only a last round with fewer steps than ranks is filled up
+        rest = len(covered) % (4 * ranks)
+        assert len(seen) == len(covered) + (ranks - rest if 0 < rest < ranks else 0)
+    resumed = source.epoch(4, number=1, rank=1, world_size=ranks, start=length - 1)
+    assert list(resumed) == batches[1][-1:]
 
 
 def keys_of(mix, ids):
@@ -106,6 +122,9 @@ def check_mix(mix, models):
     np.testing.assert_allclose(batch.weight, mixed_weights(mix, models, masses, keys), rtol=1e-5)
     if mix.shares != "priority" and all(ready):
         assert np.bincount(batch.source).tolist() == [2, 6]
+    if not any(isinstance(model.select, Prioritized | Weighted) for model in models):
+        covered = [(source, step_id) for source, own in enumerate(masses) for step_id in own]
+        check_ranks(mix, covered, lambda batch: keys_of(mix, batch.id), ranks=2)
     return batch.id
 
 

@@ -49,17 +49,21 @@ class Machine(RuleBasedStateMachine):
         form=st.sampled_from(["goals", "goals", "flat"]),
         storage=st.sets(st.sampled_from(STORAGE)),
         settings=st.lists(SETTINGS, min_size=3, max_size=4),
-        mixed=st.tuples(st.booleans(), SELECTORS, PRIORITIZED, VIEWS, HINDSIGHTS, HINDSIGHTS),
+        mixed=st.tuples(
+            st.booleans(), SELECTORS, PRIORITIZED, SELECTORS, VIEWS, HINDSIGHTS, HINDSIGHTS
+        ),
         mixed_filter=FILTERS,
     )
     def start(self, capacities, form, storage, settings, mixed, mixed_filter):
         self.folder = tempfile.TemporaryDirectory()
         self.worlds = [World(capacity, form, storage) for capacity in capacities]
         self.samplers = [self.make_sampler(*setting) for setting in settings]
-        by_priority, first, second, view, *hindsights = mixed
+        by_priority, first, second, other, view, *hindsights = mixed
         if by_priority:
             first = Prioritized(second.alpha, epsilon=1.0, weights=second.weights)
             second = Prioritized(second.alpha, epsilon=second.epsilon, weights=second.weights)
+        elif not isinstance(first, Prioritized):
+            second = other
         (a, model_a), (b, model_b) = (
             self.make_sampler(side, select, view, None, hindsights[side], mixed_filter)
             for side, select in enumerate((first, second))
