@@ -27,7 +27,7 @@ QUIRKS = {
     "episode-arrays/mountaincar-human": {
         **{"misaligned-actions": "error", "discrete-actions-as-floats": "note", **UNREWARDED}
     },
-    "lerobot/g1-v21": {"skipped-observation": "warning", **UNREWARDED},
+    "lerobot/g1-v21": {"missing-video": "warning", **UNREWARDED},
     "zarr/pusht-cchi-v7": UNREWARDED,
     "rllib/cartpole-rows-jsonl": {},
     "rllib/cartpole-parquet": CAPPED,

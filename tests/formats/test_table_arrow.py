@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from replaybank import FormatError, ReplayWarning, load
+from replaybank import FormatError, load
 
 pa = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")
@@ -58,8 +58,8 @@ def test_structs_keep_their_names_shapes_and_dtypes(tmp_path):
 def test_nulls_mark_final_observations_and_are_otherwise_refused(tmp_path):
     columns = {"episode": [0, 0, 1, 1], "obs": OBS, "action": [1, None] * 2}
     path = write(tmp_path / "a", {**columns, "reward": [0.5, None] * 2, "note": list("abcd")})
-    with pytest.warns(ReplayWarning, match="skipped 'note'"):
-        assert load(path).read().next_obs.tolist() == OBS[1::2]
+    assert load(path).read().next_obs.tolist() == OBS[1::2]
+    assert load(path).episodes.table().note.tolist() == ["a", "c"]  # each episode has one step
     with pytest.raises(FormatError, match="'reward' is empty in row 3"):
         load(write(tmp_path / "a", {"obs": OBS, **REST, "reward": [0.0, 1.0, 0.0, None]}))
 

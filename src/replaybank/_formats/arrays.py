@@ -5,7 +5,7 @@ import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from replaybank._native import same_rows
 from replaybank._nested import Nested, leaves, map_leaves
 
 OPEN_IT_YOURSELF = "open it yourself and pass load a dict of arrays"
+LONGEST_TEXT = 2048  # characters in a label that comes from a file
 _CHUNK_BYTES = 8 << 20
 _BYTES_AT_ONCE = 4 << 20
 _BYTES_WORTH_SKIPPING, _BYTES_WORTH_A_TURN = 256 << 10, 1 << 20
@@ -57,10 +58,46 @@ class Unparsed(Unreadable):
 
 
 @dataclass(frozen=True)
+class Text(Unparsed):
+    """Strings, which become a label if each episode has only one."""
+
+    rows: Array  # of str objects, with "" for an empty cell; a lone string is one row
+    is_incidental: bool = False  # as an attribute is, which nobody would miss
+
+
+@dataclass(frozen=True)
+class Unavailable(Unreadable):
+    """A camera that cannot be read, which is an error only if it is asked for by name."""
+
+    kind: str = "skipped-observation"  # of the diagnostic
+
+    def refusal(self, name: str) -> FormatError:
+        return FormatError(f"{name!r} {self.reason}; leave it out with fields= or episodes=")
+
+
+@dataclass(frozen=True)
 class Encoded(Unreadable):
     """Strings of bytes, which a format that knows them for images can decode."""
 
     rows: Array
+
+
+def as_text(strings: Array, is_incidental: bool = False) -> Text:
+    """An array of str or of UTF-8 bytes, with one in each row."""
+
+    def decoded(rows: np.ndarray) -> np.ndarray:
+        cells = rows.reshape(-1).tolist()
+        texts = {
+            cell: cell.decode(errors="replace") if isinstance(cell, bytes) else cell or ""
+            for cell in set(cells)
+        }
+        return np.fromiter(map(texts.__getitem__, cells), object, len(cells))
+
+    return Text("holds text, not numbers", mapped(strings, decoded), is_incidental)
+
+
+def lone_text(string: str | bytes) -> Text:
+    return as_text(np.array([string], object), is_incidental=True)
 
 
 def rows_equal(left: Nested, right: Nested) -> np.ndarray:
@@ -188,6 +225,13 @@ def mapped(array: Array, function: RowFunction) -> Array:
     return View(array, 0, array.shape[0], function)
 
 
+def part_of(member: Any, start: int, stop: int) -> Any:
+    """A range of the rows of an array or of text. Any other member is returned as it is."""
+    if isinstance(member, Text):
+        return replace(member, rows=View(member.rows, start, stop))
+    return View(member, start, stop) if shape_of(member) else member
+
+
 def flag_on_last(rows: int, flag: bool) -> Array:
     """A column for formats that have one flag for each episode."""
     return Block((rows,), np.dtype(bool), lambda: (np.arange(rows) == rows - 1) & flag)
@@ -280,7 +324,7 @@ def copy_rows(source: Array, target: np.ndarray) -> None:
 def scratch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     """An array of zeros to write in any order, which lies in a temporary file if it is large."""
     size = math.prod(shape) * dtype.itemsize
-    if size <= _BYTES_AT_ONCE:
+    if size <= _BYTES_AT_ONCE or dtype.hasobject:
         return np.zeros(shape, dtype)
     with tempfile.TemporaryFile() as file:  # it lasts as long as the map
         # A full disk is an error when writing, but would be a crash in a map.

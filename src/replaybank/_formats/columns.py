@@ -12,7 +12,7 @@ import numpy as np
 
 from replaybank._arguments import LARGEST_COUNT
 from replaybank._errors import FormatError, InputError, InputTypeError
-from replaybank._formats.arrays import Unreadable, mapped, shape_of, taken
+from replaybank._formats.arrays import Text, Unavailable, Unreadable, mapped, shape_of, taken
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.diagnostics import Diagnostics
 from replaybank._nested import (
@@ -53,6 +53,10 @@ STATE_NAMES = {"obs": ("states", "state"), "next_obs": ("next_states", "next_sta
 FLAGS = ("terminated", "truncated", "done")
 BOUNDARIES = ("episode_start", "episode_end", "episode")
 END_ROLES = (*FLAGS, *BOUNDARIES, "next_known")
+_TASK_NAMES = (
+    *("task", "language_instruction", "natural_language_instruction", "instruction"),
+    *("task_description", "task_name", "language", "lang", "prompt", "mission"),
+)
 _SLICE = re.compile(r"(.+)\[(-?\d{0,9})(:?)(-?\d{0,9})\]")
 
 
@@ -65,6 +69,9 @@ class Columns:
     named_extras: Fields = field(default_factory=dict)  # extra fields that were asked for by name
     others: Fields = field(default_factory=dict)
     place: Callable[[int], str] = "row {:,}".format  # where the file has a row
+    texts: dict[str, Text] = field(default_factory=dict)  # by dotted name, in the file's own rows
+    origin: np.ndarray | None = None  # the file's row for each of these, unless they are the same
+    rows_in_file: int = 0  # before any were taken
 
     def label(self, name: str) -> str:
         """The file's name for one of our fields, quoted for a message."""
@@ -110,27 +117,41 @@ class Columns:
             named_extras=taken(self.named_extras, rows, count),
             others=taken(self.others, rows, count),
             place=lambda row: self.place(int(rows[row])),
+            origin=rows if self.origin is None else self.origin[rows],
         )
 
-    def extras(self, steps: int, options: ReadOptions) -> tuple[Fields, dict[str, str]]:
-        """The extra fields that `fields=` keeps, and the file's names for those not named."""
+    def extras(
+        self, steps: int, options: ReadOptions, labels: Iterable[str] = ()
+    ) -> tuple[Fields, dict[str, str]]:
+        """The extra fields that `fields=` keeps, and the file's names for those not named.
+
+        Their text goes to `texts`, as a task's always does. `fields=` may also name `labels`.
+        """
+        for name, leaf in named_leaves(self.others):
+            if isinstance(leaf, Text) and names_a_task(name):
+                self.texts[name] = leaf if options.fields is None else _incidental(leaf)
+        labels = {*labels, *(["task"] if self.texts else [])}
         others = self.others
         if options.fields is not None:
             others = {}
             for name in options.fields:
-                if role_of(name) not in (*USUAL_NAMES, *self.named_extras):
+                is_label = name in labels and find_path(self.others, name) is None
+                if not is_label and role_of(name) not in (*USUAL_NAMES, *self.named_extras):
                     path = _path_of(self.others, name, "fields")
                     others = with_value_at(others, path, get_at(self.others, path))
 
         def is_per_step(name: str, leaf: Any) -> bool:
-            if isinstance(leaf, Unreadable):
+            if isinstance(leaf, Text):
+                if not (leaf.is_incidental and "." in name):  # as the settings of D4RL's policies
+                    self.texts[name] = leaf
+            elif isinstance(leaf, Unreadable):
                 options.diagnostics.report("skipped", f"skipped {name!r}, which {leaf.reason}")
             return shape_of(leaf)[:1] == (steps,)
 
         extras, file_names = dict(self.named_extras), {}
         for name, member in others.items():
             if (kept := _filtered(name, member, is_per_step)) is not None:
-                ours = _free_name(name, extras.keys() | others.keys() - {name}, options.diagnostics)
+                ours = free_name(name, extras.keys() | others.keys() - {name}, options.diagnostics)
                 extras[ours], file_names[ours] = kept, name
         return extras, file_names
 
@@ -138,6 +159,15 @@ class Columns:
 def role_of(name: str) -> str:
     """The field that a dotted name lies in."""
     return name.partition(".")[0]
+
+
+def names_a_task(name: str) -> bool:
+    """Whether text under this name, dotted when nested, would say what an episode's task is."""
+    return name.rpartition(".")[2].lower() in _TASK_NAMES
+
+
+def _incidental(text: Text) -> Text:
+    return replace(text, is_incidental=True)
 
 
 def has_usual_name(name: str, *roles: str) -> bool:
@@ -180,10 +210,11 @@ def find_columns(arrays: Fields, options: ReadOptions, names: Names | None = Non
     for role, member in columns.roles.items():
         if not leaves(member):
             raise FormatError(f"{columns.label(role)} holds no arrays")
-    _narrow_observations(columns, options.fields or (), options.diagnostics)
+    _narrow_observations(columns, options)
     for name, leaf in named_leaves({**columns.roles, **columns.named_extras}):
         if isinstance(leaf, Unreadable):
             raise leaf.refusal(columns.file_names.get(name, name))
+    columns.rows_in_file = max(shape_of(leaves(columns.roles["action"])[0])[:1], default=0)
     return columns
 
 
@@ -275,8 +306,9 @@ def _sliced(name: str, array: Any, first: str, colon: str, last: str) -> Any:
     return mapped(array, lambda rows: rows[..., part])
 
 
-def _narrow_observations(columns: Columns, fields: Iterable[str], diagnostics: Diagnostics) -> None:
-    """Keeps the parts that `fields` names, if it names any, and that can be stored."""
+def _narrow_observations(columns: Columns, options: ReadOptions) -> None:
+    """Keeps the parts that `fields=` names, if it names any, and that can be stored."""
+    fields = options.fields or ()
     wanted = [name.removeprefix("obs.") for name in fields if name.startswith("obs.")]
     obs = columns.roles["obs"]
     for name in wanted:
@@ -291,8 +323,12 @@ def _narrow_observations(columns: Columns, fields: Iterable[str], diagnostics: D
     unreadable = {name: leaf for name, leaf in chosen.items() if isinstance(leaf, Unreadable)}
     if len(unreadable) < len(chosen):  # otherwise the caller raises
         for name, leaf in unreadable.items():
+            if isinstance(leaf, Unavailable) and f"obs.{name}" in (*fields, *options.columns):
+                raise leaf.refusal(f"obs.{name}")
+            if isinstance(leaf, Text):
+                columns.texts[name] = _incidental(leaf)
             message = f"skipped the observation {name!r}, which {leaf.reason}"
-            diagnostics.report("skipped-observation", message)
+            options.diagnostics.report(getattr(leaf, "kind", "skipped-observation"), message)
             del chosen[name]
     if left_out := {name for name, _ in named_leaves(obs)} - chosen.keys():
         for role in columns.roles.keys() & {"obs", "next_obs"}:
@@ -339,7 +375,7 @@ def _filtered(name: str, member: Nested, keep: Callable[[str, Any], bool]) -> Ne
     return kept or None
 
 
-def _free_name(name: str, in_use: set[str], diagnostics: Diagnostics) -> str:
+def free_name(name: str, in_use: set[str], diagnostics: Diagnostics) -> str:
     free = name
     while not free or is_reserved(free) or free in in_use:
         free = f"file_{free}"

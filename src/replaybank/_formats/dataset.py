@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -52,6 +52,13 @@ class StepChunk:
         return len(self.ending)
 
 
+class Label(NamedTuple):
+    """A value for each episode, and whether the episode has it."""
+
+    values: np.ndarray
+    present: np.ndarray
+
+
 @dataclass
 class Dataset:
     """An opened source of steps, which are read as `chunks` is iterated."""
@@ -63,6 +70,9 @@ class Dataset:
     details: Mapping[str, Any] = field(default_factory=dict)
     file_names: dict[str, str] = field(default_factory=dict)  # by our names for the fields
     place: Callable[[int], str] = "row {:,}".format  # where the file has the nth step read
+    info: Mapping[str, Any] = field(default_factory=dict)  # JSON values, for Buffer.info
+    # From the first rows of all the episodes, as `resolve_ends` cuts them, to their labels.
+    labels: Callable[[np.ndarray], Mapping[str, Label]] = lambda firsts: {}
 
 
 def picked(pick: Pick, count: int, splits: Splits) -> Sequence[int]:

@@ -7,13 +7,25 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, Joined, Unreadable, View, chunk_slices, shape_of
+from replaybank._formats.arrays import (
+    Array,
+    Block,
+    Joined,
+    Text,
+    Unavailable,
+    Unreadable,
+    View,
+    chunk_slices,
+    shape_of,
+)
 from replaybank._formats.columns import Columns, Names, find_columns, role_of
-from replaybank._formats.dataset import ReadOptions, Splits, picked
+from replaybank._formats.dataset import Label, ReadOptions, Splits, picked
 from replaybank._formats.episode_ends import Outline
 from replaybank._nested import Fields, Nested, leaves, map_leaves, named_leaves
 
 _NOT_PER_STEP = np.empty(())
+_NO_TEXT = np.array([""], object)
+_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,11 @@ class EpisodeList:
     splits: Splits = field(default_factory=dict)
     finals_expected: bool = False  # whether to warn even if no episode has its final observation
     details: Mapping[str, Any] = field(default_factory=dict)  # as in Dataset
+    # JSON values for Buffer.info, or a function of the file's names for our fields that has them.
+    info: Mapping[str, Any] | Callable[[Names], Mapping[str, Any]] = field(default_factory=dict)
+    # The format's own labels, each a function of the positions of the episodes that are read.
+    labels: Mapping[str, Callable[[np.ndarray], Label | None]] = field(default_factory=dict)
+    note: Any = None  # an export's JSON, unless the container has it
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,9 @@ class StepRows:
     outline: Outline | None = None  # without one, the columns must show where episodes end
     details: Mapping[str, Any] = field(default_factory=dict)
     format: str | None = None  # a more exact name than the registry's
+    note: Any = None
+    episodes: EpisodeList | None = None  # if the rows are theirs
+    positions: np.ndarray | None = None  # among those, of the outline's episodes
 
 
 def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
@@ -65,6 +85,8 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
         )
 
     def per_step(array: Any) -> Any:
+        if isinstance(array, Text):
+            return _text_per_step(array, lengths)
         if not isinstance(array, Joined):
             return array
         fits = np.isin(array.lengths - lengths, (0, 1)).all()
@@ -76,8 +98,17 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
 
     obs = map_leaves(lambda array: _resized(array, lengths + finals), columns.roles["obs"])
     roles, others = {**columns.roles, "obs": obs}, map_leaves(per_step, columns.others)
-    columns = replace(columns, roles=roles, others=others, place=place)
-    return StepRows(columns, Outline(lengths[kept], finals[kept]), episodes.details)
+    texts = {name: per_step(text) for name, text in columns.texts.items()}
+    columns = replace(columns, roles=roles, others=others, place=place, texts=texts)
+    outline, found = Outline(lengths[kept], finals[kept]), np.array(positions)[kept]
+    return StepRows(columns, outline, episodes.details, None, episodes.note, episodes, found)
+
+
+def listed(episodes: Sequence[Any]) -> str:
+    """Some episodes, for a message."""
+    more = len(episodes) - _MOST_LISTED
+    names = ", ".join(map(str, episodes[:_MOST_LISTED])) + (f" and {more:,} more" * (more > 0))
+    return f"the episode{'s' * (len(episodes) > 1)} {names}"
 
 
 def _joined(members: list[Any], ids: list[str]) -> Nested:
@@ -85,6 +116,12 @@ def _joined(members: list[Any], ids: list[str]) -> Nested:
     if all(isinstance(member, Mapping) for member in members):
         keys = dict.fromkeys(key for member in members for key in member)
         return {key: _joined([member.get(key) for member in members], ids) for key in keys}
+    if texts := [member for member in members if isinstance(member, Text)]:
+        rows = [member.rows if isinstance(member, Text) else _NO_TEXT for member in members]
+        return replace(texts[0], rows=Joined(rows))
+    if lacking := [at for at, member in enumerate(members) if isinstance(member, Unavailable)]:
+        first = members[lacking[0]]
+        return replace(first, reason=f"{first.reason}, in {listed([ids[at] for at in lacking])}")
     for member, episode in zip(members, ids, strict=True):
         if isinstance(member, Unreadable):
             return member
@@ -100,6 +137,21 @@ def _joined(members: list[Any], ids: list[str]) -> Nested:
             return Unreadable(f"changes its shape in the episode {episode!r}")
         parts.append(member if shape[0] else View(usual, 0, 0))
     return Joined(parts)
+
+
+def _text_per_step(text: Text, lengths: np.ndarray) -> Text:
+    """The text with a row for each step, given one row or about as many in each episode."""
+    assert isinstance(text.rows, Joined)
+    held = text.rows.lengths
+    if not ((held == 1) | np.isin(held - lengths, (0, 1))).all():
+        return replace(text, rows=_NO_TEXT[:0])
+
+    def stretched(part: Array, length: int) -> Array:
+        if part.shape[0] >= length:
+            return View(part, 0, length)
+        return Block((length,), part.dtype, lambda: np.repeat(part[:], length))
+
+    return replace(text, rows=Joined(list(map(stretched, text.rows.parts, lengths.tolist()))))
 
 
 def _checked_lengths(columns: Columns, ids: list[str]) -> np.ndarray:

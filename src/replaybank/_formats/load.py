@@ -1,5 +1,6 @@
 """`load`: opens demonstrations and offline data, and writes their steps to a buffer."""
 
+import functools
 import inspect
 import os
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._arguments import one_of, truth_value, whole_number
-from replaybank._casting import as_ids, as_rewards
+from replaybank._casting import as_ids, as_numbers, as_rewards
 from replaybank._checkpoint.checkpoint import open_saved
 from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import FormatError, InputError, InputTypeError, memory_advice, warn
@@ -25,11 +26,11 @@ from replaybank._formats.dataset import Dataset, Pick, ReadOptions, StepChunk
 from replaybank._formats.episode_ends import ResolvedChunk, resolve_ends
 from replaybank._formats.load_checks import StepChecks
 from replaybank._formats.registry import format_names, open_dataset
-from replaybank._nested import Nested, dotted
+from replaybank._nested import Fields, Nested, dotted, map_leaves, map_named
 from replaybank._paths import as_path
 from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.reading import field_names
-from replaybank._store.schema import Schema, Spec, Steps, conform, infer_specs
+from replaybank._store.schema import Schema, Spec, Steps, conform, infer_specs, require_free_name
 from replaybank._store.spaces import spaces_of, time_limit_of
 from replaybank._store.store import Store
 from replaybank._store.writing import copy_in, schema_for
@@ -49,10 +50,15 @@ def load(
     time_limit: int | None = None,
     fields: Iterable[str] | None = None,
     episodes: Iterable[int] | slice | str | None = None,
+    extras: Mapping[str, Any] | None = None,
     progress: bool = True,
     **buffer_options: Any,
 ) -> Buffer:
     """A buffer of the episodes in a dataset or a checkpoint. Nothing is unpickled.
+
+    Each episode of a dataset is labelled with `source_episode`, its position in the file, with its
+    `task` if the file has one, and with other text that is constant within it. What the file says
+    of itself goes to `info`.
 
     Args:
         path: a file, a folder, the id of a local Minari dataset, or a dict of arrays.
@@ -66,6 +72,7 @@ def load(
         fields: the file's other arrays to keep as extra fields; all by default. Names such as
             "obs.state" keep only those parts of the observations.
         episodes: positions among the file's episodes, a slice of them, or the name of a split.
+        extras: extra fields to add, each with the value that it has at every step.
         progress: show a bar on standard error once a read has taken two seconds.
         buffer_options: `frame_stack`, `compress` and `directory`, as for Buffer.
 
@@ -80,17 +87,21 @@ def load(
     source = path if isinstance(path, Mapping) else as_path("path", path)
     capacity = None if capacity is None else whole_number("capacity", capacity)
     options = read_options(format, columns, time_limit, fields, episodes)
+    constants = _checked_extras(extras)
     if isinstance(source, Path) and is_checkpoint(source):
-        _require_defaults(source, options)
+        _require_defaults(source, options, constants)
         buffer, steps = open_saved(source, like, capacity, buffer_options)
         _warn_of_evictions(buffer.capacity, steps)
     else:
         action_space = None if like is None or isinstance(like, Buffer) else spaces_of(like)[1]
         options = replace(options, time_limit=options.time_limit or time_limit_of(like))
         with open_dataset(source, options) as dataset:
+            if constants:
+                dataset = replace(dataset, chunks=_with_constants(dataset.chunks, constants))
             buffer = Buffer(capacity or dataset.steps, like=like, **buffer_options)
             with with_progress(dataset, truth_value("progress", progress)) as watched:
-                _fill(store_of(buffer), watched, options, action_space)
+                lengths = _fill(store_of(buffer), watched, options, action_space)
+            _describe(buffer, dataset, lengths)
     store_of(buffer).sealed = capacity is None
     return buffer
 
@@ -122,14 +133,51 @@ def _checked_pick(episodes: Any) -> Pick:
     return tuple(as_ids(listed, "episodes").reshape(-1).tolist())
 
 
-def _require_defaults(checkpoint: Path, options: ReadOptions) -> None:
-    for name, default in vars(ReadOptions()).items():
-        if name != "diagnostics" and getattr(options, name) != default:
+def _checked_extras(extras: Any) -> Fields:
+    if extras is None:
+        return {}
+    if not isinstance(extras, Mapping):
+        raise InputTypeError('extras must map names to values, as {"intervened": False}')
+    for name, value in extras.items():
+        require_free_name(name)
+        infer_specs(name, value, 0)
+    return {name: map_named(as_numbers, value, name) for name, value in extras.items()}
+
+
+def _with_constants(chunks: Iterable[StepChunk], constants: Fields) -> Iterator[StepChunk]:
+    for chunk in chunks:
+        if both := chunk.extras.keys() & constants.keys():
+            raise InputError(
+                f"extras gives {min(both)!r}, which the file has too; to replace the file's, "
+                "leave it out with fields="
+            )
+        repeated = functools.partial(_repeated, len(chunk))
+        yield replace(chunk, extras=chunk.extras | map_leaves(repeated, constants))
+
+
+def _repeated(count: int, value: np.ndarray) -> np.ndarray:
+    return np.repeat(value[None], count, axis=0)
+
+
+def _require_defaults(checkpoint: Path, options: ReadOptions, constants: Fields) -> None:
+    given = {**vars(options), "extras": constants}
+    for name, default in {**vars(ReadOptions()), "extras": {}}.items():
+        if name != "diagnostics" and given[name] != default:
             raise InputError(f"{checkpoint} is a checkpoint, to which {name}= does not apply")
 
 
-def _fill(store: Store, dataset: Dataset, options: ReadOptions, action_space: Nested) -> None:
-    checks = StepChecks(options.time_limit, action_space)
+def _describe(buffer: Buffer, dataset: Dataset, lengths: np.ndarray) -> None:
+    """Labels the episodes, which have these lengths, and fills in `info`."""
+    stops, fields = np.cumsum(lengths), store_of(buffer).columns
+    for name, (values, present) in dataset.labels(stops - lengths).items():
+        if name not in fields:
+            buffer.label(stops[present] - 1, **{name: values[present]})
+    buffer.info.update(dataset.info)
+
+
+def _fill(store: Store, dataset: Dataset, options: ReadOptions, action_space: Nested) -> np.ndarray:
+    """Writes the steps, and returns the lengths of their episodes."""
+    checks, lengths = StepChecks(options.time_limit, action_space), []
     chunks = resolve_ends(conformed(dataset.chunks, store.schema), options.time_limit)
     # A chunk is written while the next is read. The last is not, so a small file starts no thread.
     with ThreadPoolExecutor(1) as writer:
@@ -143,9 +191,11 @@ def _fill(store: Store, dataset: Dataset, options: ReadOptions, action_space: Ne
             else:
                 _write(store, chunk)
             checks.watch(chunk)
+            lengths.append(chunk.lengths)
     for diagnostic in checks.found():
         options.diagnostics.add(diagnostic)
     _warn_of_evictions(store.capacity, dataset.steps)
+    return np.concatenate(lengths)
 
 
 def _warn_of_evictions(capacity: int, steps: int) -> None:

@@ -1,51 +1,86 @@
 """Turns what a layout hands over into chunks of steps, a few megabytes each."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from replaybank._formats import episode_ends
 from replaybank._formats.arrays import chunk_slices, rows_of, taken
-from replaybank._formats.dataset import Dataset, Pick, ReadOptions, StepChunk, picked
+from replaybank._formats.dataset import Dataset, Label, ReadOptions, StepChunk, picked
 from replaybank._formats.episode_ends import Ends
 from replaybank._formats.episodes import EpisodeList, StepRows, line_up
+from replaybank._formats.labels import as_info, labels_of, noted_labels, read_note
 from replaybank._formats.load_checks import report_overlooked
 from replaybank._nested import Fields, Nested, map_leaves
+from replaybank._store.labels import SOURCE_EPISODE
 
 
-def read_steps(format: str, contents: EpisodeList | StepRows, options: ReadOptions) -> Dataset:
-    """The dataset of the episodes and fields that the options ask for."""
+def read_steps(
+    format: str, contents: EpisodeList | StepRows, options: ReadOptions, note: Any = None
+) -> Dataset:
+    """The dataset of the episodes and fields that the options ask for. `note` is an export's."""
     pick = options.episodes
     if isinstance(contents, EpisodeList):
         contents, pick = line_up(contents, options), None
-    columns = contents.columns
+    columns, episodes = contents.columns, contents.episodes
+    note = read_note(contents.note or note, options.diagnostics)
+    own_labels, info = (episodes.labels, episodes.info) if episodes else ({}, {})
     ends = episode_ends.find_ends(columns, contents.outline, options)
     report_overlooked(columns, ends, options)
     if options.after_action:
         columns, ends = episode_ends.drop_first_rows(columns, ends, options)
-    extras, extra_names = columns.extras(len(ends.ending), options)
+    label_names = (
+        SOURCE_EPISODE,
+        *own_labels,
+        *(noted if isinstance(noted := note.get("labels"), dict) else ()),
+    )
+    extras, extra_names = columns.extras(len(ends.ending), options, label_names)
     ends, next_known = episode_ends.cut_at_unknown_successors(columns, ends)
     if pick is not None and contents.outline is None:
         ends = episode_ends.cut_at_jumps(columns, ends)
+    stops = np.flatnonzero(ends.last) + 1
+    count, chosen = len(stops), np.arange(len(stops))
     if pick is not None:
-        steps, states = _picked_rows(pick, ends)
+        chosen = np.array(picked(pick, count, {}))
+        steps, states = _picked_rows(chosen, stops, ends)
         columns, extras = columns.take(steps, states), taken(extras, steps, len(next_known))
         ends, next_known = Ends(ends.ending[steps], ends.finals[steps]), next_known[steps]
+
+    def positions_of(firsts: np.ndarray) -> tuple[np.ndarray, int]:
+        """Where `episodes=` finds the episodes that start at these rows, and among how many."""
+        if episodes and contents.outline and contents.positions is not None:
+            rows = firsts if columns.origin is None else columns.origin[firsts]
+            among = np.searchsorted(np.cumsum(contents.outline.lengths), rows, "right")
+            return contents.positions[among], len(episodes.ids)
+        if count == 1 and pick is None and contents.outline is None:  # only jumps end them
+            return np.arange(len(firsts)), len(firsts)
+        return chosen[np.searchsorted(np.flatnonzero(ends.last), firsts)], count
+
+    def labels(firsts: np.ndarray) -> dict[str, Label]:
+        positions, among = positions_of(firsts)
+        own = {name: label for name, get in own_labels.items() if (label := get(positions))}
+        own |= noted_labels(note, positions, among, options.diagnostics)
+        return labels_of(columns, firsts, positions, among, own, extras, options)
+
+    file_names = {**columns.file_names, **extra_names}
     chunks = _chunks(columns.roles, extras, ends, next_known)
     return Dataset(
         contents.format or format,
         len(next_known),
         map(_with_scalar_integers, chunks) if "episode_start" in columns.roles else chunks,
         contents.details,
-        {**columns.file_names, **extra_names},
+        file_names,
         columns.place,
+        as_info(note.get("info", info(file_names) if callable(info) else info)),
+        labels,
     )
 
 
-def _picked_rows(pick: Pick, ends: Ends) -> tuple[np.ndarray, np.ndarray]:
+def _picked_rows(
+    positions: np.ndarray, stops: np.ndarray, ends: Ends
+) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the picked episodes' steps, and of their observations, final ones included."""
-    stops = np.flatnonzero(ends.last) + 1
-    positions = np.array(picked(pick, len(stops), {}))
 
     def rows(stops: np.ndarray) -> np.ndarray:
         lengths = np.diff(stops, prepend=0)[positions]

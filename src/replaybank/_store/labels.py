@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from replaybank._store.store import Store
 
 TABLE_FIELDS = ("first_id", "length", "reward_sum", "terminated")
+SOURCE_EPISODE = "source_episode"  # which `load` gives every episode
 
 _FEWEST_SLOTS = _FEWEST_CHARACTERS = 16
 

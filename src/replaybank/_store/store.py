@@ -28,6 +28,7 @@ FILE_ROLES = ("steps", "episodes", "frames")
 _NO_FILES, _NO_CODEC = (-1, -1, -1), (0, 0)
 _CHUNK_BYTES, _CHUNK_ROWS = 32 << 20, 1 << 16
 _MOST_READERS = 32
+_BYTES_WORTH_A_FILE = 1 << 20
 
 
 class EpisodeTable(NamedTuple):
@@ -279,10 +280,11 @@ class Store:
 
     def new_slots(self, name: str, specs: Nested, count: int) -> Slots:
         """Empty ones for an annotation or a label, stored as the steps are."""
+        size = count * sum(spec.nbytes for spec in leaves(specs))
+        is_small_label = count != self.capacity and size < _BYTES_WORTH_A_FILE
         try:
-            return Slots(specs, count, self.storage.folder)
+            return Slots(specs, count, None if is_small_label else self.storage.folder)
         except MemoryError as error:
-            size = count * sum(spec.nbytes for spec in leaves(specs))
             raise OutOfMemoryError(f"{name!r} needs {size:,} bytes") from error
 
     def new_annotation(self, name: str, specs: Nested) -> Annotation:

@@ -54,6 +54,7 @@ def table(episode, camera):
         "timestamp": np.float32(t / FPS),
         "frame_index": t,
         "episode_index": t * 0 + episode,
+        "task_index": t * 0 + episode % 2,
     }
     return pa.table(
         {**columns, CAMERA: list(map(png, shades(episode)))} if camera == "image" else columns
@@ -94,10 +95,32 @@ def write(folder, version, camera=None, stale=False):
         (folder / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, entries)))
     else:
         pq.write_table(pa.Table.from_pylist(entries), folder / "meta/episodes/chunk-000/a.parquet")
+    tasks = [{"task_index": 1, "task": "pull"}, {"task_index": 0, "task": "push"}]
+    if version == "v2.1":
+        (folder / "meta/tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
+    else:
+        by_text = pa.Table.from_pylist(tasks).rename_columns(["task_index", "__index_level_0__"])
+        pq.write_table(by_text, folder / "meta/tasks.parquet")
     info = {"codebase_version": version, "fps": FPS, "chunks_size": 3, "total_episodes": 4}
     info.update(data_path=data_path, video_path=video_path, splits={"test": "2:4"})
     info["features"] = {CAMERA: {"dtype": camera, "shape": [3, 16, 32]}} if camera else {}
-    (folder / "meta/info.json").write_text(json.dumps(info))
+    info["features"]["observation.state"] = {"names": {"motors": ["episode", "time"]}}
+    (folder / "meta/info.json").write_text(json.dumps({**info, "robot_type": "arm"}))
+    return folder
+
+
+def change_info(folder, **changes):
+    path = folder / "meta/info.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder
+
+
+def change_table(path, change):
+    pq.write_table(pa.Table.from_pylist(change(pq.read_table(path).to_pylist())), path)
+
+
+def change_entries(folder, change):
+    change_table(folder / "meta/episodes/chunk-000/a.parquet", change)
     return folder
 
 
@@ -146,6 +169,83 @@ def test_missing_videos_give_a_warning_and_the_rest(tmp_path, version):
     assert set(buffer.read().obs) == {"state"}
 
 
+@versions
+def test_a_camera_that_is_asked_for_lists_the_episodes_that_lack_it(tmp_path, version):
+    for video in sorted(write(tmp_path, version, "video").rglob("*.mp4"))[-2:]:
+        if version == "v2.1" or video.stem == "file-001":
+            video.unlink()
+    with pytest.raises(FormatError, match="lacks its video .* in the episodes 2, 3;"):
+        load(tmp_path, fields=["obs.state", "obs.images.top"])
+    assert_episodes(load(tmp_path, episodes=[0, 1]), [0, 1], camera=True)
+
+
+@versions
+def test_tasks_and_info_are_kept(tmp_path, version):
+    buffer = load(write(tmp_path, version), episodes=[3, 2], fields=["task"])
+    table = buffer.episodes.table()
+    assert (table.task.tolist(), table.source_episode.tolist()) == (["pull", "push"], [3, 2])
+    keys = buffer.info.pop("lerobot_keys")
+    assert (keys["obs.state"], keys["reward"]) == ("observation.state", "next.reward")
+    names = {"obs.state": ["episode", "time"]}
+    assert buffer.info == {
+        "fps": 10,
+        "robot_type": "arm",
+        "tasks": ["push", "pull"],
+        "names": names,
+    }
+
+
+def test_a_task_that_changes_or_cannot_be_read_is_warned_of(tmp_path):
+    first = write(tmp_path, "v3.0") / "data/chunk-000/file-000.parquet"
+    change_table(first, lambda rows: [*rows[:-1], {**rows[-1], "task_index": 0}])
+    with pytest.warns(ReplayWarning, match="task changes within the episode 1"):
+        assert load(tmp_path).episodes.table().task.tolist() == ["push", "pull"] * 2
+    (tmp_path / "meta/tasks.parquet").write_bytes(b"PAR1 and no more")
+    with pytest.warns(ReplayWarning, match="skipped the list of tasks"):
+        assert load(tmp_path, episodes=[3]).episodes.table().task.tolist() == ["push"]
+
+
+def test_a_missing_from_timestamp_costs_only_the_camera(tmp_path):
+    key = f"videos/{CAMERA}/from_timestamp"
+    write(tmp_path, "v3.0", "video")
+    change_entries(tmp_path, lambda rows: [*rows[:3], {**rows[3], key: None}])
+    assert_episodes(load(tmp_path, fields=["obs.state"]), range(4))
+    assert_episodes(load(tmp_path, episodes=[0, 1]), [0, 1], camera=True)
+    with pytest.raises(FormatError, match="no from_timestamp .* in the episode 3"):
+        load(tmp_path, fields=["obs.images.top"])
+
+
+def test_a_later_shard_without_its_footer_costs_only_its_episodes(tmp_path):
+    lists = write(tmp_path, "v3.0", "video") / "meta/episodes/chunk-000"
+    (lists / "b.parquet").write_bytes((lists / "a.parquet").read_bytes()[:-20])
+    change_entries(tmp_path, lambda rows: rows[:2])
+    assert_episodes(load(tmp_path, episodes=[0, 1]), [0, 1], camera=True)
+    with pytest.warns(ReplayWarning, match="from 2 on were found without their list"):
+        assert_episodes(load(tmp_path, fields=["obs.state"]), range(4))
+    shard = tmp_path / "data/chunk-000/file-001.parquet"
+    shard.write_bytes(shard.read_bytes()[:-20])
+    assert_episodes(load(change_info(tmp_path, data_path=None), episodes=[1]), [1], camera=True)
+    with pytest.raises(FormatError, match="'file-001.parquet' is damaged"):
+        load(tmp_path)
+
+
+def test_whole_numbers_may_be_stored_as_floats(tmp_path):
+    def as_floats(rows):
+        return [{k: float(v) if type(v) is int else v for k, v in row.items()} for row in rows]
+
+    for path in write(tmp_path, "v3.0", "video").rglob("*.parquet"):
+        change_table(path, as_floats)
+    buffer = load(change_info(tmp_path, total_episodes=4.0))
+    assert_episodes(buffer, range(4), camera=True)
+    assert buffer.episodes.table().task.tolist() == ["push", "pull"] * 2
+
+
+def test_version_2_paths_may_name_the_chunk_as_version_3_does(tmp_path):
+    data, video = (path.replace("episode_chunk", "chunk_index") for path in PATHS["v2.1"])
+    change_info(write(tmp_path, "v2.1", "video"), data_path=data, video_path=video)
+    assert_episodes(load(tmp_path), range(4), camera=True)
+
+
 def test_without_the_video_extra_it_says_how_to_get_it(tmp_path, monkeypatch):
     write(tmp_path, "v2.1", "video")
     monkeypatch.setitem(sys.modules, "av", None)
@@ -180,8 +280,7 @@ def test_a_missing_table_is_refused(tmp_path, version):
     ],
 )
 def test_odd_metadata_is_refused(tmp_path, change, named):
-    path = write(tmp_path, "v2.1") / "meta/info.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    change_info(write(tmp_path, "v2.1"), **change)
     with pytest.raises(FormatError, match=named):
         load(tmp_path)
 

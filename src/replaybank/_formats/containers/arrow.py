@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, Forwards, Unparsed, Unreadable, mapped
+from replaybank._formats.arrays import Encoded, Forwards, Unparsed, Unreadable, as_text, mapped
 from replaybank._formats.containers.files import beyond_limits, refuse_unsupported, reporting_damage
 from replaybank._nested import Fields, Nested
 from replaybank._optional import require
@@ -129,7 +129,9 @@ class ArrowFile:
         if self._pa.types.is_binary(kind) or self._pa.types.is_large_binary(kind):
             return Encoded("holds bytes, not numbers", _Column(self, path, (), np.dtype(object)))
         dtype, element = element_dtype(kind), _element_type(kind)
-        is_text = str(element) in ("string", "large_string", "string_view")
+        is_text = _is_text(element)
+        if is_text and not list_depth(kind):
+            return as_text(_Column(self, path, (), np.dtype(object)))
         if is_text or self._pa.types.is_decimal(element):
             return Unparsed(f"holds {'text' if is_text else kind}, not numbers")
         if dtype is None:
@@ -219,6 +221,10 @@ def _storage_type(kind: Any) -> Any:
     return kind.value_type if _pyarrow().types.is_dictionary(kind) else kind
 
 
+def _is_text(kind: Any) -> bool:
+    return str(kind) in ("string", "large_string", "string_view")
+
+
 def _is_list(kind: Any) -> bool:
     types = _pyarrow().types
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
@@ -251,7 +257,7 @@ def element_dtype(kind: Any) -> np.dtype[Any] | None:
 
 
 def as_numpy(values: Any) -> np.ndarray | None:
-    """An Arrow array with its lists as axes, or None if it is ragged or has nulls but in floats."""
+    """An Arrow array with its lists as axes, or None if it is ragged or has nulls in integers."""
     shape = [len(values)]
     while _is_list((values := _decoded(values)).type):
         lengths = None if values.null_count else values.value_lengths().to_numpy()
@@ -259,7 +265,9 @@ def as_numpy(values: Any) -> np.ndarray | None:
             return None
         shape.append(int(lengths[0]) if len(lengths) else getattr(values.type, "list_size", 0))
         values = values.flatten()
-    if values.null_count and not _pyarrow().types.is_floating(values.type):
+    if values.null_count and not (
+        _pyarrow().types.is_floating(values.type) or _is_text(values.type)
+    ):
         return None
     array: np.ndarray = values.to_numpy(zero_copy_only=False).reshape(shape)
     return array

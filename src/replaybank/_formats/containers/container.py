@@ -6,16 +6,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from replaybank._casting import as_numbers
 from replaybank._errors import FormatError, InputError
-from replaybank._formats.arrays import Unreadable
-from replaybank._formats.containers.files import kind_of_file
-from replaybank._formats.containers.hdf5 import open_hdf5, whole
-from replaybank._formats.containers.npz import open_npy, open_npz
+from replaybank._formats.arrays import Unreadable, as_text
+from replaybank._formats.columns import names_a_task
+from replaybank._formats.containers.files import NOTE, kind_of_file
+from replaybank._formats.containers.hdf5 import attribute, open_hdf5, text_attributes, whole
+from replaybank._formats.containers.npz import npz_note, open_npy, open_npz
 from replaybank._formats.containers.zarr import is_zarr_folder, open_zarr
 from replaybank._formats.diagnostics import Diagnostics
 from replaybank._nested import Fields, Nested, children, dotted
 from replaybank._store.schema import MOST_NESTING
+
+_NOTE_MEMBER = f"{NOTE}.json"
 
 
 class Container:
@@ -62,14 +67,25 @@ class Container:
     def arrays(self) -> Fields:
         """The whole tree, as nested dicts of Arrays and Unreadables."""
         arrays: Fields = whole(self.members)
-        return arrays
+        tasks = {name: text for name, text in text_attributes(self.members) if names_a_task(name)}
+        return arrays | {name: text for name, text in tasks.items() if name not in arrays}
+
+    @property
+    def note(self) -> Any:
+        """The JSON in which an export to HDF5 or .npz keeps its labels and info, or None."""
+        if not isinstance(self._source, Path):
+            return self._source[_NOTE_MEMBER] if _NOTE_MEMBER in self._source.keys() else None  # noqa: SIM118
+        if self.kind == "npz":
+            return npz_note(self._source, _NOTE_MEMBER)
+        return attribute(self.members, NOTE) if self.kind == "hdf5" else None
 
 
 def episode_group(name: str, member: Any) -> Fields:
     """The arrays of a member that should hold one episode."""
     if not isinstance(member, Mapping):
         raise FormatError(f"the episode {name!r} {getattr(member, 'reason', 'is not a group')}")
-    return dict(whole(member))
+    arrays = dict(whole(member))
+    return arrays | {key: text for key, text in text_attributes(member) if key not in arrays}
 
 
 def _arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
@@ -79,7 +95,7 @@ def _arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
             try:
                 return as_numbers(name, value)
             except InputError:
-                return Unreadable("is not a rectangular array of numbers")
+                return _strings(value) or Unreadable("is not a rectangular array of numbers")
         if depth > MOST_NESTING:
             raise FormatError(f"it is nested more than {MOST_NESTING} deep")
         members = {key: convert(dotted(name, key), child, depth + 1) for key, child in pairs}
@@ -92,4 +108,18 @@ def _arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
             return Unreadable("holds pickled objects, which are never loaded")
         return convert(str(key), value, 1)
 
-    return {str(key): member(key) for key in data.keys()}  # noqa: SIM118, a TensorDict
+    return {str(key): member(key) for key in data.keys() if key != _NOTE_MEMBER}  # noqa: SIM118, a TensorDict
+
+
+def _strings(value: Any) -> Unreadable | None:
+    """The value as Text, if it is a string or a column of them."""
+    try:
+        cells = np.asarray(value, object)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    kinds = set(map(type, cells.flat)) - {type(None)}
+    if cells.size not in (1, *cells.shape[:1]) or not all(
+        issubclass(k, str | bytes) for k in kinds
+    ):
+        return None
+    return as_text(cells.reshape(-1)) if kinds else None

@@ -15,6 +15,7 @@ from replaybank._formats.arrays import OPEN_IT_YOURSELF, Unreadable
 from replaybank._nested import Fields
 from replaybank._store.schema import MOST_NESTING
 
+NOTE = "replaybank"  # what exports call the JSON in which they keep labels and info
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _PICKLE_STARTS = (
     *(bytes([0x80, protocol]) for protocol in range(2, 6)),

@@ -1,8 +1,9 @@
 """HDF5 files, through h5py. Nothing that lies in another file is read."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, Unreadable
+from replaybank._formats.arrays import LONGEST_TEXT, Encoded, Text, Unreadable, as_text, lone_text
 from replaybank._formats.containers.files import MOST_MEMBERS, beyond_limits, reporting_damage
 from replaybank._nested import Nested
 from replaybank._optional import require
@@ -19,6 +20,8 @@ from replaybank._store.schema import MOST_NESTING
 _ELSEWHERE = Unreadable("is a link to another file, which is not followed")
 _CHUNK_CACHE_BYTES = 32 << 20  # for each dataset being read, so that a chunk is unpacked once
 _ROWS_WORTH_NOT_ZEROING = 10_000
+# Numbers and whole documents, which every episode has, and which take time to read.
+_NO_LABEL = re.compile(r"id|seed|total_steps|rewards_.*|num_samples|model_file|ep_meta")
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError)
 _reading = functools.partial(reporting_damage, _DAMAGE)
 
@@ -64,6 +67,10 @@ class Group(Mapping[str, Any]):
         with _reading(f"the attribute {name!r}"):
             return _plain(self._group.attrs.get(name))
 
+    def attribute_names(self) -> list[str]:
+        with _reading("the attributes"):
+            return [name for name in self._group.attrs if isinstance(name, str)]
+
     def values_of(self, name: str) -> list[Any]:
         """A small dataset's text or numbers, which no Array would give."""
         with _reading(f"the dataset {name!r}"):
@@ -85,6 +92,15 @@ def whole(member: Any) -> Nested:
 def attribute(member: Any, name: str) -> Any:
     """A group's attribute, or None if it or its container has none."""
     return member.attribute(name) if isinstance(member, Group) else None
+
+
+def text_attributes(member: Any) -> Iterator[tuple[str, Text]]:
+    """A group's attributes that could be labels. One that cannot be read is none."""
+    with suppress(FormatError):
+        for name in member.attribute_names() if isinstance(member, Group) else ():
+            value = None if _NO_LABEL.fullmatch(name) else member.attribute(name)
+            if isinstance(value, str) and len(value) <= LONGEST_TEXT:
+                yield name, lone_text(value)
 
 
 def _plain(value: Any) -> Any:
@@ -129,6 +145,9 @@ class _File:
         if not self.is_local(node):
             elsewhere = node is _ELSEWHERE or isinstance(node, self.h5py.Dataset)
             return _ELSEWHERE if elsewhere else Unreadable("is not an array")
+        is_text = self.h5py.check_string_dtype(node.dtype) is not None
+        if is_text and node.shape == () and node.dtype.itemsize <= LONGEST_TEXT:
+            return lone_text(node[()])
         if not node.shape:  # a lone value, or none at all
             is_number = node.shape is not None and node.dtype.kind in NUMERIC_KINDS
             return np.asarray(node[()] if is_number else 0)
@@ -136,6 +155,8 @@ class _File:
             return refusal
         if node.dtype.kind in NUMERIC_KINDS:
             return _Dataset(self.root, node)
+        if is_text and node.shape[1:] in ((), (1,)):
+            return as_text(_Dataset(self.root, node))
         reason = "holds text or ragged values, not numbers"
         if node.ndim == 1 and self.h5py.check_vlen_dtype(node.dtype) == np.uint8:
             return Encoded(reason, _Dataset(self.root, node))

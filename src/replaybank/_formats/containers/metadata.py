@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -14,9 +15,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(repr(path.name), _read(path))
 
 
-def read_json_lines(path: Path) -> list[dict[str, Any]]:
+def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
     lines = enumerate(_read(path).splitlines(), 1)
-    return [parse_json(f"line {at} of {path.name!r}", line) for at, line in lines if line.strip()]
+    return (parse_json(f"line {at} of {path.name!r}", line) for at, line in lines if line.strip())
 
 
 def parse_json(what: str, text: Any) -> dict[str, Any]:

@@ -16,8 +16,13 @@ from numpy.lib import format as npy
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import OPEN_IT_YOURSELF, Forwards, Unreadable
-from replaybank._formats.containers.files import beyond_limits, nest_by_slashes, reporting_damage
+from replaybank._formats.arrays import OPEN_IT_YOURSELF, Forwards, Unreadable, as_text
+from replaybank._formats.containers.files import (
+    MOST_METADATA_BYTES,
+    beyond_limits,
+    nest_by_slashes,
+    reporting_damage,
+)
 from replaybank._nested import Fields
 
 _DAMAGE = (
@@ -79,6 +84,15 @@ def open_npy(path: Path) -> Iterator[Fields]:
         yield {"array": member}
 
 
+def npz_note(path: Path, name: str) -> bytes | None:
+    """A member that is not an array, if there is one."""
+    with _reading(f"the member {name!r}"), zipfile.ZipFile(path) as archive:
+        if name not in archive.namelist():
+            return None
+        with archive.open(name) as member:
+            return member.read(MOST_METADATA_BYTES)
+
+
 def _check_directory(archive: zipfile.ZipFile) -> None:
     """Raises for damage to the zip's directory, which has no checksum and could hide a member."""
     for entry in archive.infolist():
@@ -93,13 +107,16 @@ def _member(name: str, stream: IO[bytes], size: int, size_on_disk: int) -> Any:
     shape, column_major, dtype = read_header(stream)
     if dtype.hasobject:
         return Unreadable("holds pickled objects, which are never loaded")
-    if dtype.kind not in NUMERIC_KINDS:
+    is_text = dtype.kind in "SU" and dtype.itemsize > 0 and shape[1:] in ((), (1,))
+    if dtype.kind not in NUMERIC_KINDS and not is_text:
         return Unreadable(f"holds {'text' if dtype.kind in 'SU' else dtype}, not numbers")
     declared = math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or declared != size - stream.tell():
         raise ValueError(f"its size does not match its shape {shape}")
     if refusal := beyond_limits(shape, dtype, size_on_disk):
         return refusal
+    if is_text:
+        return as_text(Forwards(_Member(name, stream, shape[:1] or (1,), dtype)))
     if column_major and len(shape) > 1:  # its rows are not contiguous, so it cannot be streamed
         return np.frombuffer(stream.read(), dtype).reshape(shape, order="F")
     member = _Member(name, stream, shape, dtype)

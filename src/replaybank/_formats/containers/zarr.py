@@ -14,7 +14,7 @@ import numpy as np
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Forwards, Unreadable
+from replaybank._formats.arrays import Forwards, Unreadable, as_text
 from replaybank._formats.containers.files import (
     MOST_METADATA_BYTES,
     beyond_limits,
@@ -95,7 +95,8 @@ def _member(
         warnings.simplefilter("ignore")  # about codecs outside the specification
         version = description.get("zarr_format")
         array = zarr.open_array(store, path=name, mode="r", zarr_format=version)
-    if array.dtype.kind not in NUMERIC_KINDS:
+    is_text = array.dtype.kind in "SU" and array.ndim == 1
+    if array.dtype.kind not in NUMERIC_KINDS and not is_text:
         return Unreadable(f"holds {array.dtype}, not numbers")
     if not array.shape:
         return np.empty(())
@@ -107,7 +108,8 @@ def _member(
     if expected > max(1000, 100 * chunks):
         return Unreadable(f"has only {chunks:,} of its {expected:,} chunks; fetch it again")
     rows = _Array(name, array, expected - chunks, diagnostics)
-    return Forwards(rows, lambda row: row - row % array.chunks[0])
+    forwards = Forwards(rows, lambda row: row - row % array.chunks[0])
+    return as_text(forwards) if is_text else forwards
 
 
 def _codecs(node: Any, listed: bool = False) -> Iterator[str]:

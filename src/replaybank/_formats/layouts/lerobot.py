@@ -2,25 +2,24 @@
 
 import functools
 import itertools
-import re
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank._errors import FormatError, MissingExtraError
-from replaybank._formats.arrays import Encoded, Unreadable, View, release, shape_of
-from replaybank._formats.columns import (
-    Names,
-)
+from replaybank._formats.arrays import Encoded, Unavailable, part_of, release, shape_of
+from replaybank._formats.columns import Names
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.frames import Frames, decoded, frame_shape
-from replaybank._formats.containers.metadata import inside, is_count, read_json, read_json_lines
-from replaybank._formats.dataset import ReadOptions, Splits
+from replaybank._formats.dataset import Label, ReadOptions
 from replaybank._formats.diagnostics import Diagnostics
-from replaybank._formats.episodes import EpisodeList
+from replaybank._formats.episodes import EpisodeList, listed
+from replaybank._formats.labels import label_of
+from replaybank._formats.layouts.lerobot_metadata import Entry, Metadata, is_seconds
 from replaybank._nested import Fields, map_leaves
 
 _AFTER_THE_STEP = {
@@ -29,11 +28,16 @@ _AFTER_THE_STEP = {
 }
 _INFO_PATHS = ("meta/info.json", "meta_data/info.json")  # the second is version 1's
 _SMALLEST_VIDEO_BYTES = 200  # a Git LFS pointer is smaller
-Entry: TypeAlias = dict[str, Any]  # an episode's line or row in the metadata
-Span: TypeAlias = tuple[Fields, int, int]  # a file's columns, and a range of rows in them
 
-_PLACEHOLDER = re.compile(r"\{(\w+)(?::0?([0-9]?)d)?\}")
-_LOCATING = re.compile(r"episode_index|length|(data|videos/.+)/(\w+_index|from_timestamp)")
+
+class _Span(NamedTuple):
+    """An episode's rows in a file."""
+
+    columns: Fields
+    start: int
+    stop: int
+    task: int | None  # the first row's task_index
+    changes_task: bool
 
 
 def matches(container: Container, options: ReadOptions) -> bool:
@@ -42,27 +46,34 @@ def matches(container: Container, options: ReadOptions) -> bool:
 
 
 def read(container: Container, options: ReadOptions) -> EpisodeList:
-    folder = container.folder
-    assert folder is not None
-    old = not (folder / "meta" / "info.json").exists()
-    info = {} if old else read_json(folder / "meta" / "info.json")
-    version, features = info.get("codebase_version", "v1"), info.get("features")
-    if not re.match(r"v?[23]\.", str(version)) or not isinstance(features, dict):
-        raise FormatError(
-            f"it is a LeRobot {str(version)[:20]} dataset, and only v2 and v3 with their list of "
-            "features are read; convert it with LeRobot's own script"
-        )
-    kinds = {name: spec.get("dtype") for name, spec in features.items() if isinstance(spec, dict)}
-    cameras = [name for name, kind in kinds.items() if kind in ("video", "image")]
-    index = _Index(folder, info, options.diagnostics)
-    reader, splits = _Reader(index, kinds), index.splits()
+    assert container.folder is not None
+    metadata = Metadata(container.folder, options.diagnostics)
+    reader, splits = _Reader(metadata, options.diagnostics), metadata.splits()
     return EpisodeList(
-        [entry["episode_index"] for entry in index.entries],
-        lambda at: reader.arrays(index.entries[at]),
-        lambda arrays: _names(arrays.keys(), cameras),
+        [entry["episode_index"] for entry in metadata.entries],
+        lambda at: reader.arrays(metadata.entries[at]),
+        lambda arrays: _names(arrays.keys(), list(reader.cameras)),
         splits,
-        details={"version": str(version), "splits": list(splits), "fps": index.fps},
+        details={"version": metadata.version, "splits": list(splits), "fps": metadata.fps},
+        info=functools.partial(_info, metadata),
+        labels={"task": reader.tasks},
     )
+
+
+def _info(metadata: Metadata, file_names: Names) -> dict[str, Any]:
+    dimensions = {}
+    for ours, theirs in file_names.items():
+        names = metadata.features.get(theirs, {}).get("names")
+        if isinstance(names, dict) and len(names) == 1:  # as {"motors": [...]}
+            (names,) = names.values()
+        if names:
+            dimensions[ours] = names
+    return {
+        **{key: metadata.info.get(key) for key in ("fps", "robot_type")},
+        "tasks": metadata.tasks or None,
+        "names": dimensions or None,
+        "lerobot_keys": dict(file_names),
+    }
 
 
 def _names(present: Collection[str], cameras: list[str]) -> Names:
@@ -92,105 +103,42 @@ def _nested_under(part: str, prefix: str, names: list[str]) -> dict[str, str]:
     return nested
 
 
-class _Index:
-    """The metadata's list of episodes, and the files that it names for each."""
-
-    def __init__(self, folder: Path, info: dict[str, Any], diagnostics: Diagnostics) -> None:
-        self.folder, self._info = folder, info
-        self._in_shards = "3." in str(info["codebase_version"])[:3]
-        self.fps = _number("fps", info.get("fps", 30), 1e-6)
-        listed = (
-            self._rows() if self._in_shards else read_json_lines(folder / "meta/episodes.jsonl")
-        )
-        if not all(is_count(entry.get("episode_index")) for entry in listed):
-            raise FormatError("its list of episodes has one with no episode_index; fetch it again")
-        by_number = {entry["episode_index"]: entry for entry in listed}
-        self.entries = [by_number[number] for number in sorted(by_number)]
-        if is_count(total := info.get("total_episodes")) and total != len(self.entries):
-            diagnostics.report(
-                "wrong-count",
-                f"info.json counts {total:,} episodes, but their list has {len(self.entries):,}",
-                "if some are missing, fetch it again",
-            )
-
-    def splits(self) -> Splits:
-        named = self._info.get("splits")
-        found = {
-            name: re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", str(span))
-            for name, span in (named.items() if isinstance(named, dict) else ())
-        }
-        return {
-            name: functools.partial(self._between, int(span[1]), int(span[2]))
-            for name, span in found.items()
-            if span
-        }
-
-    def table(self, entry: Entry) -> Path:
-        return self._path("data_path", entry, "data")
-
-    def video(self, entry: Entry, name: str) -> tuple[Path, float]:
-        """The file, and the second in it at which the episode starts."""
-        offset = entry.get(f"videos/{name}/from_timestamp") if self._in_shards else 0.0
-        path = self._path("video_path", {**entry, "video_key": name}, f"videos/{name}")
-        return path, _number(f"the start of the video {name!r}", offset, 0.0)
-
-    def _between(self, first: int, stop: int) -> list[int]:
-        return [
-            at for at, entry in enumerate(self.entries) if first <= entry["episode_index"] < stop
-        ]
-
-    def _rows(self) -> list[Entry]:
-        entries: list[Entry] = []
-        for file in map(ArrowFile, sorted((self.folder / "meta/episodes").rglob("*.parquet"))):
-            names = list(filter(_LOCATING.fullmatch, file.schema.names))
-            with file.reading():
-                columns = [[v for b in file.batches(n) for v in b.to_pylist()] for n in names]
-            entries += [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=False)]
-        return entries
-
-    def _path(self, template: str, entry: Entry, prefix: str) -> Path:
-        """Fills in a path template. str.format would let a file's text reach attributes."""
-        size = self._info.get("chunks_size")
-        values = {key.removeprefix(f"{prefix}/"): value for key, value in entry.items()}
-        values["episode_chunk"] = entry["episode_index"] // (
-            size if is_count(size) and size else 1000
-        )
-        pattern = self._info.get(template)
-        if not isinstance(pattern, str):
-            raise FormatError(f"its info.json has no {template}")
-        filled = _PLACEHOLDER.sub(lambda m: str(values.get(m[1])).zfill(int(m[2] or 0)), pattern)
-        return inside(self.folder, filled)
-
-
 class _Tables:
     """Finds rows by their own episode_index, since the metadata's file numbers can be stale."""
 
-    def __init__(self, index: _Index, prepare: Callable[[Fields], Fields]) -> None:
-        self._index, self._prepare = index, prepare
-        self._opened: dict[Path, dict[int, list[Span]]] = {}
+    def __init__(self, metadata: Metadata, prepare: Callable[[Fields], Fields]) -> None:
+        self._metadata, self._prepare = metadata, prepare
+        self._opened: dict[Path, dict[int, list[_Span]]] = {}
+        self._damage: FormatError | None = None
 
-    def find(self, entry: Entry) -> Span:
-        number, named = entry["episode_index"], self._index.table(entry)
-        found = self._spans_in(named).get(number) if named.is_file() else None
+    def find(self, entry: Entry) -> _Span:
+        number, named = entry["episode_index"], self._metadata.table(entry)
+        is_there = named in self._opened or (named is not None and named.is_file())
+        found = self._spans_in(named).get(number) if named and is_there else None
         found = found or self._everywhere.get(number, [])
-        rows = sum(stop - start for _, start, stop in found)
+        if not found and self._damage:
+            raise self._damage
+        rows = sum(span.stop - span.start for span in found)
         if len(found) != 1 or entry.get("length") not in (None, rows):
             raise FormatError(
-                f"the episode {number} should have {entry.get('length')} rows in {named.name!r}, "
-                f"but {rows:,} were found, in {len(found)} run(s) of rows; fetch it again, or "
-                "leave it out with episodes="
+                f"the episode {number} should have {entry.get('length', 'its')} rows in "
+                f"{named.name if named else 'data'!r}, but {rows:,} were found, in {len(found)} "
+                "run(s) of rows; fetch it again, or leave it out with episodes="
             )
         return found[0]
 
     @functools.cached_property
-    def _everywhere(self) -> dict[int, list[Span]]:
-        spans: dict[int, list[Span]] = {}
-        for path in sorted((self._index.folder / "data").rglob("*.parquet")):
-            for number, found in self._spans_in(path).items():
-                spans.setdefault(number, []).extend(found)
+    def _everywhere(self) -> dict[int, list[_Span]]:
+        spans: dict[int, list[_Span]] = {}
+        for path in sorted((self._metadata.folder / "data").rglob("*.parquet")):
+            try:
+                for number, found in self._spans_in(path).items():
+                    spans.setdefault(number, []).extend(found)
+            except FormatError as error:  # it matters only if an episode is nowhere else
+                self._damage = self._damage or error
         return spans
 
-    def _spans_in(self, path: Path) -> dict[int, list[Span]]:
+    def _spans_in(self, path: Path) -> dict[int, list[_Span]]:
         if path not in self._opened:
             self._opened[path] = _spans(path, self._prepare(ArrowFile(path).columns()))
         return self._opened[path]
@@ -199,76 +147,116 @@ class _Tables:
 class _Reader:
     """Gives each episode's rows and cameras as lazy arrays."""
 
-    def __init__(self, index: _Index, kinds: dict[str, Any]) -> None:
-        self._index, self._kinds = index, kinds
-        self._tables = _Tables(index, self._with_images)
+    def __init__(self, metadata: Metadata, diagnostics: Diagnostics) -> None:
+        self._metadata, self._diagnostics = metadata, diagnostics
+        kinds = {name: spec.get("dtype") for name, spec in metadata.features.items()}
+        self.cameras = {name: kind for name, kind in kinds.items() if kind in ("video", "image")}
+        self._tables = _Tables(metadata, self._with_images)
         self._frame_shapes: dict[str, tuple[int, ...]] = {}
+        self._flaws: set[FormatError] = set()
 
     def arrays(self, entry: Entry) -> Fields:
-        columns, start, stop = self._tables.find(entry)
-        arrays: Fields = map_leaves(
-            lambda array: View(array, start, stop) if shape_of(array) else array, columns
-        )
+        columns, start, stop, *_ = self._tables.find(entry)
+        if (flaw := entry.get("flaw")) and flaw not in self._flaws:
+            self._flaws.add(flaw)
+            message = f"episodes from {entry['episode_index']} on were found without their list"
+            self._diagnostics.report("wrong-count", f"{message}, since {flaw}")
+        arrays: Fields = map_leaves(lambda member: part_of(member, start, stop), columns)
         times = arrays.get("timestamp")
         if shape_of(times)[1:] not in ((), (1,)) or not shape_of(times):
-            times = np.arange(stop - start) / self._index.fps
-        for name, kind in self._kinds.items():
+            times = np.arange(stop - start) / self._metadata.fps
+        for name, kind in self.cameras.items():
             if kind == "video":
                 arrays[name] = self._video(entry, name, times)
         return arrays
 
+    def tasks(self, positions: np.ndarray) -> Label | None:
+        """Each episode's task, by its first row's task_index or else by its entry."""
+        texts, changing = [], []
+        for entry in map(self._metadata.entries.__getitem__, positions.tolist()):
+            span, named = self._tables.find(entry), entry.get("tasks")
+            known = span.task is not None and 0 <= span.task < len(self._metadata.tasks)
+            first = named[0] if isinstance(named, list) and named else named
+            text = self._metadata.tasks[span.task or 0] if known else None
+            texts.append(text or (first if isinstance(first, str) else ""))
+            changing += [entry["episode_index"]] * span.changes_task
+        if changing and any(texts):
+            self._diagnostics.report(
+                "changing-task",
+                f"the task changes within {listed(changing)}; the label has the first",
+                'each step\'s is info["tasks"][task_index]',
+            )
+        return label_of(texts) if any(texts) else None
+
     def _with_images(self, columns: Fields) -> Fields:
         for name, member in columns.items():
             stored = member.get("bytes") if isinstance(member, dict) else None
-            if self._kinds.get(name) == "image" and isinstance(stored, Encoded):
-                columns[name] = _or_unreadable(functools.partial(decoded, name, stored.rows))
+            if self.cameras.get(name) == "image" and isinstance(stored, Encoded):
+                columns[name] = _or_unavailable(functools.partial(decoded, name, stored.rows))
         return columns
 
+    @functools.cached_property
+    def _sharers(self) -> Counter[Path | None]:
+        pairs = itertools.product(self._metadata.entries, self.cameras)
+        return Counter(itertools.starmap(self._metadata.video, pairs))
+
     def _video(self, entry: Entry, name: str, times: Any) -> Any:
-        path, offset = self._index.video(entry, name)
+        path, folder = self._metadata.video(entry, name), self._metadata.folder
+        if path is None:
+            return Unavailable("lacks its video, which the metadata does not name", "missing-video")
         if not path.is_file() or path.stat().st_size < _SMALLEST_VIDEO_BYTES:
-            return Unreadable(f"lacks its video {str(path.relative_to(self._index.folder))!r}")
+            return Unavailable(
+                f"lacks its video {str(path.relative_to(folder))!r}", "missing-video"
+            )
+        offset: Any = entry.get(f"videos/{name}/from_timestamp")
+        if not is_seconds(offset) and self._sharers[path] > 1:
+            reason = f"has no from_timestamp to find it in {str(path.relative_to(folder))!r}"
+            return Unavailable(reason, "missing-video")
         if name not in self._frame_shapes:
-            self._frame_shapes[name] = _or_unreadable(lambda: frame_shape(path))
+            self._frame_shapes[name] = _or_unavailable(lambda: frame_shape(path))
         shape = self._frame_shapes[name]
-        if isinstance(shape, Unreadable):
+        if isinstance(shape, Unavailable):
             return shape
-        return Frames(path, shape, times, offset, 1 / self._index.fps)
+        return Frames(
+            path, shape, times, offset if is_seconds(offset) else 0, 1 / self._metadata.fps
+        )
 
 
-def _or_unreadable(make: Any) -> Any:
-    """What `make` returns, or an Unreadable, so that a camera that cannot be read is left out."""
+def _or_unavailable(make: Any) -> Any:
+    """What `make` returns, or why not, so that a camera that cannot be read is left out."""
     try:
         return make()
     except (MissingExtraError, FormatError) as error:
-        return Unreadable(f"cannot be read, since {error}")
+        return Unavailable(f"cannot be read, since {error}")
 
 
-def _spans(path: Path, columns: Fields) -> dict[int, list[Span]]:
-    numbers, frames = (_integers(columns.get(name)) for name in ("episode_index", "frame_index"))
+def _spans(path: Path, columns: Fields) -> dict[int, list[_Span]]:
+    numbers, frames, tasks = (
+        _integers(columns.get(name)) for name in ("episode_index", "frame_index", "task_index")
+    )
     if numbers is None:
-        raise FormatError(f"{path.name!r} has no column episode_index")
+        raise FormatError(f"{path.name!r} has no column episode_index of whole numbers")
     changes = numbers[1:] != numbers[:-1]
     if frames is not None and (back := np.flatnonzero((frames[1:] <= frames[:-1]) & ~changes)).size:
         raise FormatError(
             f"frame_index goes back at row {back[0] + 1} of {path.name!r}; sort the rows"
         )
     bounds = [0, *(np.flatnonzero(changes) + 1).tolist(), len(numbers)] if len(numbers) else []
-    spans: dict[int, list[Span]] = {}
+    spans: dict[int, list[_Span]] = {}
     for start, stop in itertools.pairwise(bounds):
-        spans.setdefault(int(numbers[start]), []).append((columns, start, stop))
+        task = None if tasks is None else int(tasks[start])
+        changes_task = tasks is not None and bool((tasks[start:stop] != task).any())
+        span = _Span(columns, start, stop, task, changes_task)
+        spans.setdefault(int(numbers[start]), []).append(span)
     return spans
 
 
 def _integers(column: Any) -> np.ndarray | None:
-    if not shape_of(column) or column.shape[1:] not in ((), (1,)) or column.dtype.kind not in "iu":
+    if not shape_of(column) or column.shape[1:] not in ((), (1,)) or column.dtype.kind not in "iuf":
         return None
     values: np.ndarray = column[:].reshape(-1)
     release(column)
-    return values
-
-
-def _number(name: str, value: Any, least: float) -> float:
-    if not isinstance(value, int | float) or not least <= value < 1e12:
-        raise FormatError(f"its metadata gives {name} as {value!r}; fetch it again")
-    return float(value)
+    is_whole = (
+        values.dtype.kind != "f" or ((abs(values) < 2**53) & (values == values.round())).all()
+    )
+    return values if is_whole else None

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, Joined, Unreadable, View, shape_of
+from replaybank._formats.arrays import Encoded, Joined, Text, Unreadable, View, lone_text, shape_of
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.container import Container, episode_group
-from replaybank._formats.containers.files import MOST_AXES, beyond_limits
+from replaybank._formats.containers.files import MOST_AXES, NOTE, beyond_limits
 from replaybank._formats.containers.frames import decoded, starts_with_image
 from replaybank._formats.containers.hdf5 import attribute
 from replaybank._formats.containers.metadata import hint, is_count, numbered, parse_json, read_json
@@ -31,7 +31,13 @@ _NAMES = {
 _PADDED = ("actions", "rewards", "terminations", "truncations")
 _ATTRIBUTES = (
     *("total_episodes", "observation_space", "action_space", "env_spec", "minari_version"),
-    "dataset_id",
+    *("dataset_id", "algorithm_name", "author", "author_email", "code_permalink"),
+    *("description", "ref_min_score", "ref_max_score", "num_episodes_average_score"),
+)
+# Spaces can take megabytes, and counts need not be the buffer's.
+_NOT_INFO = (
+    *("observation_space", "action_space", "total_episodes", "total_steps", "dataset_size"),
+    NOTE,
 )
 _UINT8 = np.dtype(np.uint8)
 
@@ -133,14 +139,22 @@ def _read(
             arrays["observations"] = _trimmed(arrays.get("observations"), 0, 1)
         return _with_infos_aligned(arrays, extras)
 
+    details = _details(metadata)
+    info = {key: value for key, value in metadata.items() if key not in _NOT_INFO}
     return EpisodeList(
-        names, episode, _NAMES, finals_expected=not unknown_finals, details=_details(metadata)
+        names,
+        episode,
+        _NAMES,
+        finals_expected=not unknown_finals,
+        details=details,
+        info={**info, "env_id": details.get("env")},
+        note=metadata.get(NOTE),
     )
 
 
 def _export_note(metadata: Mapping[str, Any], key: str) -> set[int | str]:
     """A list that `export` adds to the metadata, for what Minari has no place for."""
-    values = hint(metadata.get("replaybank"), key)
+    values = hint(metadata.get(NOTE), key)
     return {v for v in values if isinstance(v, int | str)} if isinstance(values, list) else set()
 
 
@@ -168,7 +182,7 @@ def _with_infos_aligned(arrays: Fields, extras: set[int | str]) -> Fields:
 
 def _trimmed(member: Any, before: int, after: int) -> Any:
     def trim(leaf: Any) -> Any:
-        if isinstance(leaf, Encoded):
+        if isinstance(leaf, Encoded | Text):
             return replace(leaf, rows=trim(leaf.rows))
         rows = shape_of(leaf)[:1]
         return View(leaf, before, max(before, rows[0] - after)) if rows else leaf
@@ -187,7 +201,10 @@ def _arrow_episode(folder: Path) -> Fields:
     arrays: Fields = map_leaves(_end_to_end, *(file.columns() for file in files))
     if "infos" in arrays:
         arrays["infos"] = _shaped_by_fields(arrays["infos"], files[0].schema.field("infos"))
-    rows, steps = sum(file.rows for file in files), _metadata_in(folder).get("total_steps")
+    metadata = _metadata_in(folder)
+    rows, steps = sum(file.rows for file in files), metadata.get("total_steps")
+    texts = {key: value for key, value in metadata.items() if isinstance(value, str)}
+    arrays |= {key: lone_text(text) for key, text in texts.items() if key not in arrays}
     if is_count(steps) and rows - steps not in (0, 1):
         raise FormatError(
             f"the episode {folder.name!r} has {rows:,} rows for {steps:,} steps; fetch it again"
@@ -199,7 +216,7 @@ def _arrow_episode(folder: Path) -> Fields:
 def _end_to_end(first: Any, *others: Any) -> Any:
     if not others:
         return first
-    if isinstance(first, Encoded):
+    if isinstance(first, Encoded | Text):
         return replace(first, rows=Joined([part.rows for part in (first, *others)]))
     alike = shape_of(first) and all(
         shape_of(o)[1:] == first.shape[1:] and shape_of(o) for o in others

@@ -2,21 +2,24 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Joined, shape_of
+from replaybank._formats.arrays import Joined, lone_text, shape_of
 from replaybank._formats.columns import (
     STATE_NAMES,
     Names,
+    names_a_task,
 )
 from replaybank._formats.containers.container import Container, episode_group
-from replaybank._formats.containers.hdf5 import Group, attribute
-from replaybank._formats.containers.metadata import hint, numbered
-from replaybank._formats.dataset import ReadOptions
+from replaybank._formats.containers.hdf5 import Group, attribute, text_attributes
+from replaybank._formats.containers.metadata import hint, numbered, parse_json
+from replaybank._formats.dataset import Label, ReadOptions
 from replaybank._formats.episodes import EpisodeList
+from replaybank._formats.labels import label_of
 from replaybank._nested import Fields, leaves, map_named, named_leaves
 
 _NAMES = {
@@ -46,13 +49,46 @@ def read(container: Container, options: ReadOptions) -> EpisodeList:
         "splits": keys,
         "image_convention": attribute(data, "macros_image_convention"),
     }
+    task = _task_of(data)
     return EpisodeList(
         demos,
-        lambda at: _arrays(demos[at], data[demos[at]]),
+        lambda at: _arrays(demos[at], data[demos[at]], task),
         functools.partial(_names, options),
         {key: functools.partial(_filtered, masks, key, demos) for key in keys},
         details={key: value for key, value in details.items() if value},
+        info={"env_id": details["env"], "splits": keys or None, **_environment(data)},
+        labels={f"split_{key}": functools.partial(_in_split, masks, key, demos) for key in keys},
     )
+
+
+def _environment(data: Any) -> dict[str, Any]:
+    """What the file says of its environment. robosuite's own files call it env_info."""
+    found: dict[str, Any] = {"bddl_file_name": attribute(data, "bddl_file_name")}
+    for name in ("env_args", "env_info", "problem_info"):
+        with suppress(FormatError):
+            found[name] = parse_json(name, attribute(data, name))
+    settings = hint(found.get("env_args"), "env_kwargs") or found.get("env_info")
+    rate = hint(settings, "control_freq")
+    return {**found, "fps": rate if isinstance(rate, int | float) else None}
+
+
+def _task_of(data: Any) -> Any:
+    """The instruction for all the demonstrations, as Text, or None."""
+    said = hint(attribute(data, "problem_info"), "language_instruction")  # LIBERO's
+    if isinstance(said, list) and all(isinstance(word, str) for word in said):
+        said = " ".join(said)
+    said = said or hint(attribute(data, "env_args"), "lang")
+    if isinstance(said, str):
+        return lone_text(said.strip('"'))
+    return next((text for name, text in text_attributes(data) if names_a_task(name)), None)
+
+
+def _in_split(masks: Group, key: str, demos: Sequence[str], positions: np.ndarray) -> Label | None:
+    try:
+        members = set(masks.values_of(key))
+    except FormatError:  # which only matters to episodes=
+        return None
+    return label_of([demos[at] in members for at in positions.tolist()])
 
 
 def _names(options: ReadOptions, demo: Fields) -> Names:
@@ -76,8 +112,13 @@ def _filtered(masks: Group, key: str, demos: Sequence[str]) -> list[int]:
     return sorted(positions[name] for name in wanted)
 
 
-def _arrays(name: str, demo: Any) -> Fields:
+def _arrays(name: str, demo: Any, task: Any) -> Fields:
     arrays = episode_group(name, demo)
+    own = hint(attribute(demo, "ep_meta"), "lang")  # RoboCasa's
+    if isinstance(own, str):
+        arrays.setdefault("task", lone_text(own))
+    elif task and not any(map(names_a_task, arrays)):
+        arrays["task"] = task
     initial = dict(named_leaves(arrays.pop("initial_state", {})))
     if initial and "states" in arrays:  # Isaac Lab records each state after its step
         arrays["states"] = map_named(

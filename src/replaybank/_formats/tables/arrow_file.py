@@ -17,6 +17,7 @@ from replaybank._formats.arrays import (
     scratch,
 )
 from replaybank._formats.containers.arrow import ArrowFile
+from replaybank._formats.containers.files import NOTE
 from replaybank._formats.tables.fields import gather_numbered
 from replaybank._formats.tables.names import Key, tidy
 from replaybank._formats.tables.sheet import Sheet
@@ -30,6 +31,7 @@ def read_arrow(path: Path, sheet: Sheet) -> None:
     if file.rows == 0:
         return
     members = file.columns()
+    sheet.notes.append((file.schema.metadata or {}).get(NOTE.encode()))
     header = [name for name in members if not _PANDAS_INDEX.fullmatch(name)]
     sheet.begin_rows("row", range(file.rows))
     fields = {name: np.array(index) for index, name in enumerate(header)}
@@ -88,7 +90,7 @@ def _put_as_cells(
             rows = zip(batch.to_pylist(), *others, strict=False)
             sheet.put_cells(key, [cell for row in rows for cell in row], grid, offset)
             offset += len(batch)
-            if sheet.columns[key].fault is not None:
+            if not sheet.wants(key):
                 return
 
 

@@ -46,13 +46,15 @@ def require_cells(name: str, array: Any, needed: np.ndarray, sheet: Sheet) -> No
 def settle_extras(
     extras: Fields, sheet: Sheet, steps: np.ndarray, diagnostics: Diagnostics
 ) -> Fields:
-    """The extras with NaN for empty cells, and unreadable if they are all text or all empty."""
+    """The extras with NaN for empty cells, and as Text or unreadable if they hold no numbers."""
 
     def settled(name: str, array: Any) -> Any:
         if isinstance(array, Unreadable):
-            return array
-        if array.is_text or array.cell_shape is None:
-            return Unreadable(_TEXT if array.is_text else "is empty")
+            return getattr(array, "text", None) or array
+        if array.is_text:
+            return sheet.text_of(array, _TEXT) or Unreadable(_TEXT)
+        if array.cell_shape is None:
+            return Unreadable("is empty")
         missing = np.flatnonzero(array.blank & steps)
         if missing.size:
             array.read_blanks_as_nan()

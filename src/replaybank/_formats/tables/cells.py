@@ -41,6 +41,7 @@ _CONSTRUCTOR = re.compile(r"(\w+\.)?(array|tensor|bool_?|(float|u?int)\d+)\(", r
 _CLOSERS = {"[": "]", "(": ")"}
 _PACKED_BY_RLLIB = "BCJNG"  # an LZ4 frame's signature in base64
 _NOT_AN_ARRAY = "which is not a number or a rectangular array; correct it, or leave the column out"
+PICKLED = "which is a packed pickle, and pickles are never loaded"
 TOO_BIG = "which does not fit in 64 bits; if it may be rounded, write it with .0"
 _TOO_DEEP = f"which is nested {MOST_NESTING} or more deep; flatten it"
 
@@ -183,8 +184,7 @@ def _unnested(items: Sequence[Any]) -> tuple[tuple[int, ...], Sequence[Any]]:
 def _cell_by_cell(cells: Sequence[Any], marks: Marks, as_float: bool) -> np.ndarray:
     is_text = set(map(type, cells)) == {str}
     if is_text and cells[0].startswith(_PACKED_BY_RLLIB):
-        fault = "which is a packed pickle, and pickles are never loaded"
-        raise CellError(0, cells[0], f"{fault}; write it with compress_columns=[]")
+        raise CellError(0, cells[0], f"{PICKLED}; write it with compress_columns=[]")
     shape, first = _flattened(0, cells[0])
     if is_text and not shape and first == [cells[0].strip()]:
         return _scalars(cells, marks, as_float)

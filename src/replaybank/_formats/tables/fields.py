@@ -3,11 +3,12 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable
+from replaybank._formats.arrays import Text, Unreadable
 from replaybank._formats.columns import FLAGS
 from replaybank._formats.tables.names import (
     Key,
@@ -24,8 +25,11 @@ from replaybank._store.schema import MOST_NESTING
 _Members = list[tuple[tuple[int, ...], int]]  # each column's numbers, and its index in the header
 
 
+@dataclass(frozen=True)
 class _Faulty(Unreadable):
     """A column whose reason says how to mend it."""
+
+    text: Text | None = None  # what it is if it plays no role
 
     def refusal(self, name: str) -> FormatError:
         return FormatError(f"{name!r} {self.reason}")
@@ -125,7 +129,8 @@ def arrays_of(sheet: Sheet) -> Fields:
         elif role_named(path[0]) in superseded and path[0] not in sheet.names.asked:
             continue  # TorchRL's `done` says nothing of the step; its `next.done` does
         if column.fault is not None:
-            _put(root, path, (Malformed if column.is_malformed else _Faulty)(column.fault))
+            kind = Malformed if column.is_malformed else _Faulty
+            _put(root, path, kind(column.fault, sheet.text_of(column, column.fault)))
         elif column.cell_shape is not None or sheet.names.part_of(key[0]):
             _put(root, path, column)
     return root

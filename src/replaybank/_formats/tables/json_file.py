@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from replaybank._errors import FormatError
+from replaybank._formats.arrays import LONGEST_TEXT
 from replaybank._formats.columns import FLAGS
 from replaybank._formats.tables.fields import gather_numbered
 from replaybank._formats.tables.names import Key, Names, tidy
@@ -25,6 +26,10 @@ _OBSERVATIONS = ("obs", "state")
 _Object = dict[str, Any]
 _Record = tuple[int, int, _Object]  # an object, after its line's number and its size in characters
 _Chunk = tuple[Sequence[int], Sequence[int], Sequence[_Object]]  # the same, of several objects
+
+
+class _Misfit(str):
+    """Describes, in each of its cells, a column that does not fit the rows. It is no label."""
 
 
 def looks_like_json(start: str) -> bool:
@@ -242,7 +247,7 @@ def _rows_of_columns(members: _Object, names: Names, line: int) -> list[_Object]
         if length is None and part in FLAGS:  # it tells how the episode ends
             columns[name] = [False] * (steps - 1) + [value]
         elif part is None and length not in (None, steps, rows):
-            columns[name] = f"a list of {length:,} values for {steps:,} steps"
+            columns[name] = _Misfit(f"a list of {length:,} values for {steps:,} steps")
         elif part is not None and not _fits(part, value, length, steps, rows):
             raise FormatError(
                 f"{name!r} has {length or 0:,} rows in line {line:,}, but there are {steps:,} "
@@ -288,4 +293,4 @@ def _at(value: Any, row: int) -> Any:
         return {name: _at(member, row) for name, member in value.items()}
     if isinstance(value, list):
         return value[row] if row < len(value) else None
-    return value[:256] if isinstance(value, str) else value  # a packed column can be huge
+    return value[: LONGEST_TEXT + 1] if type(value) is str else value  # a packed one can be huge

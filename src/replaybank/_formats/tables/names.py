@@ -2,7 +2,7 @@
 
 import re
 
-from replaybank._formats.columns import FLAGS, has_usual_name
+from replaybank._formats.columns import FLAGS, has_usual_name, names_a_task
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.load_checks import may_be_overlooked
 
@@ -110,7 +110,7 @@ class Names:
 
     def is_wanted(self, key: Key) -> bool:
         fields, path = self._options.fields, (*split_groups(key[0]), *key[1:])
-        if fields is None or plain(key[0]) in (*COUNTERS, *STREAMS):
+        if fields is None or plain(key[0]) in (*COUNTERS, *STREAMS) or names_a_task(path[-1]):
             return True
         heads = {split_groups(name)[0] for name in self.asked}
         return bool(path[0] in heads or self.part_of(key[0]) or may_be_overlooked(".".join(key)))

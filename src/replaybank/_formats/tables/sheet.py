@@ -14,9 +14,10 @@ from typing import IO, Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, release, row_bytes
+from replaybank._formats.arrays import LONGEST_TEXT, Array, Text, mapped, release, row_bytes
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.tables.cells import (
+    PICKLED,
     TOO_BIG,
     CellError,
     Marks,
@@ -29,6 +30,7 @@ from replaybank._formats.tables.names import Key, Names
 
 _BYTES_IN_MEMORY = 8 << 20
 _MOST_FIELDS = 4096  # once numbered columns are gathered into vectors
+_MOST_CHARACTERS = 32 << 20  # in all the distinct texts that may become labels
 _FIRST_CODE = -(2**63)  # integers stand for themselves, so codes begin far from them
 
 
@@ -48,6 +50,7 @@ class Column:
         self.fault: str | None = None  # why it cannot be stored; follows its name
         self.is_malformed = False  # whether the fault came after rows of numbers
         self.is_text = False  # then its values are codes, which only tell texts apart
+        self.words: Column | None = None  # a code for each cell, while all are text
         self._starts: list[int] = []
         self._parts: list[Array] = []
         self._blank: list[np.ndarray] = []
@@ -104,12 +107,14 @@ class Sheet:
         self.rows = 0
         self.seams: list[int] = []  # first rows of parts that were written apart, such as files
         self.marks = Marks()  # of the current file; its indices count the sheet's rows
+        self.notes: list[bytes | None] = []  # what an export said in each file
         self._spill = spill
         self._file = ""
         self._present: set[Key] = set()
         self._starts: list[int] = []
         self._origins: list[tuple[str, str, Array | range]] = []
         self._codes: dict[str, int] = {}
+        self._texts, self._characters = {"": 0}, 0
         # An integer beyond 64 bits is a fault unless the file has floats in the same column.
         self._too_big: dict[Key, tuple[int, CellError]] = {}
         self._has_floats: set[Key] = set()
@@ -155,20 +160,30 @@ class Sheet:
             self.columns[key] = Column()
             if not self.names.is_wanted(key):
                 self.columns[key].fault = "was left out by fields="
-        return self.columns[key].fault is None
+        return self.columns[key].fault is None or self.columns[key].words is not None
 
     def put_cells(
         self, key: Key, cells: Sequence[Any] | str, grid: tuple[int, ...] = (), offset: int = 0
     ) -> None:
         """Parses a field's cells, from row `offset` of the chunk. Each row's fill a `grid`."""
         start, column = self._starts[-1] + offset, self.columns[key]
+        is_first = column.cell_shape is None and not grid
+        if column.words is not None:
+            self._put_words(column, start, cells)
+        if column.fault is not None:
+            return
         try:
             if self.names.is_label(key) and not grid:
                 values, blank, marks = self._labels(column, cells)
+                if is_first and column.is_text and self.names.part_of(key[0]) is None:
+                    self._put_words(column, start, cells)
             else:
                 values, blank, marks = self._numbers(key, start, cells, math.prod(grid))
         except CellError as error:
             self._refuse(key, start, error)
+            is_text = is_first and all(map(is_blank, _listed(cells)[: error.index]))
+            if is_text and not error.fault.startswith(PICKLED):
+                self._put_words(column, start, cells)
             return
         self.marks.decimal |= marks.decimal
         for mark, (row, text) in marks.ambiguous.items():
@@ -183,12 +198,35 @@ class Sheet:
         self, key: Key, array: Array, blank: np.ndarray | None = None, offset: int = 0
     ) -> None:
         start, column = self._starts[-1] + offset, self.columns[key]
-        if column.cell_shape is None or column.cell_shape == array.shape[1:]:
+        if column.fault is not None:  # numbers in one shard, and text in another
+            column.words = None
+        elif column.cell_shape is None or column.cell_shape == array.shape[1:]:
             column.put(start, array, blank)
         else:
             fault = shape_mismatch(array.shape[1:], column.cell_shape)
             column.fault = f"has a value in {self.place(start)} {fault}"
             column.is_malformed = True
+
+    def text_of(self, column: Column, reason: str) -> Text | None:
+        """The column as text, if it is that. `reason` says why it is no field."""
+        if column.words is None:
+            return None
+        column.words.rows, texts = self.rows, np.array(list(self._texts), object)
+        return Text(reason, mapped(column.words, texts.take))
+
+    def _put_words(self, column: Column, start: int, cells: Sequence[Any] | str) -> None:
+        cells, words, column.words = _listed(cells), column.words or Column(), None
+        if not set(map(type, cells)) <= {str, type(None)}:
+            return
+        codes = {}
+        for cell in set(cells):
+            text = (cell or "").strip()
+            self._characters += 0 if text in self._texts else len(text)
+            if len(text) > LONGEST_TEXT or self._characters > _MOST_CHARACTERS:
+                return
+            codes[cell] = self._texts.setdefault(text, len(self._texts))
+        words.put(start, _Spilled(self._spill, np.fromiter(map(codes.get, cells), np.int32)))
+        column.words = words
 
     def _refuse(self, key: Key, start: int, error: CellError) -> None:
         self.columns[key].fault = error.reason(self.place(start + error.index))
@@ -220,6 +258,10 @@ class Sheet:
         if whole.removeprefix("-").isdecimal() and len(whole) <= 18:
             return int(whole)
         return self._codes.setdefault(whole, _FIRST_CODE + len(self._codes))
+
+
+def _listed(cells: Sequence[Any] | str) -> Sequence[Any]:
+    return cells.split("\n") if isinstance(cells, str) else cells
 
 
 class _Spilled:

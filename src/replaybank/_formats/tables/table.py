@@ -36,7 +36,11 @@ def read(container: Container, options: ReadOptions) -> StepRows:
     _refuse_malformed_observations(arrays, options)
     columns = find_columns(arrays, options)
     columns.count_steps()  # which checks that rewards and flags are single numbers
-    return replace(_steps(columns, sheet, options), format=format)
+    if len(sheet.notes) > 1 and any(sheet.notes):
+        message = "skipped the labels and info of its files, which were exported apart"
+        options.diagnostics.report("skipped", message, "to keep them, load the files one by one")
+    note = sheet.notes[0] if len(sheet.notes) == 1 else None
+    return replace(_steps(columns, sheet, options), format=format, note=note)
 
 
 def _refuse_malformed_observations(arrays: Fields, options: ReadOptions) -> None:

@@ -1,0 +1,161 @@
+"""A LeRobot dataset's meta folder: its episodes, the files that hold them, and its tasks.
+
+A flaw here stops only what depends on it.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from replaybank._errors import FormatError
+from replaybank._formats.containers.arrow import ArrowFile
+from replaybank._formats.containers.metadata import inside, is_count, read_json, read_json_lines
+from replaybank._formats.dataset import Splits
+from replaybank._formats.diagnostics import Diagnostics
+
+Entry: TypeAlias = dict[str, Any]  # an episode's line or row in the metadata
+
+_PLACEHOLDER = re.compile(r"\{(\w+)(?::0?([0-9]?)d)?\}")
+_OF_AN_EPISODE = re.compile(
+    r"episode_index|length|tasks|(data[/_]|videos/.+/)\w+_(index|timestamp)"
+)
+_MOST_UNLISTED = _MOST_TASKS = 1 << 20
+
+
+class Metadata:
+    """What the meta folder says. `entries` has the episodes, in the order of their numbers."""
+
+    def __init__(self, folder: Path, diagnostics: Diagnostics) -> None:
+        self.folder, self._diagnostics = folder, diagnostics
+        old = not (folder / "meta/info.json").exists()
+        self.info = info = {} if old else read_json(folder / "meta/info.json")
+        self.version, features = str(info.get("codebase_version", "v1")), info.get("features")
+        if not re.match(r"v?[23]\.", self.version) or not isinstance(features, dict):
+            raise FormatError(
+                f"it is a LeRobot {self.version[:20]} dataset, and only v2 and v3 with their list "
+                "of features are read; convert it with LeRobot's own script"
+            )
+        self.features = {name: spec for name, spec in features.items() if isinstance(spec, dict)}
+        self.in_shards = "3." in self.version[:3]
+        fps = info.get("fps")
+        if fps is not None and not (is_seconds(fps) and fps > 1e-6):
+            raise FormatError(f"its info.json gives fps as {fps!r}; correct it")
+        self.fps = float(fps or 30)
+        self.entries = self._entries()
+
+    def splits(self) -> Splits:
+        named = self.info.get("splits")
+        found = {
+            name: re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", str(span))
+            for name, span in (named.items() if isinstance(named, dict) else ())
+        }
+        return {
+            name: functools.partial(self._between, int(span[1]), int(span[2]))
+            for name, span in found.items()
+            if span
+        }
+
+    def table(self, entry: Entry) -> Path | None:
+        """The file that is said to have the episode's rows, if any is."""
+        return self._path("data_path", entry, "data/", {})
+
+    def video(self, entry: Entry, camera: str) -> Path | None:
+        return self._path("video_path", entry, f"videos/{camera}/", {"video_key": camera})
+
+    @functools.cached_property
+    def tasks(self) -> list[str]:
+        """The text of each task_index."""
+        table, lines = self.folder / "meta/tasks.parquet", self.folder / "meta/tasks.jsonl"
+        try:
+            if table.is_file():
+                rows = _rows(table, lambda name: True)
+            else:
+                rows = list(read_json_lines(lines)) if lines.is_file() else []
+        except FormatError as error:
+            self._diagnostics.report("skipped", f"skipped the list of tasks, since {error}")
+            return []
+        texts = {
+            index: text
+            for row in rows
+            if is_count(index := whole(row.get("task_index"))) and index < _MOST_TASKS
+            if isinstance(text := row.get("task", row.get("__index_level_0__")), str)
+        }
+        return [texts.get(index, "") for index in range(max(texts, default=-1) + 1)]
+
+    def _entries(self) -> list[Entry]:
+        """An episode that a damaged list has lost keeps its place, with a `flaw` for an entry."""
+        by_number, flaw = {}, None
+        for part in self._lists():
+            try:
+                for entry in part():
+                    if not is_count(number := whole(entry.get("episode_index"))):
+                        raise FormatError("its list of episodes has one with no episode_index")
+                    by_number[number] = {**entry, "episode_index": number}
+            except FormatError as error:
+                flaw = flaw or error
+        total = whole(self.info.get("total_episodes"))
+        if flaw and not (is_count(total) and len(by_number) < total <= _MOST_UNLISTED):
+            raise flaw
+        for number in range(total) if flaw else ():
+            by_number.setdefault(number, {"episode_index": number, "flaw": flaw})
+        if is_count(total) and total != len(by_number):
+            self._diagnostics.report(
+                "wrong-count",
+                f"info.json counts {total:,} episodes, but their list has {len(by_number):,}",
+                "if some are missing, fetch it again",
+            )
+        return [by_number[number] for number in sorted(by_number)]
+
+    def _lists(self) -> Iterator[Callable[[], Any]]:
+        if not self.in_shards:
+            yield functools.partial(read_json_lines, self.folder / "meta/episodes.jsonl")
+            return
+        for path in sorted((self.folder / "meta/episodes").rglob("*.parquet")):
+            yield functools.partial(_rows, path, _OF_AN_EPISODE.fullmatch)
+
+    def _between(self, first: int, stop: int) -> list[int]:
+        return [
+            at for at, entry in enumerate(self.entries) if first <= entry["episode_index"] < stop
+        ]
+
+    def _path(self, template: str, entry: Entry, prefix: str, values: Entry) -> Path | None:
+        """Fills in a path template, or gives None if the entry lacks a part of it."""
+        pattern, size = self.info.get(template), whole(self.info.get("chunks_size"))
+        if not isinstance(pattern, str):
+            return None
+        number = entry["episode_index"]
+        chunk = number // (size if is_count(size) and size else 1000)
+        values |= {"episode_index": number, "episode_chunk": chunk}
+        if not self.in_shards:  # some version 2 sets have version 3's names
+            values |= {"chunk_index": chunk, "file_index": number}
+        pieces = _PLACEHOLDER.split(pattern)  # str.format would let a file's text reach attributes
+        for at in range(1, len(pieces), 3):
+            key, width = pieces[at : at + 2]
+            value = values.get(key, entry.get(prefix + key, entry.get(f"{prefix[:-1]}_{key}")))
+            if value is None:
+                return None
+            pieces[at : at + 2] = str(whole(value)).zfill(int(width or 0)), ""
+        return self._inside("".join(pieces))
+
+    @functools.cached_property
+    def _inside(self) -> Callable[[str], Path]:
+        return functools.cache(functools.partial(inside, self.folder))
+
+
+def whole(value: Any) -> Any:
+    """The value as an int if it is a whole number, which some writers store as a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def is_seconds(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value < 1e12
+
+
+def _rows(path: Path, is_wanted: Callable[[str], Any]) -> list[Entry]:
+    file = ArrowFile(path)
+    names = list(filter(is_wanted, file.schema.names))
+    with file.reading():
+        columns = [[v for batch in file.batches(name) for v in batch.to_pylist()] for name in names]
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=False)]
