@@ -42,4 +42,5 @@ NB_MODULE(_native, module) {
   bind_sampling(module, ring);
   bind_windows(module, ring);
   bind_mix(module);
+  bind_frames(module);
 }

@@ -96,5 +96,6 @@ void bind_shortcuts(nb::module_& module);
 void bind_windows(nb::module_& module, nb::class_<Ring>& ring);
 void bind_sampling(nb::module_& module, nb::class_<Ring>& ring);
 void bind_mix(nb::module_& module);
+void bind_frames(nb::module_& module);
 
 }  // namespace replaybank

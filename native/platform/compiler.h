@@ -19,6 +19,8 @@ namespace replaybank {
 
 // Two words in one register, with ^, |= and []. It can be read from any address.
 using WordPair [[gnu::vector_size(16), gnu::aligned(1), gnu::may_alias]] = uint64_t;
+// Likewise four floats, with + and *.
+using FourFloats [[gnu::vector_size(16), gnu::aligned(1), gnu::may_alias]] = float;
 
 REPLAYBANK_INLINE void prefetch_line(const void* address) { __builtin_prefetch(address); }
 // Keeps GCC from deleting calls to a function that does nothing but prefetch.

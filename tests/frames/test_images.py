@@ -143,16 +143,22 @@ def antialiased(images, size):
     return images.permute(0, 2, 3, 1).numpy()
 
 
-@pytest.mark.parametrize("size", [(17, 23), (60, 70)])
+@pytest.mark.parametrize("size", [(17, 23), (60, 70), (48, 5), (1, 1)])
 @pytest.mark.parametrize(
     "image",
-    [NOISE, NOISE[..., :3], NOISE[..., :1], DEEP, np.float32(NOISE[..., :3])],
-    ids=["four", "three", "one", "uint16", "float32"],
+    [
+        np.tile(NOISE, 2)[..., :5],
+        NOISE[..., 2::-1],
+        NOISE[::-1, :, :1],
+        DEEP,
+        np.float32(NOISE[..., :3]),
+    ],
+    ids=["five", "three", "one", "uint16", "float32"],
 )
 def test_images_are_resized_as_torch_does(rows_of, image, size):
     frames = frames_of(rows_of([image]), size=size)
     assert frames.dtype == image.dtype
-    np.testing.assert_allclose(frames, antialiased([image], size), atol=1.01)
+    np.testing.assert_allclose(frames, antialiased([image], size), atol=0.6)
     first = frames_of(rows_of([image.transpose(2, 0, 1)]), size=size)
     assert np.array_equal(first, frames.transpose(0, 3, 1, 2))
 
@@ -163,7 +169,7 @@ def test_videos_are_resized_as_torch_does(tmp_path, size, params):
     path = write_video(tmp_path / "v.mp4", [0x5A5A, 77], size=(120, 160), params=params)
     plain = decode_all(path)
     frames = frames_of(clip_of(path, 2), size=size)
-    np.testing.assert_allclose(frames, antialiased(plain, size), atol=1.01)
+    np.testing.assert_allclose(frames, antialiased(plain, size), atol=0.6)
     assert np.array_equal(frames_of(clip_of(path, 2), size=(120, 160)), plain)
 
 

@@ -3,9 +3,9 @@
 from replaybank._frames.cache import Cache
 from replaybank._frames.camera import Camera
 from replaybank._frames.images import ImageRows, decode_image, is_image
-from replaybank._frames.pixels import Depth
+from replaybank._frames.pixels import Depth, resized
 from replaybank._frames.reader import FrameReader, Request
-from replaybank._frames.sources import File, Size, Source
+from replaybank._frames.sources import File, Size, Source, explained
 from replaybank._frames.video import Clip, VideoFile
 
 __all__ = [
@@ -21,5 +21,7 @@ __all__ = [
     "Source",
     "VideoFile",
     "decode_image",
+    "explained",
     "is_image",
+    "resized",
 ]

@@ -10,7 +10,7 @@ import numpy as np
 from replaybank._errors import FormatError, InputError
 from replaybank._frames.mp4 import pyav
 from replaybank._frames.sources import Size
-from replaybank._optional import require
+from replaybank._native import resize_image
 
 _HIGHEST_CODE = 4095
 
@@ -83,7 +83,7 @@ def resized(image: np.ndarray, size: Size | None, is_depth: bool | None) -> np.n
         return image
     if image.ndim == 2:
         return resized(image[..., None], size, is_depth)[..., 0]
-    if image.ndim != 3 or image.dtype.kind not in "buif":
+    if image.ndim != 3 or not image.size or image.dtype.kind not in "buif":
         raise FormatError(f"image_size= cannot resize {image.dtype} rows of shape {image.shape}")
     if image.shape[0] < min(image.shape[1:]) and image.shape[2] > 4:
         return _resized(image.transpose(1, 2, 0), size, is_depth).transpose(2, 0, 1)
@@ -95,17 +95,12 @@ def _resized(image: np.ndarray, size: Size, is_depth: bool | None) -> np.ndarray
         return image
     if is_depth or (is_depth is None and image.shape[2] == 1 and image.dtype != np.uint8):
         return _nearest(image, size)
-    if image.dtype == np.uint8 and image.shape[2] == 3:
-        return _blended(image, size)
-    # By channel, or Pillow would take a fourth for opacity and weigh the others by it.
-    planes = image if image.dtype == np.uint8 else image.astype(np.float32)
-    blended = np.stack([_blended(plane, size) for plane in planes.transpose(2, 0, 1)], axis=2)
-    return (blended if image.dtype.kind == "f" else blended.round()).astype(image.dtype)
-
-
-def _blended(image: np.ndarray, size: Size) -> np.ndarray:
-    pillow = require("PIL.Image", extra="images", purpose="resizing images")
-    return np.asarray(pillow.fromarray(image).resize(size[::-1], pillow.Resampling.BILINEAR))
+    plain = image if image.dtype == np.uint8 else image.astype(np.float32, order="C")
+    if not plain[0].flags.c_contiguous or plain.strides[0] < 0:
+        plain = np.ascontiguousarray(plain)
+    blended = resize_image(plain, *size)
+    is_rounded = image.dtype.kind == "f" or image.dtype == np.uint8
+    return (blended if is_rounded else blended.round()).astype(image.dtype, copy=False)
 
 
 def _nearest(image: np.ndarray, size: Size) -> np.ndarray:
