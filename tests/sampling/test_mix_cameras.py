@@ -112,7 +112,6 @@ def test_frames_are_copied_once(way):
     other = Buffer(1) if way == "one source is empty" else filmed(100)
     mix = Mix({"a": Sampler(filmed(0, (40,)), **options), "b": Sampler(other, **options)})
     draw = mix.epoch(32).__next__ if way == "epoch" else lambda: mix.sample(32)
-    draw()
     tracemalloc.start()
     try:
         batch = draw()

@@ -432,7 +432,7 @@ class Mixer:
 
 
 def _placement(arrays: dict[str, np.ndarray], sources: Ids, index: int) -> Placement:
-    return Placement(arrays, len(sources), np.flatnonzero(sources == index))
+    return Placement(arrays, len(sources), (sources == index).nonzero()[0])
 
 
 def _weight_scales(

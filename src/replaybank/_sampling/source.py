@@ -43,7 +43,7 @@ class RowSource(ABC):
     """Draws rows from one store, or from several shards. Its arguments are already checked."""
 
     limiter: RateLimiter | None = None
-    places_rows = False  # whether its last rows had large leaves, so that `into` is worth giving
+    places_rows = True  # whether `into` is worth giving; false once it is known to be of no use
 
     def __init__(self, select: Selector, view: View, rng: Rng) -> None:
         self.select, self.view, self.rng = select, view, rng

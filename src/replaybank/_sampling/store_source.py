@@ -174,8 +174,8 @@ class StoreSource(RowSource):
                 return None
             rows = self._rows if self._rows_version == self.store.version else self._current_rows()
             if into is not None:
-                apart = self._transforms.sees if self._transforms else None
-                rows = rows.placing(into._replace(apart=apart))
+                sees = self._transforms and self._transforms.sees
+                rows = rows.placing(into._replace(apart=sees) if sees else into)
             fetched = rows.fetch(ids, random)
             labels = rows.labels and rows.labels.fetch(ids, ids)
             if beta is not None:

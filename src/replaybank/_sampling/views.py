@@ -1,6 +1,5 @@
 """What each draw becomes. Views are immutable settings, and can be shared."""
 
-import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from replaybank._native import UNLIMITED, End, Random, fold
 from replaybank._nested import Fields
 from replaybank._sampling.rows import Copies, Read, RowOptions, Rows
 from replaybank._sampling.selectors import Rule
-from replaybank._store.placement import Placement
+from replaybank._store.placement import Placement, copy_with
 from replaybank._store.reading import Reader
 
 
@@ -102,10 +101,8 @@ class TransitionRows(Rows):
         self._one_step = store.reader((*next_obs, "terminated", "reward"))
 
     def placing(self, into: Placement) -> Rows:
-        rows = copy.copy(self)
-        rows.reader = self.reader.placing(into)
-        rows._one_step = self._one_step.placing(into.within("one_step"))
-        return rows
+        one_step = self._one_step.placing(into.within("one_step"))
+        return copy_with(self, reader=self.reader.placing(into), _one_step=one_step)
 
     def fetch(self, ids: Ids, random: Random) -> Any:
         if self._direct:
@@ -263,10 +260,8 @@ class SequenceRows(Rows):
         self._plain = not (self.copier or self.override or short or repeats_edges)
 
     def placing(self, into: Placement) -> Rows:
-        rows = copy.copy(self)
-        rows.reader, rows._full = self.reader.placing(into), self._full.placing(into)
-        rows._short = self._short and self._short.placing(into)
-        return rows
+        full, short = self._full.placing(into), self._short and self._short.placing(into)
+        return copy_with(self, reader=self.reader.placing(into), _full=full, _short=short)
 
     def fetch(self, ids: Ids, random: Random) -> Any:
         if not self._plain:

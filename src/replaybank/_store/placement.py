@@ -1,11 +1,13 @@
 """Lets several readers write their rows into one batch, so that large fields are copied once."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from replaybank._casting import Ids
+
+_Any = TypeVar("_Any")
 
 LARGE_BYTES = 4096  # of one step's leaf; a smaller one is copied sooner than it is placed
 
@@ -42,3 +44,10 @@ class Placement(NamedTuple):
 
 
 ALONE = Placement({}, 0, np.empty(0, np.int64))  # gives every leaf a new array
+
+
+def copy_with(original: _Any, **attributes: Any) -> _Any:
+    """A shallow copy with other attributes. Just after a large gather, copy.copy is slow."""
+    copied = object.__new__(type(original))
+    copied.__dict__ = original.__dict__ | attributes
+    return copied

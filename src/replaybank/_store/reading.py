@@ -1,6 +1,5 @@
 """Reads a fixed choice of fields for any ids."""
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -21,7 +20,7 @@ from replaybank._nested import (
     with_value_at,
 )
 from replaybank._store.columns import Column, RingColumn
-from replaybank._store.placement import ALONE, LARGE_BYTES, Placement
+from replaybank._store.placement import ALONE, LARGE_BYTES, Placement, copy_with
 
 OF_LAST_STEP = frozenset(("next_obs", "next_action", "next_known", "terminated", "truncated"))
 
@@ -62,10 +61,8 @@ class Reader:
         """A reader for one batch, whose large leaves are the arrays that `into` gives."""
         if not self.large:
             return self
-        placed = copy.copy(self)
-        placed.fetch = self._with_others(functools.partial(self._gather_into, into))
-        placed._into = into
-        return placed
+        fetch = self._with_others(functools.partial(self._gather_into, into))
+        return copy_with(self, fetch=fetch, _into=into)
 
     def finish(self, fetched: Fields) -> Fields:
         """The values of the fields that were fetched. Any others in the dict are left alone."""

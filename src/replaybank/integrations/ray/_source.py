@@ -43,6 +43,8 @@ class _Group(NamedTuple):
 class ShardedSource(RowSource):
     """Rows from a client's shards. `prototype` is an empty local source with their settings."""
 
+    places_rows = False
+
     def __init__(self, client: ShardClient, prototype: RowSource, prefetch: int, rng: Rng) -> None:
         super().__init__(prototype.select, prototype.view, rng)
         self.client, self.prefetch, self.lock = client, prefetch, ProcessLock()
