@@ -6,6 +6,7 @@ import resource
 import minari
 import numpy as np
 import pytest
+from helpers import buffer_of
 
 import replaybank as rb
 from replaybank._cli.main import main
@@ -145,3 +146,27 @@ def test_more_sources_than_files_may_be_open(convert):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert [episode.obs[0, 0] for episode in rb.load("out.npz").episodes] == list(range(0, 400, 10))
+
+
+def test_labels_and_info_are_merged_where_the_sources_agree(convert):
+    sources = {
+        "a.npz": ({"task": "a", "z": np.float32(1), "odd": 1}, {"fps": 10, "tasks": ["a", "b"]}),
+        "b.h5": ({"only": [1, 2]}, {"fps": 10, "tasks": ["b", "c"]}),
+        "c-v0": ({"task": "longer", "z": np.int32(3), "odd": "one"}, {"fps": 30}),
+    }
+    for name, (labels, info) in sources.items():
+        buffer = buffer_of(2, 3)
+        buffer.label(2, **labels)
+        buffer.info.update(info, robot_type="arm")
+        rb.export(buffer, name)
+    status, said = convert("a.npz b.h5 c-v0 out.parquet")
+    assert status == 0 and said.count("warning") == 3
+    assert "skipped 'fps' of info" in said and "skipped the label 'odd'" in said
+    assert "the label 'z' is float32 and int32" in said
+    merged = rb.load("out.parquet")
+    assert merged.info == {"tasks": ["a", "b", "c"], "robot_type": "arm"}
+    steps = merged.read([2, 12], ["task", "z"])
+    assert (steps.task.tolist(), steps.z.tolist()) == (["a", "longer"], [1, 3])
+    assert merged.read([7], ["only"]).only.tolist() == [[1, 2]]
+    with pytest.raises(rb.InputError, match="has no 'task'"):
+        merged.read([7], ["task"])

@@ -1,5 +1,6 @@
 """Writes buffers in formats that other programs read."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from replaybank._formats.writers.flat import (
 )
 from replaybank._formats.writers.hdf5 import require_h5py
 from replaybank._formats.writers.layout import Rules, lay_out
+from replaybank._formats.writers.note import note_of
 from replaybank._formats.writers.steps import ExportedSteps, common_fields
 from replaybank._formats.writers.target import Target
 from replaybank._paths import as_path
@@ -53,7 +55,8 @@ def export(
 ) -> None:
     """Write every step held, episode by episode, warning of whatever the format cannot hold.
 
-    The path changes all at once or not at all. Other threads wait while the steps are read.
+    Labels and `info` are written too, and `load` gives them back. The path changes all at once or
+    not at all. Other threads wait while the steps are read.
 
     Args:
         format: "minari", "d4rl" (or "hdf5"), "npz" or "parquet". It can be left out if the path
@@ -112,7 +115,9 @@ def _write(
     if request.format in _FLAT_WRITERS:
         rules, write = _FLAT_WRITERS[request.format]
         steps = ExportedSteps(sources, request.drop_unknown, losses)
-        write(path, steps, lay_out(fields, rules, losses))
+        layout = lay_out(fields, rules, losses)
+        note = note_of(stores, steps, layout.extras, losses)
+        write(path, steps, layout, json.dumps(note) if note else "")
         return steps
     if request.like is not None:
         minari.require_matching_spaces(request.like, fields)
@@ -126,5 +131,6 @@ def _write(
             "and integers cannot be NaN; their last steps were left out. Other formats keep them"
         )
     name = minari.dataset_id(request.target.real_path)
-    minari.write_minari(path, steps, layout, name, request.like, losses)
+    note = note_of(stores, steps, layout.extras, losses)
+    minari.write_minari(path, steps, layout, note, name, request.like, losses)
     return steps

@@ -1,4 +1,7 @@
-"""The formats with a row for each step: D4RL's HDF5, .npz with the same names, and Parquet."""
+"""The formats with a row for each step: D4RL's HDF5, .npz with the same names, and Parquet.
+
+Each writer takes the note as JSON text, which is empty if there is none.
+"""
 
 import itertools
 import zipfile
@@ -8,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from replaybank._formats.containers.files import NOTE
 from replaybank._formats.tables import names
 from replaybank._formats.writers.hdf5 import create_datasets, most_bytes, new_hdf5, put_rows
 from replaybank._formats.writers.layout import (
@@ -28,16 +32,18 @@ from replaybank._optional import require
 from replaybank._store.schema import Spec
 
 
-def write_d4rl(path: Path, steps: ExportedSteps, layout: Layout) -> None:
+def write_d4rl(path: Path, steps: ExportedSteps, layout: Layout, note: str) -> None:
     columns, done = _d4rl_columns(layout, steps), 0
-    with new_hdf5(path, most_bytes(columns, steps.count)) as file:
+    with new_hdf5(path, most_bytes(columns, steps.count) + len(note)) as file:
+        if note:
+            file.attrs[NOTE] = note
         datasets = create_datasets(file, columns, steps.count)
         for chunk in steps.read(columns):
             put_rows(datasets, done, chunk)
             done += len(chunk["rewards"])
 
 
-def write_npz(path: Path, steps: ExportedSteps, layout: Layout) -> None:
+def write_npz(path: Path, steps: ExportedSteps, layout: Layout, note: str) -> None:
     """Writes each array in a pass of its own, since a zip takes one member at a time."""
     with zipfile.ZipFile(path, "x") as archive:
         for name, column in slashed_leaves(_d4rl_columns(layout, steps)):
@@ -47,9 +53,11 @@ def write_npz(path: Path, steps: ExportedSteps, layout: Layout) -> None:
                 npy.write_array_header_1_0(member, header)
                 for rows in steps.read(column):
                     member.write(rows.reshape(-1).view(np.uint8).data)
+        if note:
+            archive.writestr(zipfile.ZipInfo(f"{NOTE}.json"), note)
 
 
-def write_parquet(path: Path, steps: ExportedSteps, layout: Layout) -> None:
+def write_parquet(path: Path, steps: ExportedSteps, layout: Layout, note: str) -> None:
     """Writes a table with structs for nesting and fixed-size lists for axes."""
     # next_known also tells the reader that extras such as q0 and q1 are not one vector.
     has_numbered = any(names.split_number(name)[1] for name in layout.extras)
@@ -71,8 +79,9 @@ def write_parquet(path: Path, steps: ExportedSteps, layout: Layout) -> None:
         for chunk in steps.read(columns)
     )
     first = next(batches)
+    schema = first.schema.with_metadata({NOTE: note}) if note else first.schema
     # Python opens the file, since Arrow takes some paths for addresses.
-    with path.open("xb") as file, parquet.ParquetWriter(file, first.schema) as writer:
+    with path.open("xb") as file, parquet.ParquetWriter(file, schema) as writer:
         for batch in itertools.chain([first], batches):
             writer.write_batch(batch)
 

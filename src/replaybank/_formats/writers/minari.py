@@ -12,6 +12,7 @@ from replaybank._arguments import LARGEST_COUNT
 from replaybank._casting import INT64
 from replaybank._errors import InputError
 from replaybank._formats.arrays import rows_of
+from replaybank._formats.containers.files import NOTE
 from replaybank._formats.layouts.minari import MAIN_FILE, datasets_root
 from replaybank._formats.writers.hdf5 import create_datasets, most_bytes, new_hdf5, put_rows
 from replaybank._formats.writers.layout import (
@@ -34,7 +35,13 @@ Description = dict[str, Any]
 
 
 def write_minari(
-    folder: Path, steps: ExportedSteps, layout: Layout, name: str, like: Any, losses: list[str]
+    folder: Path,
+    steps: ExportedSteps,
+    layout: Layout,
+    note: Fields,
+    name: str,
+    like: Any,
+    losses: list[str],
 ) -> None:
     environment = _describe_environment(steps, layout, like, losses)
     infos, lifted = _as_infos(layout.extras, losses)
@@ -55,7 +62,7 @@ def write_minari(
         "jpeg_encoding": False,
         "minari_version": _LAYOUT_VERSION,
         **environment,
-        "replaybank": {"extras": lifted, "unknown_finals": unknown_finals},
+        NOTE: {"extras": lifted, "unknown_finals": unknown_finals, **note},
     }
     (file.parent / "metadata.json").write_text(json.dumps(metadata), "ascii")
 

@@ -71,6 +71,14 @@ class ExportedSteps:
         if self.count == 0:
             raise InputError("no step has a known successor, so none is left to export")
 
+    def firsts(self) -> Iterator[tuple[Store, Ids]]:
+        """Each store, and the id of the first step written of each of its episodes."""
+        starts, done = np.cumsum(self.lengths) - self.lengths, 0
+        for store, ids in self._parts:
+            low, high = np.searchsorted(starts, [done, done + len(ids)])
+            yield store, ids[starts[low:high] - done]
+            done += len(ids)
+
     def read(self, columns: Nested) -> Iterator[Nested]:
         """Nested OutputArrays' values, for a few megabytes of steps at a time."""
         stops, done = np.cumsum(self.lengths), 0
@@ -165,7 +173,7 @@ def _merged(name: str, nodes: dict[str, Nested], losses: list[str], whole: bool 
                 "--columns, or convert them apart"
             )
     if isinstance(first, Spec):
-        return _widest(name, list(nodes.values()), losses)
+        return widest(name, list(nodes.values()), losses)
     members = {source: dict(children(node) or ()) for source, node in nodes.items()}
     kept = {}
     for key in dict.fromkeys(key for group in members.values() for key in group):
@@ -196,10 +204,11 @@ def _described(node: Nested) -> str:
     return f"the keys {[name for name, _ in named_leaves(node)]}"
 
 
-def _widest(name: str, specs: list[Spec], losses: list[str]) -> Spec:
+def widest(name: str, specs: list[Spec], losses: list[str]) -> Spec:
+    """The Spec that holds the values of all these, which have one shape."""
     dtypes = list(dict.fromkeys(spec.dtype for spec in specs))
-    widest = np.result_type(*dtypes)
+    dtype = np.result_type(*dtypes)
     if len(dtypes) > 1:
         found = " and ".join(map(str, dtypes))
-        losses.append(f"{name} is {found} in different sources, and was written as {widest}")
-    return Spec(specs[0].shape, widest)
+        losses.append(f"{name} is {found} in different sources, and was written as {dtype}")
+    return Spec(specs[0].shape, dtype)
