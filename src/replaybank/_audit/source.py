@@ -17,6 +17,7 @@ from replaybank._formats.dataset import Dataset, Ending, StepChunk
 from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.load import load, read_options
 from replaybank._formats.registry import open_dataset
+from replaybank._formats.writers.note import labels_at
 from replaybank._nested import Nested
 from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.schema import STEP_FIELDS
@@ -49,7 +50,7 @@ class AuditedData:
             # Its streams are interleaved; a buffer in mapped files sorts them in bounded memory.
             with tempfile.TemporaryDirectory(prefix="replaybank-") as scratch:
                 buffer = load(self.path, directory=scratch, **self.options)
-                yield Dataset("checkpoint", len(buffer), _chunks_of(buffer, diagnostics))
+                yield _as_dataset(buffer, diagnostics)
         else:
             options = replace(self._read_options, diagnostics=diagnostics)
             with open_dataset(self.path, options) as dataset:
@@ -91,12 +92,20 @@ def _ending_at(data: AuditedData, row: int) -> int | None:
     return None
 
 
-def _chunks_of(buffer: Buffer, diagnostics: Diagnostics) -> Iterator[StepChunk]:
+def _as_dataset(buffer: Buffer, diagnostics: Diagnostics) -> Dataset:
     """A saved buffer's steps, episode after episode."""
-    if not len(buffer):
-        return
+    ids = _by_episode(buffer, diagnostics) if len(buffer) else buffer.ids
+    return Dataset(
+        "checkpoint",
+        len(ids),
+        _chunks_of(buffer, ids),
+        info=buffer.info,
+        labels=lambda firsts: labels_at(store_of(buffer), ids[firsts]),
+    )
+
+
+def _chunks_of(buffer: Buffer, ids: Ids) -> Iterator[StepChunk]:
     store = store_of(buffer)
-    ids = _by_episode(buffer, diagnostics)
     names = [*STEP_FIELDS, "next_known", *(store.schema.extras if store.schema else ())]
     rows = max(1, _BYTES_AT_ONCE // max(store.step_bytes, 1))
     for start in range(0, len(ids), rows):

@@ -42,6 +42,10 @@ class EpisodeTotals:
         return np.asarray(np.cumsum(self.lengths) - 1)
 
     @property
+    def first_rows(self) -> np.ndarray:
+        return np.asarray(self.last_rows + 1 - self.lengths)
+
+    @property
     def jumped(self) -> np.ndarray:
         return np.asarray(self.ending == Ending.NONE)
 
@@ -256,7 +260,7 @@ class Survey:
 
     def __init__(self, source: AuditedData, dataset: Dataset, schema: Schema | None) -> None:
         self.source, self.format, self.details = source, dataset.format, dataset.details
-        self.file_names = dataset.file_names
+        self.file_names, self.info = dataset.file_names, dataset.info
         obs_space, action_space = source.spaces
         self.ranges, self.motion, self.duplicates = Ranges(), Motion(), Duplicates()
         self.samples, self.outside = Samples(dataset.steps), OutOfBounds("obs", obs_space)
@@ -268,6 +272,7 @@ class Survey:
             self.outside.watch(chunk.obs, chunk.first_row)
         self.motion.finish()
         self.episodes = episodes.finish()
+        self.labels = dataset.labels(self.episodes.first_rows)
         self.suspects_time_limit = checks.suspects_time_limit
         self.diagnostics = list(checks.found())  # all that load would warn of
         self.misfit: str | None = None  # why load would refuse to cast the data to the spaces

@@ -98,7 +98,7 @@ def duplicate_episodes(survey: Survey) -> Iterator[Finding]:
             f"{counted(len(originals), 'episode')} ({some_of(list(originals))}); episode {copy} "
             f"is a copy of {original}. Data was merged twice, or a seed reused",
             *_leaving_out(survey, originals),
-            row=int(episodes.last_rows[copy] - episodes.lengths[copy]) + 1,
+            row=int(episodes.first_rows[copy]),
         )
 
 

@@ -15,6 +15,7 @@ from replaybank._audit.source import AuditedData, Options
 from replaybank._audit.survey import survey_of
 from replaybank._cli.output import (
     FIELD_HEADINGS,
+    TASK_HEADINGS,
     Summary,
     aligned,
     counts_of,
@@ -25,6 +26,7 @@ from replaybank._cli.output import (
     print_lines,
     printable,
     summary_of,
+    task_rows,
     verdict,
 )
 from replaybank._cli.report import checked_destination, report_page, write_atomically
@@ -42,6 +44,7 @@ from replaybank._optional import require
 from replaybank._paths import as_path
 
 _NARROWEST, _WIDEST = 40, 100
+_MOST_TASKS, _LONGEST_TEXT = 20, 120
 _FILES_A_SOURCE = 8  # a buffer on disk keeps three open, and more for annotations
 
 
@@ -64,9 +67,11 @@ def inspect(args: argparse.Namespace, options: Options) -> int:
 def _print_overview(summary: Summary, findings: list[Finding], report: str | None) -> None:
     kinds = dict.fromkeys(finding.kind for finding in findings if finding.severity != "note")
     hint = f" ({', '.join(kinds)}); see replaybank check" if kinds else ""
-    rows = [("path", summary["path"]), *overview_rows(summary)]
+    rows = [("path", summary["path"]), *overview_rows(summary, _LONGEST_TEXT)]
     rows += [("findings", verdict(findings) + hint), *([("report", report)] if report else [])]
     print_lines([*aligned(rows), "", *aligned([FIELD_HEADINGS, *field_rows(summary)])])
+    if rows_by_task := task_rows(summary, _MOST_TASKS, _LONGEST_TEXT):
+        print_lines(["", *aligned([TASK_HEADINGS, *rows_by_task])])
 
 
 def check(args: argparse.Namespace, options: Options) -> int:

@@ -6,15 +6,20 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from replaybank._audit.finding import Finding
+import numpy as np
+
+from replaybank._audit.finding import Finding, counted
 from replaybank._audit.survey import Survey
 from replaybank._cli import plots
 from replaybank._cli.output import (
     FIELD_HEADINGS,
+    TASK_HEADINGS,
     Summary,
     field_rows,
     overview_rows,
     printable,
+    shortened,
+    task_rows,
     verdict,
 )
 from replaybank._errors import FileAccessError, InputError
@@ -22,6 +27,7 @@ from replaybank._formats.columns import role_of
 from replaybank._formats.writers.target import Target
 
 _PAGE_STARTS = (b"<!doctype html", b"<html")
+_TASKS_IN_VIEW, _MOST_TASKS, _LONGEST_TEXT = 20, 5000, 400
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff;
@@ -31,14 +37,18 @@ h2 { font-size: 1.15em; margin: 32px 0 12px; padding-bottom: 4px; border-bottom:
 h3 { font-size: 1em; margin: 16px 0 6px }
 p { margin: 4px 0 }
 .quiet, dt, th, figcaption { color: #59636e }
-dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 20px; margin: 20px 0 0 }
+dl { display: grid; grid-template-columns: fit-content(40%) 1fr; gap: 2px 20px;
+  margin: 20px 0 0 }
 dd { margin: 0 }
 .scrolls { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: 4px 12px 4px 0; text-align: left; border-bottom: 1px solid #eff2f5;
   white-space: nowrap; vertical-align: top }
-td:first-child { white-space: normal; min-width: 8em }
-th:nth-child(n+4), td:nth-child(n+4) { text-align: right }
+.fields td:first-child, .tasks td:last-child { white-space: normal; min-width: 8em }
+.fields tr > :nth-child(n+4) { text-align: right }
+.tasks tr > :not(:last-child) { text-align: right; width: 4.5em }
+.tasks tr > :last-child { padding-left: 12px; unicode-bidi: plaintext }
+summary { cursor: pointer; margin: 8px 0 }
 article { border-left: 4px solid #818b98; background: #f6f8fa; padding: 6px 12px; margin: 8px 0 }
 .error { border-color: #cf222e; background: #fff1f0 }
 .warning { border-color: #bf8700; background: #fff9e5 }
@@ -57,11 +67,12 @@ def report_page(survey: Survey, summary: Summary, findings: list[Finding]) -> st
     path = Path(summary["path"])
     name = _text(path.name or str(path))
     folder = f'<p class="quiet">{_text(str(path))}</p>' if len(path.parts) > 1 else ""
-    rows = [*overview_rows(summary), ("findings", verdict(findings))]
+    rows = [*overview_rows(summary, _LONGEST_TEXT), ("findings", verdict(findings))]
     with plots.plain_style():
         sections = {
             "Findings": "".join(map(_finding, findings)) or "<p>Nothing looks wrong.</p>",
-            "Fields": _table(FIELD_HEADINGS, field_rows(summary)),
+            "Fields": _table("fields", FIELD_HEADINGS, field_rows(summary)),
+            "Tasks": _tasks(summary),
             "Episodes": _episodes(survey),
             "Actions": _actions(survey),
             "Frames": _frames(survey),
@@ -89,12 +100,22 @@ def _finding(finding: Finding) -> str:
     )
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _table(kind: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>\n"
 
     body = "".join(line("td", row) for row in rows)
-    return f'<div class="scrolls"><table>{line("th", headings)}{body}</table></div>'
+    return f'<div class="scrolls"><table class="{kind}">{line("th", headings)}{body}</table></div>'
+
+
+def _tasks(summary: Summary) -> str:
+    rows = task_rows(summary, _MOST_TASKS, _LONGEST_TEXT)
+    if not rows:
+        return ""
+    first, rest = rows[:_TASKS_IN_VIEW], rows[_TASKS_IN_VIEW:]
+    more = counted(len(summary["tasks"]) - len(first), "more task")
+    folded = f"<details><summary>{more}</summary>{_table('tasks', TASK_HEADINGS, rest)}</details>"
+    return _table("tasks", TASK_HEADINGS, first) + folded * bool(rest)
 
 
 def _episodes(survey: Survey) -> str:
@@ -122,9 +143,24 @@ def _actions(survey: Survey) -> str:
     which = f"the first {len(columns)} of {width:,} dimensions" if width > len(columns) else ""
     sample = f"{drawn:,} steps drawn at random" if drawn < steps else "all steps"
     large = len(columns) <= 3
-    pictures = {name: plots.distribution(values, large) for name, values in columns.items()}
+    names = _dimension_names(survey)
+    pictures = {
+        f"{name} {names.get(name, '')}".rstrip(): plots.distribution(values, large)
+        for name, values in columns.items()
+    }
     note = f'<p class="quiet">Histograms of {which or "each dimension"}, over {sample}.</p>'
     return note + _grid("plots" if large else "actions", pictures)
+
+
+def _dimension_names(survey: Survey) -> dict[str, str]:
+    """What `info` calls dimensions such as action[0], where it has a name for each."""
+    given, names = survey.info.get("names"), {}
+    for field, own in given.items() if isinstance(given, dict) else ():
+        flat, seen = np.ravel(np.array(own, object)), survey.ranges.fields.get(field)
+        if seen is not None and own is not None and len(flat) == math.prod(seen.shape):
+            for index, name in enumerate(flat):
+                names[f"{field}[{index}]" if len(flat) > 1 else field] = shortened(str(name), 40)
+    return names
 
 
 def _frames(survey: Survey) -> str:
