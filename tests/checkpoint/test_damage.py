@@ -38,6 +38,8 @@ def saved(tmp_path):
     save(run.mix, tmp_path / "saved")
     run.advance(40)
     run.online.annotate("note", run.online.ids)
+    run.demos.label(run.demos.ids[0], task="lift", context=[0.5, 1])
+    run.demos.info["fps"] = 30
     save(run.mix, tmp_path / "saved")
     return tmp_path / "saved"
 
@@ -69,7 +71,7 @@ def test_damage_to_any_file_is_named_and_leaves_the_target_alone(saved, damage):
 
 def test_a_newer_format_is_neither_read_nor_overwritten(saved):
     manifest = saved / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version":1', '"version":3'))
+    manifest.write_text(manifest.read_text().replace('"version":2', '"version":3'))
     for call in (restore, save):
         with pytest.raises(FormatError, match="manifest.json has format version 3.*upgrade"):
             call(Run().mix, saved)
@@ -211,3 +213,23 @@ def test_numbers_that_would_spoil_later_batches_are_refused(saved, path, value):
     (saved / "manifest.json").write_bytes(encode_manifest(content))
     with pytest.raises(FormatError, match="out of range|does not count"):
         restore(Run().mix, saved)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"episode_number": np.array([99])}, "episode_number is out of range"),
+        ({"value": np.array(["lift"])}, "value should be 1 rows"),
+        ({"value": np.full(16, 2**31, np.uint32).view("U16")}, "not Unicode"),
+    ],
+)
+def test_a_forged_label_is_refused(saved, arrays, message):
+    content, target = content_of(saved), run_of(5)
+    parts = content["buffers"][0]["labels"]["task"]["parts"]
+    sound = decode_part(parts[0], (saved / "parts" / parts[0]).read_bytes())
+    parts[0], data = encode_part({**sound, **arrays}, False)
+    (saved / "parts" / parts[0]).write_bytes(data)
+    (saved / "manifest.json").write_bytes(encode_manifest(content))
+    with pytest.raises(FormatError, match=message):
+        restore(target.mix, saved)
+    assert_unchanged(target)

@@ -65,6 +65,9 @@ def _saved(build):
                 _add(buffer, steps)
                 buffer.annotate("value", np.arange(len(buffer)))
                 buffer.update(buffer.ids[:2], cost=[1.0, 2.0], reward=[1, 2])
+                if build is _stacked:
+                    buffer.label(buffer.ids[-1], task="lift", context=[0.5, 1])
+                    buffer.info["fps"] = 30
             rb.save(target, name)
         files = sorted(Path(name, "parts").iterdir())
         arrays = {file.name: decode_part(file.name, file.read_bytes()) for file in files}

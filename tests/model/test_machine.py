@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from model import derived, labels, listings
-from model.checks import check_mix, check_sampler, keys_of
+from model.checks import check_masses, check_mix, check_sampler, keys_of
 from model.choices import (
     ANY_SELECTORS,
     ERRORS,
@@ -31,7 +31,18 @@ from model.choices import (
 )
 from model.sampler import ModelSampler
 from model.world import World
-from replaybank import Has, InputError, Mix, Prioritized, Sampler, restore, save
+from replaybank import (
+    Has,
+    InputError,
+    Mix,
+    Prioritized,
+    Sampler,
+    Sequence,
+    Transition,
+    Weighted,
+    restore,
+    save,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*which cannot be checked",
@@ -41,6 +52,11 @@ pytestmark = pytest.mark.filterwarnings(
 
 STORAGE = ["frame_stack", "compress", "directory", *["shared"] * (sys.platform == "linux")]
 SETTINGS = st.tuples(SIDES, ANY_SELECTORS, VIEWS, REWARDS, HINDSIGHTS, FILTERS)
+# Every run has these two, since random settings seldom meet the changes that they follow.
+FOLLOWERS = [
+    (0, Weighted("score"), Transition(), None, None, [{"task": ["lift", "push"]}]),
+    (0, Prioritized(), Sequence(2), None, None, [{"bonus": [0, 1, 3, 0.25]}]),
+]
 
 
 class Machine(RuleBasedStateMachine):
@@ -57,7 +73,7 @@ class Machine(RuleBasedStateMachine):
     def start(self, capacities, form, storage, settings, mixed, mixed_filter):
         self.folder = tempfile.TemporaryDirectory()
         self.worlds = [World(capacity, form, storage) for capacity in capacities]
-        self.samplers = [self.make_sampler(*setting) for setting in settings]
+        self.samplers = [self.make_sampler(*setting) for setting in FOLLOWERS + settings]
         by_priority, first, second, other, view, *hindsights = mixed
         if by_priority:
             first = Prioritized(second.alpha, epsilon=1.0, weights=second.weights)
@@ -112,7 +128,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(setting=SETTINGS)
     def add_a_sampler(self, setting):
-        self.samplers = [*self.samplers[-3:], self.make_sampler(*setting)]
+        self.samplers = [*self.samplers[:2], *self.samplers[-3:], self.make_sampler(*setting)]
 
     def draw_ids(self, data, buffer):
         """Some are evicted."""
@@ -131,6 +147,7 @@ class Machine(RuleBasedStateMachine):
         world = self.worlds[side]
         if ids := self.draw_ids(data, world.model):
             world.update([*ids, -1], field, [data.draw(ERRORS) for _ in range(len(ids) + 1)])
+        check_masses(*self.samplers[1])
 
     @rule(
         side=SIDES,
@@ -147,6 +164,7 @@ class Machine(RuleBasedStateMachine):
         if ids:
             labels.write(world, ids, names, numbers)
         labels.check(world)
+        check_masses(*self.samplers[0])
 
     @rule(side=SIDES, data=st.data())
     def copy_an_episode(self, side, data):
