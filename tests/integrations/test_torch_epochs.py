@@ -76,6 +76,19 @@ def test_a_batch_size_goes_with_a_source_and_a_length_with_an_end(kind):
         len(endless)
 
 
+@pytest.mark.parametrize("way", ["dataset", "workers", "prefetcher"])
+def test_text_stays_numpy(way):
+    buffer = buffer_of(2, 2)
+    buffer.label([0, 2], task=["lift", "stack"])
+    epoch = rb.Sampler(buffer, fields=["*", "task"]).epoch(4)
+    batches = Prefetcher(epoch, device="cpu") if way == "prefetcher" else ReplayDataset(epoch)
+    if way == "workers":
+        batches = DataLoader(batches, None, num_workers=1, multiprocessing_context="fork")
+    (batch,) = batches
+    assert batch.task.dtype.kind == "U" and isinstance(batch.obs, torch.Tensor)
+    assert (batch.task == np.where(batch.obs < 100, "lift", "stack")).all()
+
+
 def test_text_is_not_sent_to_a_cuda_device(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     monkeypatch.setattr(integration, "_is_cuda", lambda device: True)

@@ -320,3 +320,20 @@ def test_an_epoch_keeps_eight_bytes_a_step():
     finally:
         tracemalloc.stop()
     assert 8 * size < peak < 8 * size + 1_500_000
+
+
+def test_an_epoch_covers_the_steps_that_pass_the_filter_when_it_begins():
+    buffer = buffer_of(4, 5, 6)
+    buffer.label([0, 4, 9], task=["lift", "stack the cups", "lift"])
+    samplers = {
+        task: Sampler(buffer, where={"task": task}, fields=["obs", "task"])
+        for task in ("lift", "stack the cups")
+    }
+    alone, mixed = (of_all_ranks(s, 4, 2) for s in (samplers["lift"], Mix(samplers)))
+    buffer.label(4, task="lift")
+    assert sorted(seen(in_turn(alone))) == [0, 1, 2, 3, *range(200, 206)]
+    batches = in_turn(mixed)
+    assert set(seen(batches)) == set(buffer.read().obs.tolist()) and batches[0].task[0] == "lift"
+    assert len(seen(samplers["lift"].epoch(4))) == 15
+    with pytest.raises(InputError, match="cannot be Weighted"):
+        Sampler(buffer, rb.Weighted("reward")).epoch(2)

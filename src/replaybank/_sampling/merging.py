@@ -168,9 +168,12 @@ class Merger:
 
 
 def _observed(part: Fields) -> dict[str, Spec]:
-    """One step's form of each leaf of a part's observations."""
-    found = named_leaves({name: part[name] for name in ("obs", "next_obs") if name in part})
-    return {name: Spec(leaf.shape[1 + ("mask" in part) :], leaf.dtype) for name, leaf in found}
+    """One step's form of each leaf of a part's observations, under our names or LeRobot's."""
+    return {
+        name: Spec(leaf.shape[1 + ("mask" in part or f"{name}_is_pad" in part) :], leaf.dtype)
+        for name, leaf in named_leaves(part)
+        if name.partition(".")[0] in ("obs", "next_obs", "observation")
+    }
 
 
 def _is_image(step: Spec) -> bool:
