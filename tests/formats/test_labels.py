@@ -199,12 +199,12 @@ def test_a_note_that_does_not_fit_is_skipped(tmp_path, note):
         assert label_names(load(noted(tmp_path, note))) == {"source_episode"}
 
 
-@pytest.mark.parametrize(("pick", "version"), [(None, 1), ([0, 1], 1), ([2, 0], 2)])
-def test_source_episode_is_saved_in_format_1_while_it_counts_from_0(tmp_path, pick, version):
+@pytest.mark.parametrize("pick", [None, [2, 0]])
+def test_source_episode_is_saved(tmp_path, pick):
     buffer = load(rows(7, terminated=DONES), episodes=pick, capacity=7)
     buffer.add(0.0, 0, 0, 1.0, True, False)  # which evicts a step if the buffer is full
     save(buffer, tmp_path)
-    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == version
+    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 2
     restore(fresh := Buffer(7), tmp_path)
     expected = buffer.read(buffer.ids[:-1], ["source_episode"])
     for restored in (fresh, load(tmp_path)):

@@ -27,7 +27,6 @@ MANIFEST = "manifest.json"
 FORMAT, VERSION = "replaybank checkpoint", 2
 FORMAT_2_KEYS = frozenset(("labels", "info"))  # of a buffer's entry, and only if it has any
 PART_NAME = re.compile(r"[0-9a-f]{64}\.npz(\.lz4)?")
-COMMENT = "#"  # the name under which a part's zip comment is among its arrays, as bytes
 END_FLAGS = ("terminated", "truncated", "next_known")
 
 _DTYPE, _TEXT_DTYPE = re.compile(r"[<|][biufc]\d{1,2}"), re.compile(r"<U[1-9]\d{0,7}")
@@ -157,9 +156,6 @@ def encode_part(arrays: Arrays, compress: bool) -> tuple[str, bytes | memoryview
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            if name == COMMENT:
-                archive.comment = array.item()
-                continue
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
     data: bytes | memoryview = file.getbuffer()
@@ -185,7 +181,7 @@ def decode_part(name: str, data: bytes) -> Arrays:
             return {
                 entry.removesuffix(".npy"): np.lib.format.read_array(archive.open(entry))
                 for entry in archive.namelist()
-            } | ({COMMENT: np.array(archive.comment)} if archive.comment else {})
+            }
     except Exception as error:  # whatever a forged part makes these libraries raise
         raise FormatError(f"parts/{name} is not a set of arrays ({error})") from error
 

@@ -1,6 +1,5 @@
 """Reads one buffer's part of a checkpoint: first checking all of it, then filling a store."""
 
-import re
 import sys
 from typing import Any
 
@@ -21,7 +20,7 @@ from replaybank._checkpoint.layout import (
 from replaybank._checkpoint.saved_chunks import Chunk, SavedChunks, SavedColumn, note_saved
 from replaybank._errors import FormatError, InputError
 from replaybank._nested import Fields, Nested, map_leaves, named_leaves
-from replaybank._store.labels import SOURCE_EPISODE, require_label_name, with_room
+from replaybank._store.labels import require_label_name, with_room
 from replaybank._store.schema import Schema, Spec, Steps, require_free_name
 from replaybank._store.storage import FrameStack
 from replaybank._store.store import Store
@@ -184,16 +183,9 @@ class BufferReader:
         return serials, values
 
     def _fill_labels(self, store: Store) -> None:
-        comment = self._folder.get(self._open_part).get(layout.COMMENT, np.array(b""))
-        numbered = re.fullmatch(rf"{SOURCE_EPISODE} (\d{{1,15}})".encode(), comment.tobytes())
-        if not (self._labels or numbered):
+        if not self._labels:
             return
         table = store.episode_table()
-        if numbered and SOURCE_EPISODE not in store.columns:
-            has = table.serial < int(numbered[1])
-            label = with_room(store, SOURCE_EPISODE, table.serial, table.record)
-            label.slots.put(table.record[has], table.serial[has], table.serial[has])
-            store.set_column(SOURCE_EPISODE, label)
         for name, (spec, parts) in self._labels.items():
             label = with_room(store, name, spec.no_rows(), table.record)
             for serials, values in (self._label_values(part, spec) for part in parts):

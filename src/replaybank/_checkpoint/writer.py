@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._casting import INT64, Ids
+from replaybank._casting import Ids
 from replaybank._checkpoint import layout
 from replaybank._checkpoint.folder import Folder
 from replaybank._checkpoint.layout import Arrays
@@ -19,8 +19,6 @@ from replaybank._checkpoint.saved_chunks import (
     saved_chunks,
 )
 from replaybank._errors import InputError
-from replaybank._store.labels import SOURCE_EPISODE
-from replaybank._store.schema import Spec
 from replaybank._store.storage import stacks_of
 from replaybank._store.store import FieldVersion, Store
 
@@ -72,13 +70,9 @@ class BufferWriter:
         for chunk in self._chunks:
             self._write_columns(chunk, only_missing=True)
         schema = store.schema
-        info = layout.info_to_json(store.info)
-        numbered = 0 if info else self._numbered_episodes()
-        comment = {layout.COMMENT: np.array(f"{SOURCE_EPISODE} {numbered}", np.bytes_)}
-        open_episodes = schema and self._open_episodes() | (comment if numbered else {})
-        self._open_part = self._put(open_episodes) if open_episodes else None
+        self._open_part = self._put(self._open_episodes()) if schema else None
         stacks = stacks_of(store.storage.frame_stack, schema.obs) if schema else []
-        self._labels = {} if numbered else self._label_entries()
+        self._labels, info = self._label_entries(), layout.info_to_json(store.info)
         return {
             "capacity": store.capacity,
             "first_id": store.first_id,
@@ -192,20 +186,6 @@ class BufferWriter:
         if only_missing:  # updates made during this save are left to the next
             return not (saved.version and version) or saved.version.column == version.column
         return saved.version == version and (saved.part is None or self._folder.has(saved.part))
-
-    def _numbered_episodes(self) -> int:
-        """N if the only label gives the episodes below N their own numbers, and otherwise 0.
-
-        Loading a whole file leaves just that, which must not cost a program its format 1.
-        """
-        labels = self._store.labels
-        if list(labels) != [SOURCE_EPISODE] or labels[SOURCE_EPISODE].specs != Spec((), INT64):
-            return 0
-        table, slots = self._store.episode_table(), labels[SOURCE_EPISODE].slots
-        has = slots.have(table.record, table.serial)
-        stop = int(table.serial[has].max(initial=-1)) + 1
-        is_plain = np.array_equal(slots.take(table.record[has]), table.serial[has])
-        return stop if is_plain and np.array_equal(has, table.serial < stop) else 0
 
     def _label_entries(self) -> dict[str, Any]:
         """Each label's values by episode number. A part has a fixed range, so it seldom changes."""
