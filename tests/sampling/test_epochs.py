@@ -150,6 +150,20 @@ def test_a_run_resumes_at_any_batch(make):
         assert len(rest) == len(whole) - start and list(rest) == whole[start:]
 
 
+@either
+@pytest.mark.parametrize("seed", [None, 3, 2**128])
+def test_the_seed_survives_pickles_and_checkpoints(make, seed, tmp_path):
+    source, restored = make(seed), make(99)
+    source.sample(3)
+    copied, expected = pickle.loads(pickle.dumps(source)), list(source.epoch(7, number=4))
+    for _ in range(2):
+        rb.save(source, tmp_path)
+        rb.restore(restored, tmp_path)
+        assert list(copied.epoch(7, number=4)) == expected
+        source, restored = restored, make(98)
+    assert list(source.epoch(7, number=4)) == expected
+
+
 def test_skipped_batches_are_not_read():
     read = []
     sampler = Sampler(steps(100), transform={"action": lambda a: read.append(len(a)) or a})

@@ -91,6 +91,7 @@ def reduce_sampler(sampler: Sampler) -> _Reduced:
             ids = source.store.held_ids()
             priorities = (source.store.history, ids, source.masses(ids), highest)
     arguments, options = (sampler.buffer, sampler.select, sampler.view), source.options._asdict()
+    options["seed"] = source.rng.seed or None  # of numbered epochs
     return unpickle_sampler, (
         arguments,
         options,
@@ -122,7 +123,8 @@ def unpickle_sampler(
 
 def reduce_mix(mix: Mix) -> _Reduced:
     mixer = mixer_of(mix)
-    return unpickle_mix, (dict(mix.samplers), sampling_state.mix_entry(mixer), mixer.rng.seeded)
+    state = sampling_state.mix_entry(mixer) | sampling_state.seed_entry(mixer.rng)
+    return unpickle_mix, (dict(mix.samplers), state, mixer.rng.seeded)
 
 
 def unpickle_mix(samplers: dict[str, Any], state: dict[str, Any], seeded: bool) -> Mix:

@@ -13,6 +13,7 @@ from replaybank._checkpoint.saved_chunks import Chunk
 from replaybank._errors import InputError
 from replaybank._sampling.mix import Mixer, MixState
 from replaybank._sampling.rewards import checked_reward
+from replaybank._sampling.rng import Rng
 from replaybank._sampling.source import SourceState
 from replaybank._sampling.store_source import StoreSource
 from replaybank._sampling.views import Transition
@@ -28,7 +29,8 @@ def priority_column(sampler_number: int) -> str:
 def sampler_entry(source: StoreSource) -> dict[str, Any]:
     generator, highest = source.state()
     settings = {name: value for name, (value, _) in _settings(source).items()}
-    return {"settings": settings, "generator": _as_text(generator), "highest_mass": highest}
+    entry = {"settings": settings, "generator": _as_text(generator), "highest_mass": highest}
+    return entry | (seed_entry(source.rng) if source.rng.orders_epochs else {})
 
 
 def prepare_sampler(
@@ -39,6 +41,7 @@ def prepare_sampler(
         saved = dict(entry["settings"])
         highest = _number(entry["highest_mass"] or 0, least=0)
         state = SourceState(_from_text(entry["generator"]), highest)
+        load_seed = _prepare_seed(source.rng, entry)
     settings = _settings(source)
     for name in {**saved, **settings}:
         here, default = settings.get(name, (None, None))
@@ -53,6 +56,7 @@ def prepare_sampler(
         for chunk in chunks:
             source.set_masses(*_priorities(reader, chunk, column))
         source.load_state(state)
+        load_seed()
 
     return restore
 
@@ -60,7 +64,8 @@ def prepare_sampler(
 def mix_entry(mixer: Mixer) -> dict[str, Any]:
     generator, weights, owed = mixer.state()
     shares = None if weights is None else {"weights": weights, "owed": owed}
-    return {"shares": shares, "generator": _as_text(generator)}
+    entry = {"shares": shares, "generator": _as_text(generator)}
+    return entry | (seed_entry(mixer.rng) if mixer.rng.orders_epochs else {})
 
 
 def prepare_mix(mixer: Mixer, entry: dict[str, Any]) -> Callable[[], None]:
@@ -68,9 +73,32 @@ def prepare_mix(mixer: Mixer, entry: dict[str, Any]) -> Callable[[], None]:
     with validating(MANIFEST):
         generator, shares = _from_text(entry["generator"]), entry["shares"]
         if shares is None:
-            return mixer.prepare_state(MixState(generator, None, None))
-        owed = [_number(fraction) for fraction in shares["owed"]]
-        return mixer.prepare_state(MixState(generator, list(shares["weights"]), owed))
+            state = MixState(generator, None, None)
+        else:
+            owed = [_number(fraction) for fraction in shares["owed"]]
+            state = MixState(generator, list(shares["weights"]), owed)
+        load_state, load_seed = mixer.prepare_state(state), _prepare_seed(mixer.rng, entry)
+
+    def restore() -> None:
+        load_state()
+        load_seed()
+
+    return restore
+
+
+def seed_entry(rng: Rng) -> dict[str, str]:
+    """The seed of numbered epochs, for a sampler's or a mix's entry."""
+    return {"epoch_seed": f"{rng.seed:x}"}
+
+
+def _prepare_seed(rng: Rng, entry: dict[str, Any]) -> Callable[[], None]:
+    seed = count(int(entry["epoch_seed"], 16), 2**128) if "epoch_seed" in entry else None
+
+    def restore() -> None:
+        if seed is not None:
+            rng.seed, rng.orders_epochs = seed, True
+
+    return restore
 
 
 def _settings(source: StoreSource) -> dict[str, tuple[Any, Any]]:
