@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 #include <type_traits>
 #include <vector>
 
@@ -47,34 +48,40 @@ void with_taps(size_t taps, Work work) {
   }
 }
 
+// Bytes are summed in fixed point, in 16 bits, which takes half the time of floats.
 template <class T>
-void blend_rows(const Image<const T>& from, const Filter& filter, size_t y, float* sums) {
-  const T* rows = from.values + filter.firsts[y] * from.stride;
-  const float* weights = &filter.weights[y * filter.taps];
-  const size_t count = from.width * from.channels, stride = from.stride;
-  std::fill_n(sums, count, 0.0f);
-  for (size_t tap = 0; tap < filter.taps; tap += 2) {
-    const bool is_pair = tap + 1 < filter.taps;
-    const T *a = rows + tap * stride, *b = is_pair ? a + stride : a;
-    const float u = weights[tap], v = is_pair ? weights[tap + 1] : 0;
-    if (u == 0 && v == 0) continue;
-    for (size_t i = 0; i < count; ++i) sums[i] += u * a[i] + v * b[i];
+using Sum = std::conditional_t<std::is_integral_v<T>, uint16_t, float>;
+constexpr float kFixedOne = 256;
+
+void add_row(const uint8_t* row, float weight, std::span<uint16_t> sums) {
+  const uint16_t fixed = std::min(weight * 65536 + 0.5f, 65535.0f);
+  for (size_t i = 0; i < sums.size(); ++i) sums[i] += uint32_t{fixed} * uint16_t(row[i] << 8) >> 16;
+}
+
+void add_row(const float* row, float weight, std::span<float> sums) {
+  for (size_t i = 0; i < sums.size(); ++i) sums[i] += weight * row[i];
+}
+
+template <class T>
+void blend_rows(const Image<const T>& from, const Filter& filter, size_t y,
+                std::span<Sum<T>> sums) {
+  std::ranges::fill(sums, 0);
+  for (size_t tap = 0; tap < filter.taps; ++tap) {
+    const float weight = filter.weights[y * filter.taps + tap];
+    if (weight > 0) add_row(from.values + (filter.firsts[y] + tap) * from.stride, weight, sums);
   }
 }
 
-// Reads and writes up to kLanes values beyond the rows' ends.
+// Blends kLanes channels, so it spills into the next pixel, and past the ends of both rows.
 void blend_columns(const float* row, size_t channels, const Filter& filter, float* sums) {
-  with_taps(filter.taps, [&](auto taps) {
-    const float* weights = filter.weights.data();
+  with_taps(filter.taps, [=, weights = filter.weights.data(), &filter](auto taps) mutable {
     for (const size_t first : filter.firsts) {
-      for (size_t channel = 0; channel < channels; channel += kLanes) {
-        const float* values = row + first * channels + channel;
-        FourFloats sum{};
-        for (size_t tap = 0; tap < taps; ++tap) {
-          sum += weights[tap] * *reinterpret_cast<const FourFloats*>(values + tap * channels);
-        }
-        *reinterpret_cast<FourFloats*>(sums + channel) = sum;
-      }
+      const auto term = [&](size_t tap) {
+        return weights[tap] * *reinterpret_cast<const FourFloats*>(row + (first + tap) * channels);
+      };
+      FourFloats sum = term(0);
+      for (size_t tap = 1; tap < taps; ++tap) sum += term(tap);
+      *reinterpret_cast<FourFloats*>(sums) = sum;
       sums += channels, weights += taps;
     }
   });
@@ -84,12 +91,16 @@ template <class T>
 void resize_by_rows(const Image<const T>& from, const Image<T>& to) {
   const Filter down(from.height, to.height), across(from.width, to.width);
   const size_t count = to.width * to.channels;
-  std::vector<float> wide(from.width * from.channels + kLanes), narrow(count + kLanes);
+  std::vector<Sum<T>> sums(from.width * from.channels);
+  std::vector<float> wide(sums.size() + kLanes), narrow(count + kLanes);
   for (size_t y = 0; y < to.height; ++y) {
-    blend_rows(from, down, y, wide.data());
-    blend_columns(wide.data(), to.channels, across, narrow.data());
+    blend_rows(from, down, y, sums);
+    std::copy(sums.begin(), sums.end(), wide.begin());
+    for (size_t group = (to.channels + kLanes - 1) / kLanes; group-- > 0;) {  // spills first
+      blend_columns(&wide[group * kLanes], to.channels, across, &narrow[group * kLanes]);
+    }
     std::transform(narrow.data(), narrow.data() + count, to.values + y * to.stride, [](float sum) {
-      return static_cast<T>(std::is_integral_v<T> ? sum + 0.5f : sum);
+      return static_cast<T>(std::is_integral_v<T> ? sum / kFixedOne + 0.5f : sum);
     });
   }
 }

@@ -53,6 +53,20 @@ def test_a_lost_packet_spoils_only_its_group(tmp_path, codec, harm):
             assert set(rows) <= set(range(*index.firsts[1:3]))
 
 
+@pytest.mark.parametrize("codec", ["av1", "h264", "hevc", "mpeg4"])
+def test_holes_as_a_broken_download_leaves_them(tmp_path, codec):
+    path = write_video(tmp_path / "v.mp4", range(6), codec, gop=3, size=(96, 128))
+    camera, plain = Camera("top", clip_of(path, 6)), decode_all(path)
+    index, sound = mp4.read_index(path), path.read_bytes()
+    for length in (20, 1000):  # in the packet, and past its end
+        start = index.offsets[3] + index.sizes[3] * 3 // 4
+        stop = min(start + length, index.offsets[-1] + index.sizes[-1])
+        (path := tmp_path / f"{length}.mp4").write_bytes(
+            sound[:start] + bytes(stop - start) + sound[stop:]
+        )
+        assert unreadable_rows(camera, camera.add(clip_of(path, 6)), plain)[-3:] == [3, 4, 5]
+
+
 @pytest.mark.parametrize("muxer", ["faststart", "frag_keyframe+empty_moov", "0"])
 def test_a_video_that_is_cut_off(tmp_path, muxer):
     path = write_video(tmp_path / "v.mp4", range(COUNT), gop=8, muxer={"movflags": muxer})
@@ -104,6 +118,18 @@ def test_a_video_that_goes_and_comes_back(tmp_path):
         assert number_of(read(camera, refs[:5])).tolist() == list(range(5))
     paths[1].write_bytes(sound)
     assert number_of(read(camera, refs)).tolist() == list(range(10))
+
+
+def test_a_video_that_is_damaged_before_its_first_read_can_be_mended(tmp_path):
+    paths = [write_video(tmp_path / f"{n}.mp4", range(n, n + 5)) for n in (10, 15)]
+    os.utime(paths[1], (1, 1))
+    camera, refs = camera_of(*(clip_of(path, 5) for path in paths))
+    sound = paths[1].read_bytes()
+    paths[1].write_bytes(harmed(paths[1], 0, HARMS["zeroed"]).read_bytes())
+    with pytest.raises(FormatError, match="damaged"):
+        read(camera, refs)
+    paths[1].write_bytes(sound)
+    assert number_of(read(camera, refs)).tolist() == list(range(10, 20))
 
 
 @pytest.mark.parametrize("codec", ["av1", "h264", "hevc", "mpeg4"])

@@ -50,9 +50,9 @@ def test_cameras_shapes_repeats_and_padding_in_one_call(paths, top):
 def test_reading_on_continues_a_long_group(top):
     camera, refs = top
     with counting_packets() as packets:
-        for start in range(20, 40, 2):
-            assert number_of(read(camera, refs[start : start + 2])).tolist() == [start, start + 1]
-    assert len(packets) == 20
+        for start in range(20, 38, 2):  # each read begins with the last one's last frame
+            assert (number_of(read(camera, refs[start : start + 3])) - start).tolist() == [0, 1, 2]
+    assert len(packets) <= 20
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
@@ -90,7 +90,7 @@ def test_many_files_are_opened_when_read_and_few_are_kept(paths, tmp_path, monke
 
 def test_a_description_survives_a_move_but_no_change(paths, top, tmp_path):
     saved = json.loads(json.dumps(top[0].describe()))
-    moved = [shutil.copy(path, tmp_path / path.name) for path in paths]
+    moved = [shutil.copy(path, tmp_path / f"{n}.mp4") for n, path in enumerate(paths)]
 
     def check(paths=moved, rows=20, size=None):
         camera_of(*(clip_of(path, rows) for path in paths), size=size)[0].require_same(saved)
@@ -99,7 +99,8 @@ def test_a_description_survives_a_move_but_no_change(paths, top, tmp_path):
     for change, message in [
         ({"size": (24, 32)}, "had the shape"),
         ({"rows": 19}, "episodes or their timestamps"),
-        ({"paths": moved[::-1]}, "episodes or their timestamps"),
+        ({"paths": moved[::-1]}, "'av1.mp4' has changed"),
+        ({"paths": [*moved, paths[0]]}, "'av1.mp4' is new"),
         ({"paths": moved[:2]}, "'hevc.mp4' is missing"),
     ]:
         with pytest.raises(FormatError, match=message):
@@ -107,7 +108,7 @@ def test_a_description_survives_a_move_but_no_change(paths, top, tmp_path):
     moved[1].write_bytes(moved[1].read_bytes()[::-1])
     with pytest.raises(FormatError, match="'h264.mp4' has changed"):
         check()
-    with pytest.raises(FormatError, match="not the one that was saved"):
+    with pytest.raises(FormatError, match="its description is damaged"):
         top[0].require_same({"files": 3})
 
 

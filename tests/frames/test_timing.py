@@ -64,16 +64,24 @@ def test_spans_of_a_video_that_starts_late(tmp_path, starts):
 def test_a_row_never_shows_another_episodes_frame(sixty):
     video = VideoFile(File(sixty), {0: (0.0, None), 1: (1.0, 2.0), 2: (2.0, None), 3: (9.0, None)})
     assert shown(video.clip(1, [-0.04, 0.5, 0.99])) == [20, 30, 39]
-    camera, refs = camera_of(clip := video.clip(1, np.arange(21) / 20))
-    assert number_of(read(camera, refs[:20])).tolist() == list(range(20, 40))
+    assert shown(video.clip(1, [1.0, 1.5])) == [20, 30]  # on the file's clock
+    camera, refs = camera_of(clip := video.clip(1, np.arange(22) / 20))
+    assert number_of(read(camera, refs[:21])).tolist() == [*range(20, 40), 39]
     message = (
-        "frame 20 of episode 1 in 'v.mp4' .* no frame at 1.000 s, and 20 frames for .* 21 rows"
+        "frame 21 of episode 1 in 'v.mp4' .* no frame at 1.050 s, and 20 frames for .* 22 rows"
     )
     with pytest.raises(FormatError, match=message):
         read(camera, refs)
     assert "no frame at 1.000 s" in clip.fault()
     assert "0 frames for the episode's 2 rows" in video.clip(3, [0, 0.05]).fault()
     assert "frame 1 of" in video.clip(1, [0, np.nan]).fault()
+
+
+def test_the_last_frame_of_a_file_lasts_for_its_period_or_half_a_row(sixty):
+    assert "frame 60 of episode 7" in clip_of(sixty, 61, fps=20).fault()
+    with pytest.raises(FormatError, match="no frame at 3.000 s"):
+        shown(clip_of(sixty, 61, fps=20))
+    assert shown(clip_of(sixty, 16, fps=5))[-2:] == [56, 59]
 
 
 def test_a_dropped_frame_is_bridged_and_a_long_gap_is_not(tmp_path):

@@ -1,13 +1,14 @@
 """A camera: its sources, the references that stand for their frames, and its description."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._frames.cache import entry_bytes
-from replaybank._frames.sources import Size, Source, digest, explained, frame_name
+from replaybank._frames.sources import File, Size, Source, digest, explained, frame_name
 
 _ROW_BITS = 32
 
@@ -65,32 +66,41 @@ class Camera:
         return sum(source.length for source in self.sources) * entry_bytes(self.frame_bytes)
 
     def describe(self) -> dict[str, Any]:
-        """JSON values that are equal if references give the same frames, wherever the files are."""
-        files = {}
-        for file in dict.fromkeys(source.file for source in self.sources):
-            try:
-                files[file.name] = {"bytes": file.size, "fingerprint": file.fingerprint()}
-            except (OSError, FormatError) as error:
-                raise explained(repr(file.name), error) from error
-        rows = [(source.file.name, source.settings()) for source in self.sources]
+        """JSON values that identify the frames behind its references, wherever the files are."""
+        places: dict[File, int] = {}
+        rows = [(places.setdefault(s.file, len(places)), s.settings()) for s in self.sources]
         return {
             "shape": list(self.shape),
             "dtype": self.dtype.name,
-            "files": files,
+            "files": [{"name": file.name, "fingerprint": _fingerprint(file)} for file in places],
             "rows": digest(repr(rows).encode()),
         }
 
     def require_same(self, saved: Any) -> None:
-        """Raises unless this is the camera that gave the description."""
-        if (own := self.describe()) == saved:
-            return
-        saved = saved if isinstance(saved, dict) else {}
-        files = saved["files"] if isinstance(saved.get("files"), dict) else {}
-        changed = (n for n in [*files, *own["files"]] if files.get(n) != own["files"].get(n))
-        if (name := next(changed, None)) is not None:
-            cause = f"the file {name!r} {'has changed' if name in own['files'] else 'is missing'}"
-        elif (saved.get("shape"), saved.get("dtype")) != (own["shape"], own["dtype"]):
-            cause = f"its frames had the shape {saved.get('shape')}, and now have {own['shape']}"
-        else:
-            cause = "its episodes or their timestamps have changed"
-        raise FormatError(f"the camera {self.name!r} is not the one that was saved: {cause}")
+        """Raises unless this is the camera that gave the description. Files may be renamed."""
+        own = self.describe()
+        try:
+            cause = _difference(saved, own)
+        except (LookupError, TypeError):
+            cause = "its description is damaged"
+        if cause:
+            raise FormatError(f"the camera {self.name!r} is not the one that was saved: {cause}")
+
+
+def _fingerprint(file: File) -> str:
+    try:
+        return file.fingerprint()
+    except (OSError, FormatError) as error:
+        raise explained(repr(file.name), error) from error
+
+
+def _difference(saved: Any, own: dict[str, Any]) -> str | None:
+    for before, now in itertools.zip_longest(saved["files"], own["files"]):
+        if before is None:
+            return f"the file {now['name']!r} is new"
+        if now is None or before["fingerprint"] != now["fingerprint"]:
+            is_there = len(own["files"]) >= len(saved["files"])
+            return f"the file {before['name']!r} {'has changed' if is_there else 'is missing'}"
+    if (saved["shape"], saved["dtype"]) != (own["shape"], own["dtype"]):
+        return f"its frames had the shape {saved['shape']}, and now have {own['shape']}"
+    return None if saved["rows"] == own["rows"] else "its episodes or their timestamps have changed"

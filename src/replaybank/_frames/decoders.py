@@ -1,5 +1,6 @@
 """Decoding a video's frames by number, and this process's bounded pool of indexes and decoders."""
 
+import math
 import os
 from collections import OrderedDict, deque
 from typing import Any
@@ -25,33 +26,37 @@ class Pass:
 
     def __init__(self, index: Index, key: int, context: Any, may_end: bool) -> None:
         self.index, self._context, self._may_end = index, context, may_end
-        self.next_number = self._first = self._expected = int(index.firsts[key])
+        self._first = self._expected = int(index.firsts[key])
         self._start = self._packet = int(index.keys[key])
-        self._next_key, self._highest, self.is_drained = key + 1, -1, False
-        self._inside: set[int] = set()
+        self._next_key, self._highest, self._is_drained = key + 1, -1, False
+        self._inside: set[int] = set()  # the packets whose frames have yet to come out
         self._held: deque[Any] = deque()
+        self.frame: Any = None  # the last that was given
+        self.number = self._first - 1
 
-    def next_frame(self, descriptor: int) -> Any:
-        """The frame numbered `next_number`, or None after the last of a closed group."""
-        while not self._held or (self._inside and min(self._inside) < self._held[0].pts):
-            if self.is_drained:
-                if self._inside:
-                    raise FormatError(_DAMAGED)
+    def advance(self, descriptor: int, number: int) -> Any:
+        """That frame, or None if the pass ends before it, as it may where a closed group does."""
+        while self.number < number:
+            if self._held and self._held[0].pts < min(self._inside, default=math.inf):
+                self.frame, self.number = self._held.popleft(), self.number + 1
+            elif not self._is_drained:
+                for frame in self._feed(descriptor):
+                    self._receive(frame)
+            elif self._inside:
+                raise FormatError(_DAMAGED)
+            else:
                 return None
-            for frame in self._feed(descriptor):
-                self._receive(frame)
-        self.next_number += 1
-        return self._held.popleft()
+        return self.frame
 
     def _feed(self, descriptor: int) -> list[Any]:
         index, at = self.index, self._packet
         if self._may_end and self._next_key < len(index.keys) and at == index.keys[self._next_key]:
             # In an open group, some frames before a key frame are stored after it.
             fed_until = self._expected + len(self._inside)
-            self.is_drained = self._highest + 1 == fed_until == index.firsts[self._next_key]
+            self._is_drained = self._highest + 1 == fed_until == index.firsts[self._next_key]
             self._next_key += 1
-        if self.is_drained or at == len(index.sizes):
-            self.is_drained = True
+        if self._is_drained or at == len(index.sizes):
+            self._is_drained = True
             return list(self._context.decode(None))
 
         offset, size = int(index.offsets[at]), int(index.sizes[at])
@@ -60,6 +65,8 @@ class Pass:
         packet = pyav().Packet(size)
         if os.preadv(descriptor, [packet], offset) < size:
             raise FormatError("the video is cut off there; fetch it again")
+        if self._context.name == "hevc" and _has_hole(os.pread(descriptor, size + 4, offset), size):
+            raise FormatError(_DAMAGED)
         packet.pts = at  # comes out on its frame
         self._packet += 1
         if index.numbers[at] >= self._first:
@@ -84,6 +91,14 @@ class Pass:
             self._held.append(frame)
 
 
+def _has_hole(data: bytes, size: int) -> bool:
+    """Whether zeros, as a broken download leaves, lie in the packet of `size` that `data` begins.
+
+    HEVC has no such runs but as padding, and its decoder makes a picture of any bytes.
+    """
+    return bytes(16) in data[:size].rstrip(b"\0") or data[size - 1 :] == bytes(5)
+
+
 def _is_intra(frame: Any) -> bool:
     return bool(frame.key_frame or frame.pict_type == pyav().video.frame.PictureType.I)
 
@@ -96,54 +111,43 @@ class Decoder:
         self.pixels = 0  # of its last frame
         self._pass: Pass | None = None
         self._context: Any = None
-        self._opened_for: tuple[Index, Codec] | None = None
+        self._codec: Codec | None = None
 
     def has_opened(self, index: Index) -> bool:
-        return self._opened_for is not None and self._opened_for[0] is index
+        return self._pass is not None and self._pass.index is index
 
-    def leads_to(self, index: Index, number: int) -> bool:
-        """Whether going on reaches that frame as soon as starting from its key frame would."""
-        last = self._pass
-        if last is None or last.index is not index or last.next_number > number:
-            return False
-        return bool(index.firsts[index.key_of(number)] < last.next_number) or (
-            last.next_number == number and not last.is_drained
-        )
+    def leads_to(self, number: int, first: int) -> bool:
+        """Whether it is at that frame or on the way there from `first`, its key frame."""
+        assert self._pass is not None
+        return first - 1 <= self._pass.number <= number
 
     def frame(self, index: Index, descriptor: int, number: int) -> Any:
-        frame = self._advance(descriptor, number) if self.leads_to(index, number) else None
-        frame = frame or self._from_a_key(index, descriptor, number)
+        key, frame = int(index.key_of(number)), None
+        if self.has_opened(index) and self.leads_to(number, index.firsts[key]):
+            assert self._pass is not None
+            frame = self._pass.advance(descriptor, number)
+        frame = frame or self._from_a_key(index, descriptor, number, key)
         self.pixels = frame.width * frame.height
         return frame
 
-    def _from_a_key(self, index: Index, descriptor: int, number: int) -> Any:
+    def _from_a_key(self, index: Index, descriptor: int, number: int, key: int) -> Any:
         """Some files mark frames as keys from which decoding cannot begin, so earlier are tried."""
-        key, failure = int(index.key_of(number)), None
+        failure = None
         for start in dict.fromkeys(max(key - back, 0) for back in _KEYS_TO_GO_BACK):
-            started = self._begin(index, start, may_end=start == key)
+            codec = index.codec_at(index.keys[start])
+            if self.has_opened(index) and codec == self._codec:
+                self._context.flush_buffers()
+            else:  # flushing would keep the parameters that another file's packets have set
+                self._context, self._codec = codec.open(index.delay), codec
+            self._pass = Pass(index, start, self._context, may_end=start == key)
             try:
-                if frame := self._advance(descriptor, number):
+                if frame := self._pass.advance(descriptor, number):
                     return frame
             except (FormatError, pyav().FFmpegError) as error:
                 failure = failure or error
-                if started.next_number > index.firsts[start]:
+                if self._pass.frame:  # so the key was sound
                     break
         raise failure or FormatError(_DAMAGED)
-
-    def _begin(self, index: Index, key: int, may_end: bool) -> Pass:
-        wanted = index, index.codec_at(index.keys[key])
-        if self._opened_for == wanted:
-            self._context.flush_buffers()
-        else:  # flushing would keep the parameters that another file's packets have set
-            self._context, self._opened_for = wanted[1].open(index.delay), wanted
-        self._pass = Pass(index, key, self._context, may_end)
-        return self._pass
-
-    def _advance(self, descriptor: int, number: int) -> Any:
-        assert self._pass is not None
-        while (frame := self._pass.next_frame(descriptor)) and self._pass.next_number <= number:
-            pass
-        return frame
 
 
 class _Pool:
@@ -173,9 +177,10 @@ class _Pool:
 
     def take(self, index: Index, number: int) -> Decoder:
         """The idle decoder that is best placed for that frame, or a new one."""
+        first = int(index.firsts[index.key_of(number)])
         with self._lock.held:
             opened = [decoder for decoder in reversed(self._idle) if decoder.has_opened(index)]
-            best = [decoder for decoder in opened if decoder.leads_to(index, number)] or opened
+            best = [decoder for decoder in opened if decoder.leads_to(number, first)] or opened
             if not best and self._has_room():
                 return Decoder()
             decoder = (best or self._idle)[0]

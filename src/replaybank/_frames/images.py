@@ -18,7 +18,6 @@ _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _PLUGINS = {_JPEG: "Jpeg", _PNG: "Png", b"II*\0": "Tiff", b"MM\0*": "Tiff"}
 _DEEP_COLOUR = {b"\x10\x02": "rgb48le", b"\x10\x06": "rgba64le"}  # by a PNG's depth and type
 _STRIP_OFFSETS, _STRIP_BYTES = 273, 279  # TIFF tags
-_MOST_ROWS_AT_ONCE = 64
 
 
 class ImageRows:
@@ -48,7 +47,7 @@ class ImageRows:
         self._read, self._start, self._member, self._chunk = read, int(start), member, chunk
         self._encoded, self._bgr, self._depth = encoded, bgr, depth
         try:
-            file.fingerprint()  # now, since raw images of any content have the same size
+            file.remember()  # now, since raw images of any content have the same size
         except OSError as error:
             raise explained(repr(file.name), error) from error
 
@@ -63,13 +62,11 @@ class ImageRows:
         ]
 
     def decode(self, rows: list[int], size: Size | None) -> Iterator[np.ndarray]:
-        for at in range(0, len(rows), _MOST_ROWS_AT_ONCE):
-            some = np.array(rows[at : at + _MOST_ROWS_AT_ONCE]) + self._start
-            for stored in self._read(some):
-                image = _decode(stored) if self._encoded else np.asarray(stored)
-                if self._bgr and image.shape[2:] == (3,):
-                    image = image[..., ::-1]
-                yield resized(image, size, self._depth)
+        for stored in self._read(np.array(rows) + self._start):
+            image = _decode(stored) if self._encoded else np.asarray(stored)
+            if self._bgr and image.shape[2:] == (3,):
+                image = image[..., ::-1]
+            yield resized(image, size, self._depth)
 
     def _chunk_of(self, row: int) -> range:
         row += self._start

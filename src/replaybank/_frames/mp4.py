@@ -49,6 +49,9 @@ class Codec:
             "err_detect": "crccheck+explode",  # or it conceals damage with parts of other frames
             "has_b_frames": str(delay),
             "max_pixels": str(MOST_PIXELS),
+            "strict": "strict"
+            if self.name == "libdav1d"
+            else "normal",  # it checks each tile's end
         }
         return context
 

@@ -63,16 +63,20 @@ class Converter:
             # In older versions, a reformatter keeps the last unusual colours that it was given.
             self._reformatter, self._colours = pyav().video.reformatter.VideoReformatter(), colours
         rgb = self._reformatter.reformat(frame, format="rgb24", **self._options)
-        return resized(rgb.to_ndarray(), size, is_depth=False)
+        return resized(_plane(rgb, "u1", 3), size, is_depth=False)
+
+
+def _plane(frame: Any, dtype: str, channels: int) -> np.ndarray:
+    """A view of the frame's first plane, without the padding of its rows."""
+    rows = np.frombuffer(frame.planes[0], dtype).reshape(frame.height, -1)
+    return rows[:, : frame.width * channels].reshape(frame.height, frame.width, channels)
 
 
 def _depths(frame: Any, size: Size | None, depth: Depth | None) -> np.ndarray:
     """The first plane as it is stored, since converting it would rescale the codes."""
     if depth is not None and not frame.format.name.endswith("12le"):
         raise FormatError(f"a depth video should have 12 bits, but this is {frame.format.name}")
-    plane = frame.planes[0]
-    stored = np.frombuffer(plane, ">u2" if frame.format.is_big_endian else "<u2")
-    codes = stored.reshape(frame.height, -1)[:, : frame.width, None]
+    codes = _plane(frame, ">u2" if frame.format.is_big_endian else "<u2", 1)
     codes = codes if size is None else _nearest(codes, size)
     return codes.astype(np.uint16) if depth is None else _millimetres(depth).take(codes)
 

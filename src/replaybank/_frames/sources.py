@@ -30,7 +30,7 @@ class Source(Protocol):
         """All but the file and the size that decides which pixels a row has."""
 
     def groups(self, rows: list[int]) -> list[list[int]]:
-        """These ascending rows in groups that are each decoded in one pass, in that order.
+        """These ascending rows in groups that are each decoded in one pass.
 
         A group may have further rows that the same pass gives.
         """
@@ -42,11 +42,12 @@ class Source(Protocol):
 class File:
     """A file that holds frames, or a zarr array's folder, as it was when the dataset was loaded."""
 
-    __slots__ = ("_fingerprint", "_is_folder", "_stamp", "name", "path")
+    __slots__ = ("_fingerprint", "_is_folder", "_is_rewritten", "_stamp", "name", "path")
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path, self.name = os.path.abspath(path), name or path.name
         self._fingerprint: str | None = None
+        self._is_rewritten = False
         try:
             status = os.stat(self.path)
             self._is_folder = stat.S_ISDIR(status.st_mode)
@@ -70,16 +71,21 @@ class File:
             known = self._fingerprint
             if now[0] != self.size or (known is not None and known != _fingerprint(self.path)):
                 raise FormatError("the file has changed since it was loaded; load it again")
+            self._is_rewritten |= now[1] != self._stamp[1]
             self._stamp = now
         return self._stamp
+
+    def remember(self) -> None:
+        """Notes the contents if they are still those loaded, so that `stamp` sees them change."""
+        if not self._is_rewritten:
+            self.fingerprint()
 
     def fingerprint(self) -> str:
         """A digest of the size and of samples of the contents, which a copy shares."""
         if self._fingerprint is None:
             self.stamp()
-            self._fingerprint = (_folder_fingerprint if self._is_folder else _fingerprint)(
-                self.path
-            )
+            of = _folder_fingerprint if self._is_folder else _fingerprint
+            self._fingerprint = of(self.path)
         return self._fingerprint
 
 

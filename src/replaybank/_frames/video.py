@@ -18,6 +18,7 @@ Span: TypeAlias = tuple[float | None, float | None]  # seconds in the video; Non
 
 _ROUNDING = 1e-3  # seconds by which stored times may be off
 _MOST_PERIODS_OFF = 1.5  # a recorder that drops a frame or two leaves rows this far from any
+_MOST_SECONDS_OFF = 0.1  # however slowly the rows come
 _TIMES: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
 
@@ -81,17 +82,12 @@ class Clip:
 
     def groups(self, rows: list[int]) -> list[list[int]]:
         """The rows of each group of pictures that these rows are in."""
-        index = POOL.index_of(self.file)
-        self.file.fingerprint()  # so that a later change is seen
-        frames = self._frames(index)
-        order = np.argsort(frames, kind="stable")
-        keys = index.key_of(frames[order])
-        wanted = sorted(set(index.key_of(frames[rows]).tolist()))
-        bounds = zip(keys.searchsorted(wanted), keys.searchsorted(wanted, "right"), strict=True)
-        return [order[start:stop].tolist() for start, stop in bounds]
+        index = self._index()
+        keys = index.key_of(self._frames(index))
+        return [(keys == key).nonzero()[0].tolist() for key in dict.fromkeys(keys[rows].tolist())]
 
     def decode(self, rows: list[int], size: Size | None) -> Iterator[np.ndarray]:
-        index = POOL.index_of(self.file)
+        index = self._index()
         numbers = self._frames(index)[rows].tolist()
         if numbers[0] < 0:
             raise FormatError(self._lack(index, rows[0]))
@@ -111,8 +107,8 @@ class Clip:
         """Why some row has no frame, as far as the video's index shows, or None."""
         row = 0
         try:
-            index = POOL.index_of(self.file)
-            frames = self._frames(index)
+            index = self._index()
+            frames = self._frames(index, strict=True)
             lost = index.numbers[index.offsets + index.sizes > index.file_bytes]
             if (lacking := np.flatnonzero((frames < 0) | np.isin(frames, lost))).size:
                 row = int(lacking[0])
@@ -122,21 +118,31 @@ class Clip:
             return str(explained(frame_name(self, row), error))
         return None
 
-    def _frames(self, index: Index) -> np.ndarray:
-        """Each row's frame number, or -1."""
+    def _index(self) -> Index:
+        index = POOL.index_of(self.file)
+        self.file.remember()
+        return index
+
+    def _frames(self, index: Index, strict: bool = False) -> np.ndarray:
+        """Each row's frame number, or -1. With `strict`, no row after the span has one."""
         first, stop, origin = self._own_frames(index)
         if stop - first == self.length:
             return np.arange(first, stop)
-        if stop == first:
+        if stop == first or not self.length:
             return np.full(self.length, -1)
-        seconds, times = index.seconds[first:stop] - origin, self._times
-        if times.size and times[0] > seconds[-1] + index.period:  # a clock that began earlier
+        seconds, times, period = index.seconds[first:stop] - origin, self._times, index.period
+        counts_from_the_file = origin > period and abs(times[0] - origin) < _ROUNDING
+        if counts_from_the_file or np.inf > times[0] > seconds[-1] + period:  # or from 1970
             times = times - times[0]
-        middles = (seconds[1:] + seconds[:-1]) / 2 + min(_ROUNDING, index.period / 16)
+        middles = (seconds[1:] + seconds[:-1]) / 2 + min(_ROUNDING, period / 16)  # ties go back
         nearest = middles.searchsorted(times)
-        is_near = np.abs(seconds[nearest] - times) <= _MOST_PERIODS_OFF * index.period + _ROUNDING
-        is_within = times < seconds[-1] + max(index.period - _ROUNDING, _ROUNDING)
-        return np.where(is_near & is_within, first + nearest, -1)
+        steps = np.sort(np.diff(times[np.isfinite(times)]))
+        half_a_row = min(steps[len(steps) // 2] / 2, _MOST_SECONDS_OFF) if steps.size else 0.0
+        half_a_row = max(half_a_row, _ROUNDING)
+        is_near = np.abs(seconds[nearest] - times) <= max(_MOST_PERIODS_OFF * period, half_a_row)
+        if strict or stop == len(index.seconds):  # a file that ends early may have been cut
+            is_near &= times <= seconds[-1] + max(period - _ROUNDING, half_a_row)
+        return np.where(is_near, first + nearest, -1)
 
     def _own_frames(self, index: Index) -> tuple[int, int, float]:
         """The range of frames in the span, and the second in the video at which it starts."""
