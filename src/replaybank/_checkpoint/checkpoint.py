@@ -20,6 +20,7 @@ from replaybank._process import signals_deferred
 from replaybank._sampling.mix import Mix, mixer_of
 from replaybank._sampling.sampler import Sampler, source_of
 from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.cameras import Cameras, Lazy
 from replaybank._store.store import Store, locks_released
 
 Target: TypeAlias = Buffer | Sampler | Mix
@@ -50,11 +51,16 @@ def restore(target: Target, path: str | os.PathLike[str]) -> None:
 
 
 def open_saved(
-    path: Path, like: Any, capacity: int | None, options: dict[str, Any]
+    path: Path,
+    like: Any,
+    capacity: int | None,
+    options: dict[str, Any],
+    reopen: Callable[[Any, dict[str, Any]], Cameras],
 ) -> tuple[Buffer, int]:
     """A checkpoint's buffer at any capacity, with its episodes cut, and how many steps it had.
 
-    Ids are kept, and so is how the steps were stored, unless `options` say otherwise.
+    Ids are kept, and so is how the steps were stored, unless `options` say otherwise. For a lazy
+    buffer, `reopen` gives the cameras from what the checkpoint says of its dataset and of them.
     """
     with folders.reading(path) as folder:
         with validating(MANIFEST):
@@ -64,6 +70,8 @@ def open_saved(
         reader = BufferReader(folder, entry)
         steps = reader.next_id - reader.first_id
         options = {"frame_stack": reader.frame_stack, "compress": reader.compress, **options}
+        if reader.cameras:
+            like = Lazy(reopen(reader.dataset, reader.cameras), like)
         buffer = Buffer(capacity or max(steps, 1), like=like, **options)
         store = store_of(buffer)
         reader.require_same_fields(store, "like")
@@ -175,8 +183,8 @@ def _matching_readers(graph: _Graph, folder: Folder, content: dict[str, Any]) ->
                 f"{graph.name(store)}; load(path, capacity=...) opens a buffer at any size"
             )
         reader.require_same_fields(store, graph.name(store))
-        if reader.schema is not None and not store.started:
-            store.require_room(reader.schema)
+        if not store.started and (schema := reader.served_schema(store)):
+            store.require_room(schema)
     return readers
 
 

@@ -25,7 +25,9 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "replaybank checkpoint", 2
-FORMAT_2_KEYS = frozenset(("labels", "info"))  # of a buffer's entry, and only if it has any
+FORMAT_2_KEYS = frozenset(
+    ("labels", "info", "frames")
+)  # of a buffer's entry, and only if it has any
 PART_NAME = re.compile(r"[0-9a-f]{64}\.npz(\.lz4)?")
 END_FLAGS = ("terminated", "truncated", "next_known")
 

@@ -19,6 +19,7 @@ from replaybank._sampling.mix import Mix, mixer_of
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import Sampler, source_of
 from replaybank._store.buffer import Buffer, buffer_over, store_of
+from replaybank._store.cameras import Lazy
 
 _Reduced = tuple[Any, tuple[Any, ...]]
 
@@ -36,7 +37,9 @@ def from_files(target: Target, files: dict[str, bytes]) -> None:
 
 def options_of(buffer: Buffer) -> dict[str, Any]:
     """The arguments for an empty buffer that can take this one's checkpoint."""
-    return {"capacity": buffer.capacity, **store_of(buffer).storage.options}
+    store = store_of(buffer)
+    lazy = {"like": Lazy(store.cameras, None)} if store.cameras else {}
+    return {"capacity": buffer.capacity, **store.storage.options, **lazy}
 
 
 def reduce_buffer(buffer: Buffer) -> _Reduced:

@@ -20,6 +20,7 @@ from replaybank._checkpoint.layout import (
 from replaybank._checkpoint.saved_chunks import Chunk, SavedChunks, SavedColumn, note_saved
 from replaybank._errors import FormatError, InputError
 from replaybank._nested import Fields, Nested, map_leaves, named_leaves
+from replaybank._store.cameras import REFERENCE
 from replaybank._store.labels import require_label_name, with_room
 from replaybank._store.schema import Schema, Spec, Steps, require_free_name
 from replaybank._store.storage import FrameStack
@@ -44,6 +45,8 @@ class BufferReader:
                 for name, node in entry.get("labels", {}).items()
             }
             self._info = dict(entry.get("info", {}).items())
+            frames = entry.get("frames", {"cameras": {}, "dataset": None})
+            self.cameras, self.dataset = dict(frames["cameras"].items()), frames["dataset"]
             self.compress, self._open_part = bool(entry["compress"]), entry["open_episodes"]
             self.frame_stack = _frame_stack_from(entry["frame_stacks"], self.schema)
             self.chunks = [_chunk_from(chunk) for chunk in entry["chunks"]]
@@ -51,9 +54,11 @@ class BufferReader:
 
     def require_same_fields(self, store: Store, whose: str) -> None:
         """Raise if the fields differ. A store with no steps has only those of its `like`."""
-        if self.schema is None or store.schema is None or not (store.started or store.like):
+        self._require_same_cameras(store, whose)
+        own = store.ring_schema
+        if self.schema is None or own is None or not (store.started or store.like):
             return
-        saved, given = self.schema.stored, store.schema.stored
+        saved, given = self.schema.stored, own.stored
         if not (store.started and self.next_id > 0):
             saved, given = (
                 {name: side[name] for name in ("obs", "action")} for side in (saved, given)
@@ -65,6 +70,23 @@ class BufferReader:
                 raise InputError(f"{name} is {there} in the checkpoint, but {here} in {whose}")
         if saved != given:
             raise InputError(f"the fields are nested differently in the checkpoint and in {whose}")
+
+    def _require_same_cameras(self, store: Store, whose: str) -> None:
+        if store.cameras and self.cameras:
+            store.cameras.require_same(self.cameras)
+        elif self.cameras:
+            raise InputError(
+                f"it holds references to frames, and {whose} is not a lazy buffer; make that with "
+                "load(dataset, lazy=True), wherever the dataset is now"
+            )
+        elif store.cameras:
+            raise InputError(f"it holds no references to frames, and {whose} is a lazy buffer")
+
+    def served_schema(self, store: Store) -> Schema | None:
+        """The schema for a store that passed `require_same_fields`."""
+        return (
+            store.cameras.as_served(self.schema) if self.schema and store.cameras else self.schema
+        )
 
     def check(self, first_id: int) -> None:
         """Read every part that holds steps from `first_id` on, keeping nothing."""
@@ -83,7 +105,7 @@ class BufferReader:
 
         A bad part raises midway, so a store whose steps must survive that needs check() first.
         """
-        store.start_over(self.schema)
+        store.start_over(self.served_schema(store))
         if self.schema is not None:
             self._fill_steps(store, first_id)
             self._fill_labels(store)
@@ -127,6 +149,9 @@ class BufferReader:
         if covered != self.next_id:
             raise ValueError(f"its chunks end at step {covered}")
         extras = self.schema.extras if self.schema else {}
+        stored = dict(named_leaves(self.schema.stored if self.schema else {}))
+        if any(stored.get(name) != REFERENCE for name in self.cameras):
+            raise ValueError("a camera has no references")
         for name in (*extras, *self._annotations):
             require_free_name(name)
         if extras.keys() & self._annotations.keys():

@@ -19,7 +19,7 @@ from replaybank._checkpoint.saved_chunks import (
     saved_chunks,
 )
 from replaybank._errors import InputError
-from replaybank._store.storage import stacks_of
+from replaybank._store.storage import Stack, stacks_of
 from replaybank._store.store import FieldVersion, Store
 
 _MOST_BYTES, _MOST_ROWS = 12 << 20, 1 << 16
@@ -39,7 +39,7 @@ class BufferWriter:
         self._store, self._folder, self._priorities = store, folder, priorities
         saved, fields = saved_chunks(store, folder.path), store.field_versions
         folder.stamps.update(saved.stamps)
-        self._history = saved.history
+        self._history, self._frames = saved.history, store.cameras and store.cameras.describe()
         # Priorities have no version, so they are read afresh; only changed parts are written.
         self._chunks = [
             replace(chunk, columns={n: c for n, c in chunk.columns.items() if n in fields})
@@ -69,9 +69,9 @@ class BufferWriter:
         self._chunks = [chunk for chunk in self._chunks if chunk.stop > store.first_id]
         for chunk in self._chunks:
             self._write_columns(chunk, only_missing=True)
-        schema = store.schema
+        schema = store.ring_schema
         self._open_part = self._put(self._open_episodes()) if schema else None
-        stacks = stacks_of(store.storage.frame_stack, schema.obs) if schema else []
+        stacks = self._stacks() if schema else []
         self._labels, info = self._label_entries(), layout.info_to_json(store.info)
         return {
             "capacity": store.capacity,
@@ -89,6 +89,7 @@ class BufferWriter:
             "chunks": [self._entry(chunk) for chunk in self._chunks],
             **({"labels": self._labels} if self._labels else {}),
             **({"info": info} if info else {}),
+            **({"frames": self._frames} if self._frames else {}),
         }
 
     def parts(self) -> set[str]:
@@ -101,8 +102,12 @@ class BufferWriter:
         saved = SavedChunks(self._history, self._chunks, self._folder.stamps)
         note_saved(self._store, self._folder.path, saved)
 
+    def _stacks(self) -> list[Stack]:
+        assert self._store.schema is not None
+        return stacks_of(self._store.storage.frame_stack, self._store.schema.obs)
+
     def _chunk_rows(self) -> int:
-        return max(1, min(_MOST_ROWS, _MOST_BYTES // max(1, self._store.step_bytes)))
+        return max(1, min(_MOST_ROWS, _MOST_BYTES // max(1, self._store.ring_step_bytes)))
 
     def _drop_small_chunks(self) -> None:
         """Leave the newest small chunks to be written again, as one with the new steps.
@@ -145,14 +150,13 @@ class BufferWriter:
             if len(ids) == 0 or schema is None:
                 return None
             written, versions = layout.written_specs(schema), store.field_versions
-            steps = store.read(ids, ("obs", "action", *written, "episode"))
+            steps = store.read(ids, ("obs", "action", *written, "episode"), references=True)
             episodes = steps["episode"][::-1]
             _, from_end, places = np.unique(episodes, return_index=True, return_inverse=True)
             of_lasts = ("next_obs", "episode", "t", "stream", *layout.END_FLAGS)
-            lasts = store.read(ids[::-1][from_end], of_lasts)
-        stacks = stacks_of(store.storage.frame_stack, schema.obs)
-        part = self._put(layout.encode_chunk(steps, lasts, places[::-1], schema, stacks))
-        columns = {name: SavedColumn(versions[name], None) for name in written}
+            lasts = store.read(ids[::-1][from_end], of_lasts, references=True)
+        part = self._put(layout.encode_chunk(steps, lasts, places[::-1], schema, self._stacks()))
+        columns = {name: SavedColumn(versions[name], None) for name in written if name in versions}
         return Chunk(int(ids[0]), stop, part, columns)
 
     def _write_columns(self, chunk: Chunk, only_missing: bool) -> None:

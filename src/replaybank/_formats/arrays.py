@@ -4,9 +4,10 @@ import bisect
 import itertools
 import math
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,7 +29,8 @@ class Array(Protocol):
     """Numbers that are read a range of rows at a time.
 
     Ranges mostly come in order, and may overlap the last one by a row. An array that holds a file
-    or a cache has a method `release`, after which it can still be read.
+    or a cache has a method `release`, after which it can still be read. One that only rearranges
+    others' rows has `runs`, and one whose rows can stay in their file as images has `frames`.
     """
 
     @property
@@ -38,6 +40,21 @@ class Array(Protocol):
     def dtype(self) -> np.dtype[Any]: ...
 
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+class Run(NamedTuple):
+    """Consecutive rows of an array that is no view of another."""
+
+    array: Any
+    start: int
+    stop: int
+
+
+class RowDecoder(ABC):
+    """A function from rows of bytes to the images that they stand for."""
+
+    @abstractmethod
+    def __call__(self, rows: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -135,6 +152,12 @@ def release(array: Any) -> None:
         source.release()
 
 
+def runs_of(array: Any, start: int, stop: int) -> Iterator[Run]:
+    """Where a range of an array's rows comes from."""
+    if start < stop:
+        yield from array.runs(start, stop) if hasattr(array, "runs") else [Run(array, start, stop)]
+
+
 def shape_of(member: Any) -> tuple[int, ...]:
     """A member's shape, which is empty for groups and for whatever cannot be read."""
     return getattr(member, "shape", ())
@@ -158,6 +181,11 @@ class View:
         start, stop, _ = rows.indices(self.shape[0])
         values = self._array[self._start + start : self._start + stop]
         return values if self._function is None else self._function(values)
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        if self._function is None or isinstance(self._function, RowDecoder):
+            return runs_of(self._array, self._start + start, self._start + stop)
+        return iter([Run(self, start, stop)])
 
 
 class Block:
@@ -207,6 +235,12 @@ class Joined:
             row = until
         return values
 
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        starts = self._starts
+        for at in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
+            first, until = starts[at], min(stop, starts[at + 1])
+            yield from runs_of(self.parts[at], max(start - first, 0), until - first)
+
     def release(self) -> None:
         release(self._current)
 
@@ -226,8 +260,8 @@ def mapped(array: Array, function: RowFunction) -> Array:
 
 
 def part_of(member: Any, start: int, stop: int) -> Any:
-    """A range of the rows of an array or of text. Any other member is returned as it is."""
-    if isinstance(member, Text):
+    """A range of the rows of an array, text or bytes. Any other member is returned as it is."""
+    if isinstance(member, Text | Encoded):
         return replace(member, rows=View(member.rows, start, stop))
     return View(member, start, stop) if shape_of(member) else member
 
@@ -241,7 +275,7 @@ class Taken:
     """Some of an array's rows, in a given order. Rows that lie close together are read at once."""
 
     def __init__(self, array: Array, rows: np.ndarray) -> None:
-        self._array, self._rows = array, rows
+        self._array, self._rows = self._given = array, rows
         self.shape, self.dtype = (len(rows), *array.shape[1:]), array.dtype
         turns = np.count_nonzero(rows[1:] <= rows[:-1])
         self._is_scattered = turns * _BYTES_WORTH_A_TURN > len(rows) * row_bytes(array)
@@ -263,6 +297,11 @@ class Taken:
             span = array[int(near[0]) : int(near[-1]) + 1]
             pieces.append(span if len(span) == len(near) else span.take(near - near[0], axis=0))
         return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        array, rows = self._given[0], self._given[1][start:stop]
+        for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
+            yield from runs_of(array, int(run[0]), int(run[-1]) + 1)
 
     def _copy_in_order(self) -> None:
         """Copies the wanted rows in one pass, since files are only quick to read forwards."""
@@ -292,6 +331,9 @@ class Forwards:
         if self._copy is None and self._passed_over > _MOST_READINGS * self.shape[0]:
             self._copy = _copy_of(self._array)
         return self._array[rows] if self._copy is None else np.array(self._copy[rows])
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        return runs_of(self._array, start, stop)
 
     def release(self) -> None:
         self._stop, self._passed_over, self._copy = 0, 0, None

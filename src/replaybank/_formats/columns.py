@@ -13,6 +13,7 @@ import numpy as np
 from replaybank._arguments import LARGEST_COUNT
 from replaybank._errors import FormatError, InputError, InputTypeError
 from replaybank._formats.arrays import Text, Unavailable, Unreadable, mapped, shape_of, taken
+from replaybank._formats.containers.images import as_images
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.diagnostics import Diagnostics
 from replaybank._nested import (
@@ -23,6 +24,7 @@ from replaybank._nested import (
     find_path,
     get_at,
     leaves,
+    map_named,
     named_leaves,
     with_value_at,
 )
@@ -200,7 +202,7 @@ def checked_columns(columns: Any) -> dict[str, str | None]:
 
 def find_columns(arrays: Fields, options: ReadOptions, names: Names | None = None) -> Columns:
     """Columns with observations and actions, and nothing unreadable but among `others`."""
-    columns = match_names(arrays, options.columns, names)
+    columns = match_names(map_named(as_images, arrays), options.columns, names)
     for role in ("obs", "action"):
         if role not in columns.roles:
             raise FormatError(

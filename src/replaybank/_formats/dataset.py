@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.diagnostics import Diagnostics
+from replaybank._frames import Cache, Size
 from replaybank._nested import Fields, Nested
+from replaybank._store.cameras import Cameras
 
 Pick: TypeAlias = tuple[int, ...] | range | slice | str | None
 Splits: TypeAlias = Mapping[str, Callable[[], Sequence[int]]]  # each gives its episodes' positions
@@ -24,6 +26,10 @@ class ReadOptions:
     episodes: Pick = None
     format: str | None = None
     after_action: bool = False  # whether each row's observation is the state after its action
+    image_size: Size | dict[str, Size] | None = None
+    lazy: bool | Literal["encoded"] = False  # which frames stay in their files, as references
+    cache: Cache | None = None
+    threads: int | None = None
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
 
 
@@ -73,6 +79,10 @@ class Dataset:
     info: Mapping[str, Any] = field(default_factory=dict)  # JSON values, for Buffer.info
     # From the first rows of all the episodes, as `resolve_ends` cuts them, to their labels.
     labels: Callable[[np.ndarray], Mapping[str, Label]] = lambda firsts: {}
+    cameras: Cameras = field(default_factory=Cameras)  # whose leaves in the chunks are references
+    check_cameras: Callable[[], None] = lambda: None  # reports short and damaged videos
+    images_in_memory: Sequence[str] = ()  # the leaves with images that cannot stay in their files
+    lazy_bytes: int = 0  # of each step, in images that could have stayed there
 
 
 def picked(pick: Pick, count: int, splits: Splits) -> Sequence[int]:

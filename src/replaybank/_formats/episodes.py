@@ -10,6 +10,7 @@ from replaybank._errors import FormatError
 from replaybank._formats.arrays import (
     Array,
     Block,
+    Encoded,
     Joined,
     Text,
     Unavailable,
@@ -119,6 +120,8 @@ def _joined(members: list[Any], ids: list[str]) -> Nested:
     if texts := [member for member in members if isinstance(member, Text)]:
         rows = [member.rows if isinstance(member, Text) else _NO_TEXT for member in members]
         return replace(texts[0], rows=Joined(rows))
+    if all(isinstance(member, Encoded) for member in members):
+        return replace(members[0], rows=Joined([member.rows for member in members]))
     if lacking := [at for at, member in enumerate(members) if isinstance(member, Unavailable)]:
         first = members[lacking[0]]
         return replace(first, reason=f"{first.reason}, in {listed([ids[at] for at in lacking])}")

@@ -124,10 +124,10 @@ def _noted_label(entry: Any, positions: np.ndarray, count: int) -> Label:
     return Label(values, present)
 
 
-def as_info(said: Any) -> dict[str, Any]:
-    """What a file says, less what is unknown, and with None for numbers that JSON lacks."""
+def as_info(said: Any, only_known: bool = False) -> dict[str, Any]:
+    """What a file says, with None for numbers that JSON lacks."""
     pairs = said.items() if isinstance(said, Mapping) else ()
-    known = {key: value for key, value in pairs if value is not None}
+    known = {key: value for key, value in pairs if value is not None or not only_known}
     try:
         info: dict[str, Any] = json.loads(json.dumps(known), parse_constant=lambda _: None)
     except RecursionError:

@@ -19,27 +19,49 @@ from replaybank._arguments import one_of, truth_value, whole_number
 from replaybank._casting import as_ids, as_numbers, as_rewards
 from replaybank._checkpoint.checkpoint import open_saved
 from replaybank._checkpoint.folder import is_checkpoint
-from replaybank._errors import FormatError, InputError, InputTypeError, memory_advice, warn
+from replaybank._checkpoint.layout import MANIFEST, count, validating
+from replaybank._errors import (
+    FormatError,
+    InputError,
+    InputTypeError,
+    MissingFileError,
+    memory_advice,
+    warn,
+)
 from replaybank._formats.arrays import shapes_agree
+from replaybank._formats.camera_options import (
+    announce_cache,
+    checked_image_size,
+    fit_shapes,
+    require_memory,
+    warn_of_images_in_memory,
+    with_camera_options,
+)
 from replaybank._formats.columns import checked_columns
 from replaybank._formats.dataset import Dataset, Pick, ReadOptions, StepChunk
+from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.episode_ends import ResolvedChunk, resolve_ends
 from replaybank._formats.load_checks import StepChecks
 from replaybank._formats.registry import format_names, open_dataset
-from replaybank._nested import Fields, Nested, dotted, map_leaves, map_named
+from replaybank._nested import Fields, Nested, dotted, map_leaves, map_named, named_leaves
 from replaybank._paths import as_path
-from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.buffer import Buffer, schema_like, store_of
+from replaybank._store.cameras import Cameras, Lazy
 from replaybank._store.reading import field_names
 from replaybank._store.schema import Schema, Spec, Steps, conform, infer_specs, require_free_name
 from replaybank._store.spaces import spaces_of, time_limit_of
 from replaybank._store.store import Store
 from replaybank._store.writing import copy_in, schema_for
 
+_IN_ORIGIN = ("format", "columns", "time_limit", "fields", "image_size")
 _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
-@memory_advice("load less with episodes= or fields=, or keep the steps on disk with directory=")
+@memory_advice(
+    "leave frames in their files with lazy=True, load less with episodes= or fields=, or keep the "
+    "steps on disk with directory="
+)
 def load(
     path: str | os.PathLike[str] | Mapping[str, Any],
     *,
@@ -51,6 +73,11 @@ def load(
     fields: Iterable[str] | None = None,
     episodes: Iterable[int] | slice | str | None = None,
     extras: Mapping[str, Any] | None = None,
+    image_size: tuple[int, int] | Mapping[str, tuple[int, int]] | None = None,
+    lazy: bool = False,
+    cache: str | os.PathLike[str] | None = None,
+    cache_limit: int | None = None,
+    threads: int | None = None,
     progress: bool = True,
     **buffer_options: Any,
 ) -> Buffer:
@@ -73,7 +100,14 @@ def load(
             "obs.state" keep only those parts of the observations.
         episodes: positions among the file's episodes, a slice of them, or the name of a split.
         extras: extra fields to add, each with the value that it has at every step.
-        progress: show a bar on standard error once a read has taken two seconds.
+        image_size: the (height, width) to which cameras are resized, or a dict of those by camera.
+        lazy: frames stay in their files, and are decoded when drawn. The buffer takes no steps,
+            and its checkpoints hold references to the frames.
+        cache: a folder in which each frame that gets decoded is kept, for any process and later
+            runs. It implies `lazy`, and takes no more once it has `cache_limit` bytes.
+        threads: how many decode at once; by default one for each core, up to 8.
+        progress: show a bar on standard error once a read has taken two seconds, and say there how
+            large a new cache will be.
         buffer_options: `frame_stack`, `compress` and `directory`, as for Buffer.
 
     >>> steps = {"obs": [0, 1], "acts": [5, 6], "rews": [0, 1], "next_obs": [1, 2], "dones": [0, 1]}
@@ -87,10 +121,14 @@ def load(
     source = path if isinstance(path, Mapping) else as_path("path", path)
     capacity = None if capacity is None else whole_number("capacity", capacity)
     options = read_options(format, columns, time_limit, fields, episodes)
-    constants = _checked_extras(extras)
+    options = with_camera_options(options, image_size, lazy, cache, cache_limit, threads)
+    constants, progress = _checked_extras(extras), truth_value("progress", progress)
     if isinstance(source, Path) and is_checkpoint(source):
         _require_defaults(source, options, constants)
-        buffer, steps = open_saved(source, like, capacity, buffer_options)
+        reopen = functools.partial(_reopened, options)
+        buffer, steps = open_saved(source, like, capacity, buffer_options, reopen)
+        if store_of(buffer).cameras:
+            _refuse_room(capacity, steps)
         _warn_of_evictions(buffer.capacity, steps)
     else:
         action_space = None if like is None or isinstance(like, Buffer) else spaces_of(like)[1]
@@ -98,12 +136,80 @@ def load(
         with open_dataset(source, options) as dataset:
             if constants:
                 dataset = replace(dataset, chunks=_with_constants(dataset.chunks, constants))
-            buffer = Buffer(capacity or dataset.steps, like=like, **buffer_options)
-            with with_progress(dataset, truth_value("progress", progress)) as watched:
+            if dataset.cameras and isinstance(source, Path):
+                dataset.cameras.origin = _origin(source, options)
+            buffer = _buffer_for(dataset, like, capacity, buffer_options, bool(options.lazy))
+            with with_progress(dataset, progress) as watched:
                 lengths = _fill(store_of(buffer), watched, options, action_space)
             _describe(buffer, dataset, lengths)
-    store_of(buffer).sealed = capacity is None
+    store = store_of(buffer)
+    store.sealed = capacity is None or bool(store.cameras)
+    if store.cameras and options.cache:
+        announce_cache(store.cameras, options.cache, progress)
     return buffer
+
+
+def _buffer_for(
+    dataset: Dataset, like: Any, capacity: int | None, options: dict[str, Any], lazy: bool
+) -> Buffer:
+    size, on_disk = capacity or dataset.steps, options.get("directory") is not None
+    if not (on_disk or options.get("compress") or options.get("frame_stack")):
+        require_memory(dataset, size)
+        if lazy:
+            warn_of_images_in_memory(dataset)
+    if dataset.cameras:
+        _refuse_room(size, dataset.steps)
+        schema = schema_like(like)
+        specs = named_leaves(schema.stored) if schema else ()
+        fit_shapes(dataset.cameras, {name: spec.shape for name, spec in specs})
+        like = Lazy(dataset.cameras, like)
+    return Buffer(size, like=like, **options)
+
+
+def _refuse_room(capacity: int | None, steps: int) -> None:
+    if capacity is not None and capacity > steps:
+        raise InputError(
+            "a buffer whose frames stay in their files takes no more steps, so leave out "
+            "capacity=. Add them to a Buffer(capacity, like=that one), and draw from both with Mix"
+        )
+
+
+def _origin(source: Path, options: ReadOptions) -> dict[str, Any]:
+    """The JSON values from which `_reopened` finds the same cameras."""
+    pick: Any = options.episodes
+    if isinstance(pick, slice | range):
+        ends = (pick.start, pick.stop, pick.step)
+        pick = {type(pick).__name__: [end if end is None else int(end) for end in ends]}
+    return {
+        "path": os.path.abspath(source) if source.exists() else str(source),  # or Minari's id
+        "episodes": pick,
+        **{name: getattr(options, name) for name in _IN_ORIGIN},
+    }
+
+
+def _reopened(asked: ReadOptions, origin: Any, described: dict[str, Any]) -> Cameras:
+    """The cameras of a lazy buffer that was saved, from its dataset."""
+    with validating(MANIFEST):
+        path, pick = as_path("path", origin["path"]), origin["episodes"]
+        if isinstance(pick, dict):
+            pick = range(*pick["range"]) if "range" in pick else slice(*pick["slice"])
+        format, columns, time_limit, fields, size = map(origin.__getitem__, _IN_ORIGIN)
+        options = read_options(format, columns, time_limit, fields, pick)
+        shapes = {name: tuple(map(count, camera["shape"])) for name, camera in described.items()}
+    quiet = Diagnostics(quiet=True)
+    options = replace(options, image_size=checked_image_size(size), lazy=True, diagnostics=quiet)
+    try:
+        with open_dataset(
+            path, replace(options, cache=asked.cache, threads=asked.threads)
+        ) as found:
+            fit_shapes(found.cameras, shapes)
+            found.cameras.origin = origin
+            return found.cameras
+    except MissingFileError:
+        raise MissingFileError(
+            f"the checkpoint holds references to the frames in {path}, which does not exist. If "
+            "the dataset has moved, load it with lazy=True and restore the checkpoint into that"
+        ) from None
 
 
 def read_options(
@@ -162,7 +268,7 @@ def _repeated(count: int, value: np.ndarray) -> np.ndarray:
 def _require_defaults(checkpoint: Path, options: ReadOptions, constants: Fields) -> None:
     given = {**vars(options), "extras": constants}
     for name, default in {**vars(ReadOptions()), "extras": {}}.items():
-        if name != "diagnostics" and given[name] != default:
+        if name not in ("diagnostics", "lazy", "cache", "threads") and given[name] != default:
             raise InputError(f"{checkpoint} is a checkpoint, to which {name}= does not apply")
 
 
@@ -178,7 +284,9 @@ def _describe(buffer: Buffer, dataset: Dataset, lengths: np.ndarray) -> None:
 def _fill(store: Store, dataset: Dataset, options: ReadOptions, action_space: Nested) -> np.ndarray:
     """Writes the steps, and returns the lengths of their episodes."""
     checks, lengths = StepChecks(options.time_limit, action_space), []
-    chunks = resolve_ends(conformed(dataset.chunks, store.schema), options.time_limit)
+    chunks = resolve_ends(
+        conformed(dataset.chunks, store.schema, dataset.cameras), options.time_limit
+    )
     # A chunk is written while the next is read. The last is not, so a small file starts no thread.
     with ThreadPoolExecutor(1) as writer:
         pending = None
@@ -203,8 +311,14 @@ def _warn_of_evictions(capacity: int, steps: int) -> None:
         warn(f"capacity {capacity:,} is below the {steps:,} steps; the last were kept")
 
 
-def conformed(chunks: Iterable[StepChunk], schema: Schema | None) -> Iterator[StepChunk]:
-    """The chunks cast to `schema`, or to the first one's, so that they compare as stored."""
+def conformed(
+    chunks: Iterable[StepChunk], schema: Schema | None, cameras: Cameras | None = None
+) -> Iterator[StepChunk]:
+    """The chunks cast to `schema`, or to the first one's, so that they compare as stored.
+
+    The leaves of `cameras` stay references.
+    """
+    schema = cameras.in_ring(schema) if schema and cameras else schema
     first_row = 0
     for chunk in chunks:
         with _counting_from(first_row):
@@ -238,10 +352,10 @@ def _write(store: Store, chunk: ResolvedChunk) -> None:
         reward = as_rewards("reward", reward)
         steps = Steps(chunk.obs, chunk.action, reward, chunk.next_obs, *flags, chunk.extras)
         schema = schema_for(store, steps, 1)
-        extras = conform("", chunk.extras, schema.extras, (len(chunk),))
+        extras = conform("", chunk.extras, store.storage.in_ring(schema).extras, (len(chunk),))
         if not store.started:
             with store.lock:
-                store.define(schema)
+                store.define(store.cameras.as_served(schema) if store.cameras else schema)
                 store.name_streams([0])
         copy_in(store, steps._replace(extras=extras), 0, chunk.next_known)
 

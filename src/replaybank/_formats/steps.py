@@ -1,5 +1,6 @@
 """Turns what a layout hands over into chunks of steps, a few megabytes each."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 
 from replaybank._formats import episode_ends
 from replaybank._formats.arrays import chunk_slices, rows_of, taken
+from replaybank._formats.cameras import CameraFinder, check_videos
+from replaybank._formats.columns import role_of
 from replaybank._formats.dataset import Dataset, Label, ReadOptions, StepChunk, picked
 from replaybank._formats.episode_ends import Ends
 from replaybank._formats.episodes import EpisodeList, StepRows, line_up
 from replaybank._formats.labels import as_info, labels_of, noted_labels, read_note
 from replaybank._formats.load_checks import report_overlooked
-from replaybank._nested import Fields, Nested, map_leaves
+from replaybank._nested import Fields, Nested, find_path, map_leaves
 from replaybank._store.labels import SOURCE_EPISODE
 
 
@@ -63,8 +66,18 @@ def read_steps(
         own |= noted_labels(note, positions, among, options.diagnostics)
         return labels_of(columns, firsts, positions, among, own, extras, options)
 
+    def episode_names() -> list[Any]:
+        positions = positions_of(np.flatnonzero(np.append(True, ends.last[:-1])))[0].tolist()
+        return [episodes.ids[at] for at in positions] if episodes else list(positions)
+
+    def is_read(name: str) -> bool:
+        return role_of(name) != "obs" or find_path(columns.roles, name) is not None
+
     file_names = {**columns.file_names, **extra_names}
-    chunks = _chunks(columns.roles, extras, ends, next_known)
+    finder = CameraFinder(ends, file_names, episode_names, options)
+    chunks = _chunks(*finder.arrays(columns, extras), ends, next_known)
+    if callable(info):
+        info = info({ours: theirs for ours, theirs in file_names.items() if is_read(ours)})
     return Dataset(
         contents.format or format,
         len(next_known),
@@ -72,8 +85,12 @@ def read_steps(
         contents.details,
         file_names,
         columns.place,
-        as_info(note.get("info", info(file_names) if callable(info) else info)),
+        as_info(note["info"]) if "info" in note else as_info(info, only_known=True),
         labels,
+        finder.cameras,
+        functools.partial(check_videos, finder.cameras, options.diagnostics),
+        finder.left_in_memory,
+        finder.bytes_to_spare,
     )
 
 

@@ -102,6 +102,11 @@ class Relabeller:
                 f"{hindsight.desired!r}, which is {self._desired_spec}"
             )
 
+    def reads(self, leaf: str) -> bool:
+        """Whether `relabel` needs this leaf of the steps, by its dotted name."""
+        goals = (f"obs.{self._hindsight.achieved}", f"obs.{self._hindsight.desired}")
+        return leaf in goals or leaf.partition(".")[0] != "obs"
+
     def relabel(self, steps: Fields, rows: Ids, goals: np.ndarray) -> None:
         """In place, give these steps these goals, and the rewards and flags that follow."""
         hindsight = self._hindsight

@@ -67,7 +67,8 @@ class Rows(ABC):
         self.copier = None
         if callable(options.reward) or options.goals is not None:
             self.copier = _Copier(options, drawn, "next_action" in reader.specs)
-        self.unfinished = bool(self.copier or reader.unfinished)  # or else `finish` does nothing
+        # Otherwise `finish` does nothing.
+        self.unfinished = bool(self.copier or reader.unfinished or reader.cameras)
 
     @abstractmethod
     def steps_of(self, ids: Ids) -> Ids:
@@ -96,7 +97,7 @@ class Rows(ABC):
         if self.copier is None:
             return self.reader.finish(fetched)
         self.copier.finish(fetched)
-        fields = self.assemble_copies(fetched)
+        fields = self.reader.decode(self.assemble_copies(fetched))
         if fetched.relabeled is not None:
             fields["relabeled"] = fetched.relabeled
         return fields
@@ -122,7 +123,7 @@ class Copies:
     bounds: Ids | None  # of the rows in `step_ids`, if those too are laid end to end
     rewards: np.ndarray | None = None  # of `steps`, from a constant or a field
     relabeled: np.ndarray | None = None  # by row
-    goals: np.ndarray | None = None  # by row
+    goals: Fields | None = None  # by row, as fetched
 
     def read(self, reader: Reader, firsts: Ids, lasts: Ids) -> Fields:
         if firsts is lasts is self.places and firsts.ndim == 1:  # every step, already in order
@@ -177,20 +178,24 @@ class _Copier:
         elif self._goals:
             goal_ids = self._goals.steps_for(ids, random)
             copies.relabeled = random.thin(goal_ids, self._goals.share)
-            found = self._goal_reader.fetch(goal_ids, goal_ids)["next_obs"]
-            copies.goals = get_at(found, self._relabeller.achieved)
+            copies.goals = self._goal_reader.fetch(goal_ids, goal_ids)
         return copies
 
     def finish(self, copies: Copies) -> None:
         """Relabel, end the rows where their new goals end them, and then replace the rewards."""
-        steps = self._reader.finish(copies.steps)
+        steps, cameras = self._reader.finish(copies.steps, references=True), self._store.cameras
         if copies.goals is not None and copies.relabeled is not None:
-            self._relabel(copies, copies.relabeled, copies.goals)
+            for name, camera in cameras.items() if cameras else ():
+                if cameras and self._relabeller.reads(name):
+                    cameras.decode(steps, only=camera)
+            found = self._goal_reader.finish(copies.goals)["next_obs"]
+            self._relabel(copies, copies.relabeled, get_at(found, self._relabeller.achieved))
         if copies.rewards is not None:
             steps["reward"] = copies.rewards
         elif callable(self._reward) and len(steps["id"]):
-            given = Batch(map_leaves(np.copy, steps))  # the function may change what it is given
-            steps["reward"] = finite_numbers("reward", self._reward, given.size, given)
+            # The function may change what it is given.
+            given = Batch(cameras.on_demand(steps) if cameras else map_leaves(np.copy, steps))
+            steps["reward"] = finite_numbers("reward", self._reward, len(steps["id"]), given)
 
     def _relabel(self, copies: Copies, relabeled: np.ndarray, goals: np.ndarray) -> None:
         """Changes the steps, and takes out of the rows and `relabeled` what cannot be changed."""

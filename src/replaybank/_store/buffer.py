@@ -12,6 +12,7 @@ from replaybank._native import add_shortcut, add_vector_shortcut
 from replaybank._store import writing
 from replaybank._store.annotations import annotate
 from replaybank._store.backing import prepared_folder
+from replaybank._store.cameras import Lazy
 from replaybank._store.episodes import (
     Episodes,
     accepted_by,
@@ -26,7 +27,7 @@ from replaybank._store.schema import Schema, Steps
 from replaybank._store.shared_store import SharedStore
 from replaybank._store.spaces import schema_of
 from replaybank._store.stats import Stats, stats_of
-from replaybank._store.storage import FrameStack, Storage, checked_frame_stack
+from replaybank._store.storage import FrameStack, Storage, checked_frame_stack, in_units
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream, as_stream
 
@@ -66,13 +67,16 @@ class Buffer:
         shared: bool = False,
         rate_limit: RateLimit | None = None,
     ) -> None:
+        cameras, like = like if isinstance(like, Lazy) else (None, like)
         capacity, schema = whole_number("capacity", capacity), schema_like(like)
         frame_stack, compress = checked_frame_stack(frame_stack), truth_value("compress", compress)
         if rate_limit is not None:
             instance_of("rate_limit", rate_limit, RateLimit)
         kind = SharedStore if truth_value("shared", shared) else Store
         folder = None if directory is None else prepared_folder(directory)
-        store = kind(capacity, schema, Storage(frame_stack, compress, folder, shared), rate_limit)
+        store = kind(
+            capacity, schema, Storage(frame_stack, compress, folder, shared, cameras), rate_limit
+        )
         if schema is not None:
             store.define(Schema(schema.obs, schema.action))
         self._store, self._ring = store, store.ring
@@ -225,7 +229,8 @@ class Buffer:
             raise InputError(f"episode_of takes one id, not an array of shape {ids.shape}")
         with store.lock:
             store.require_held(ids)
-            return adopt(store.read(store.episode_ids(store.episode_extents(ids)[0])))
+            steps = store.read(store.episode_ids(store.episode_extents(ids)[0]), references=True)
+        return adopt(store.decoded(steps))
 
     def read(self, ids: Any = None, fields: Iterable[str] | None = None) -> Batch:
         """These steps as stored, or all of them.
@@ -250,7 +255,7 @@ class Buffer:
 
         `indices` picks from `episodes`, `where` (a function of an episode, or a mask over
         `episodes`) filters those, and `count` of the rest are drawn at random. Without a
-        `capacity` the new buffer refuses additions.
+        `capacity` the new buffer refuses additions; with one, a lazy buffer's frames are decoded.
         """
         store = self._store
         if callable(where):
@@ -260,7 +265,8 @@ class Buffer:
             lengths = store.episode_extents(starts)[1]
             steps = int(lengths.sum())
             size = steps if capacity is None else whole_number("capacity", capacity, steps)
-            subset = Buffer(size, like=self, **store.storage.options)
+            like = Lazy(store.cameras, self) if store.cameras and capacity is None else self
+            subset = Buffer(size, like=like, **store.storage.options)
             copy_episodes(store, starts, lengths, subset._store)
         subset._store.sealed = capacity is None
         return subset
@@ -318,6 +324,9 @@ class Buffer:
         return stats_of(self._store, field, quantiles, per_channel, ids)
 
     def __repr__(self) -> str:
+        if cameras := self._store.cameras:
+            frames = f"{in_units(cameras.cache_bytes)} of frames left in their files"
+            return f"<Buffer of {len(self):,} steps, with {frames}>"
         return f"<Buffer of {len(self):,} steps, capacity {self.capacity:,}>"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from replaybank._casting import BOOL, FLOAT32, INT64, Ids, as_rewards, require_shape
 from replaybank._native import Gather, Quantity, Ring
 from replaybank._nested import Nested, leaves, map_leaves, take_rows
+from replaybank._store.cameras import Cameras
 from replaybank._store.placement import ALONE, Placement
 from replaybank._store.schema import Schema, Spec, conform
 from replaybank._store.streams import StreamNames
@@ -60,15 +61,24 @@ class Column(ABC):
 class RingColumn(Column):
     """A field in the ring. A Reader gathers all of these in one native call.
 
-    `numbers` is nested like `specs`, and has each leaf's number in the ring.
+    `numbers` is nested like `specs`, and has each leaf's number in the ring. For a leaf that is
+    one of the `cameras`, references are fetched.
     """
 
     def __init__(
-        self, ring: Ring, name: str, quantity: Quantity, specs: Nested, numbers: Nested = 0
+        self,
+        ring: Ring,
+        name: str,
+        quantity: Quantity,
+        specs: Nested,
+        numbers: Nested = 0,
+        cameras: Cameras | None = None,
     ) -> None:
         super().__init__(name, specs)
         self._ring, self._quantity, self._numbers = ring, quantity, numbers
+        self._in_ring = cameras.as_references(specs, name) if cameras else specs
         self.updatable = quantity is Quantity.VALUE and name not in ("obs", "action")
+        self.updatable &= self._in_ring == specs
 
     def outputs(self, wanted: Nested, described: list[Any]) -> Nested:
         """Describes the wanted leaves to a Gather, and returns their places in `described`."""
@@ -77,7 +87,8 @@ class RingColumn(Column):
             described.append((self._quantity, number, spec.no_rows()))
             return len(described) - 1
 
-        return map_leaves(describe, wanted, take_rows(wanted, self._numbers, None))
+        stored = (take_rows(wanted, each, None) for each in (self._in_ring, self._numbers))
+        return map_leaves(describe, *stored)
 
     def fetch(self, ids: Ids) -> Nested:
         described: list[Any] = []
@@ -110,14 +121,17 @@ class _StreamColumn(RingColumn):
         return self._streams.names(super().fetch(ids))
 
 
-def ring_columns(ring: Ring, schema: Schema | None, streams: StreamNames) -> dict[str, Column]:
+def ring_columns(
+    ring: Ring, schema: Schema | None, streams: StreamNames, cameras: Cameras | None
+) -> dict[str, Column]:
     """The fields that a ring with this schema has, by name."""
     columns = []
     if schema is not None:
         numbers = schema.numbers
         for name, specs in schema.stored.items():
-            columns.append(RingColumn(ring, name, Quantity.VALUE, specs, numbers[name]))
-        columns.append(RingColumn(ring, "next_obs", Quantity.NEXT_OBS, schema.obs, numbers["obs"]))
+            columns.append(RingColumn(ring, name, Quantity.VALUE, specs, numbers[name], cameras))
+        successor = ("next_obs", Quantity.NEXT_OBS, schema.obs, numbers["obs"])
+        columns.append(RingColumn(ring, *successor, cameras))
     columns += [
         _RewardColumn(ring),
         RingColumn(ring, "terminated", Quantity.TERMINATED, Spec((), BOOL)),

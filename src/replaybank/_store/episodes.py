@@ -46,15 +46,21 @@ class Episodes(Sequence[Batch]):
             if isinstance(position, slice):
                 store.episode_alignment.note(held)
                 starts = store.episode_starts(episode_positions(store, position))
-                return [_episode(store, start) for start in starts]
-            if not hasattr(position, "__index__") or np.ndim(position):
-                raise InputTypeError(f"episodes are picked by an int or a slice, not {position!r}")
-            at = operator.index(position)
-            if not -held <= at < held:
-                raise EpisodeIndexError(f"no episode {at}; the buffer holds {held} whole")
-            if at == 0:  # as a loop over positions begins
-                store.episode_alignment.note(held)
-            return _episode(store, store.episode_starts(np.array([at % held], np.int64)))
+            else:
+                starts = self._start_at(position, held)
+            fetched = [_episode(store, start) for start in starts]
+        episodes = [adopt(store.decoded(steps)) for steps in fetched]
+        return episodes if isinstance(position, slice) else episodes[0]
+
+    def _start_at(self, position: Any, held: int) -> Ids:
+        if not hasattr(position, "__index__") or np.ndim(position):
+            raise InputTypeError(f"episodes are picked by an int or a slice, not {position!r}")
+        at = operator.index(position)
+        if not -held <= at < held:
+            raise EpisodeIndexError(f"no episode {at}; the buffer holds {held} whole")
+        if at == 0:  # as a loop over positions begins
+            self._store.episode_alignment.note(held)
+        return self._store.episode_starts(np.array([at % held], np.int64))
 
     def __iter__(self) -> Iterator[Batch]:
         """The episodes held when iteration began, less any that are evicted on the way."""
@@ -63,7 +69,7 @@ class Episodes(Sequence[Batch]):
             starts = store.episode_starts(episode_positions(store, None))
             history = store.episode_alignment.note(len(starts)).history
         for _, episode in _still_held(store, history, starts):
-            yield episode
+            yield adopt(store.decoded(episode))
 
     def table(self) -> Batch:
         """A row for each episode, with the labels that all of them have. It reads no observation.
@@ -84,11 +90,12 @@ class Episodes(Sequence[Batch]):
         return f"<{len(self)} episodes>"
 
 
-def _episode(store: Store, start: Any) -> Batch:
-    return adopt(store.read(store.episode_ids(start)))
+def _episode(store: Store, start: Any) -> Fields:
+    """An episode's steps, for `Store.decoded` once the lock is free."""
+    return store.read(store.episode_ids(start), references=True)
 
 
-def _still_held(store: Store, history: int, starts: Ids) -> Iterator[tuple[int, Batch]]:
+def _still_held(store: Store, history: int, starts: Ids) -> Iterator[tuple[int, Fields]]:
     """Each of these episodes, with its first id, if it is whole when its turn comes."""
     for start in starts.tolist():
         with store.lock:
@@ -126,7 +133,8 @@ def accepted_by(where: Callable[[Batch], Any], store: Store, indices: Any) -> Ac
         history, starts = store.history, store.episode_starts(episode_positions(store, indices))
     accepted = []
     for start, episode in _still_held(store, history, starts):
-        verdict = call_back("where", where, episode)
+        given = adopt(store.cameras.on_demand(episode) if store.cameras else episode)
+        verdict = call_back("where", where, given)
         if np.prod(np.shape(verdict)) != 1:
             raise InputError("the where function must give one True or False for an episode")
         if verdict:
@@ -177,7 +185,9 @@ def copy_episodes(source: Store, starts: Ids, lengths: Ids, target: Store) -> No
         for name, column in source.annotations.items():
             target.set_annotation(name, target.new_annotation(name, column.specs))
         names = (*source.written_names, "next_known", "t")
-        for chunk in source.chunks(source.episode_ids(starts), source.history, names):
+        for chunk in source.chunks(
+            source.episode_ids(starts), source.history, names, bool(target.cameras)
+        ):
             steps = Steps.from_fields(chunk, source.schema.extras)
             new_ids = target.next_id + np.arange(len(chunk["id"]), dtype=np.int64)
             episodes = serials[new_ids]

@@ -19,6 +19,7 @@ from replaybank._nested import (
     take_rows,
     with_value_at,
 )
+from replaybank._store.cameras import Cameras
 from replaybank._store.columns import Column, RingColumn
 from replaybank._store.placement import ALONE, LARGE_BYTES, Placement, copy_with
 
@@ -30,10 +31,17 @@ class Reader:
 
     `fetch(firsts, lasts)` needs the lock. It takes the ids of each row's first and last step, in
     any shape, with -1 for a row of zeros. The fields in OF_LAST_STEP are the last step's, and all
-    others the first's. `finish` completes its result, and needs no lock.
+    others the first's. `finish` completes its result, and needs no lock. Until then, frames that
+    stay in their files are references.
     """
 
-    def __init__(self, ring: Ring, columns: Mapping[str, Column], names: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        ring: Ring,
+        columns: Mapping[str, Column],
+        names: tuple[str, ...],
+        cameras: Cameras | None = None,
+    ) -> None:
         self.specs = _choose({name: column.specs for name, column in columns.items()}, names)
         self._in_part = self.specs.keys() - names
         chosen = [(columns[name], wanted) for name, wanted in self.specs.items()]
@@ -56,6 +64,7 @@ class Reader:
         sizes = {name: spec.nbytes for name, spec in named_leaves(self.specs)}
         is_named = len(sizes) == len(leaves(self.specs))
         self.large = is_named and max(sizes.values(), default=0) >= LARGE_BYTES
+        self.cameras = cameras if cameras and any(map(cameras.of, sizes)) else None
 
     def placing(self, into: Placement) -> "Reader":
         """A reader for one batch, whose large leaves are the arrays that `into` gives."""
@@ -64,11 +73,15 @@ class Reader:
         fetch = self._with_others(functools.partial(self._gather_into, into))
         return copy_with(self, fetch=fetch, _into=into)
 
-    def finish(self, fetched: Fields) -> Fields:
-        """The values of the fields that were fetched. Any others in the dict are left alone."""
+    def finish(self, fetched: Fields, references: bool = False) -> Fields:
+        """The values of the fields that were fetched; with `references`, no frame is decoded."""
         for column in self.unfinished:
             fetched[column.name] = column.finish(fetched[column.name], self._into)
-        return fetched
+        return fetched if references else self.decode(fetched)
+
+    def decode(self, fields: Fields) -> Fields:
+        """The fields with frames in place of references, in `one_step` too."""
+        return self.cameras.decode(fields, self._into) if self.cameras else fields
 
     def pick(self, fields: Fields) -> Fields:
         """This reader's fields among those of one that reads more, without copying."""

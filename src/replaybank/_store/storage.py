@@ -23,6 +23,7 @@ from replaybank._errors import (
 from replaybank._native import HEAD_BYTES, LARGEST_UNCOMPRESSED, REFERENCE_BYTES
 from replaybank._nested import Nested, find_path, get_at, leaves, named_leaves
 from replaybank._store.backing import available_memory, free_bytes, memory_limit
+from replaybank._store.cameras import Cameras
 from replaybank._store.schema import Schema, Spec
 
 StackOption: TypeAlias = int | tuple[int, int]
@@ -65,6 +66,7 @@ class Storage:
     compress: bool = False
     folder: Path | None = None
     shared: bool = False
+    cameras: Cameras | None = None  # of a lazy buffer
 
     @property
     def options(self) -> dict[str, Any]:
@@ -72,9 +74,21 @@ class Storage:
         directory = self.folder and str(self.folder)
         return {"frame_stack": self.frame_stack, "compress": self.compress, "directory": directory}
 
+    def in_ring(self, schema: Schema) -> Schema:
+        """The schema with a reference in place of each frame that stays in its file."""
+        return self.cameras.in_ring(schema) if self.cameras else schema
+
     def plan(self, schema: Schema) -> list[LeafPlan]:
         """How each leaf is kept, in the order of their numbers."""
-        obs = zip(leaves(schema.obs), stacks_of(self.frame_stack, schema.obs), strict=True)
+        stacks = stacks_of(self.frame_stack, schema.obs)
+        for (name, _), stack in zip(named_leaves(schema.obs, "obs"), stacks, strict=True):
+            if self.cameras and name in self.cameras and stack.frames > 1:
+                raise InputError(
+                    f"frame_stack has nothing to save in {name}, whose frames stay in their files; "
+                    "leave it out, and draw a history of frames with Sequence"
+                )
+        schema = self.in_ring(schema)
+        obs = zip(leaves(schema.obs), stacks, strict=True)
         others = leaves((schema.action, schema.extras))
         return [
             *(LeafPlan(spec, stack, self.compress) for spec, stack in obs),
@@ -94,11 +108,12 @@ class Storage:
         else:
             room, has = memory_limit(), "this machine has"
         if self._least_bytes(capacity, schema) > room:
-            raise self.no_room(capacity, schema, f"{has} {_in_units(room)}")
+            raise self.no_room(capacity, schema, f"{has} {in_units(room)}")
 
     def no_room(self, capacity: int, schema: Schema, because: str) -> ReplayError:
         """The error for steps that do not fit, with the options that could help."""
         cures = {
+            "lazy=True, if load is reading them from cameras' files": self._has_images(schema),
             "frame_stack= if observations are stacks of frames": self.frame_stack is None,
             "compress=True for images": not self.compress,
             "directory= to keep them on disk": self.folder is None,
@@ -106,11 +121,14 @@ class Storage:
         }
         kind, place = (FileAccessError, "disk") if self.folder else (OutOfMemoryError, "memory")
         place = "shared memory" if self.shared and not self.folder else place
-        size = _in_units(self._least_bytes(capacity, schema))
+        size = in_units(self._least_bytes(capacity, schema))
         return kind(
             f"{capacity:,} steps need {size} of {place}, but "
             f"{because}. Try {'; or '.join(cure for cure, helps in cures.items() if helps)}"
         )
+
+    def _has_images(self, schema: Schema) -> bool:
+        return not self.cameras and any(len(spec.shape) > 1 for spec in leaves(schema.obs))
 
     def _compresses(self, spec: Spec) -> bool:
         """Whether an action's or extra field's leaf is. Floats, as in latents, hardly shrink."""
@@ -120,7 +138,7 @@ class Storage:
         return capacity * (HEAD_BYTES + sum(leaf.least_bytes for leaf in self.plan(schema)))
 
 
-def _in_units(size: int) -> str:
+def in_units(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 

@@ -72,6 +72,7 @@ class Store:
         streams: StreamNames | None = None,
     ) -> None:
         self.capacity, self.like, self.storage = capacity, like, storage
+        self.cameras = storage.cameras
         self.streams = streams or StreamNames()
         self.ring = ring = Ring(capacity, self.streams.codes, warn)
         self.lock: AbstractContextManager[None, None] = ring
@@ -146,6 +147,12 @@ class Store:
         return self._annotation_bytes() + (2 * self.schema.step_bytes if self.schema else 0)
 
     @property
+    def ring_step_bytes(self) -> int:
+        """The same, if frames that stay in their files are read as references."""
+        schema = self.ring_schema
+        return self._annotation_bytes() + (2 * schema.step_bytes if schema else 0)
+
+    @property
     def nbytes(self) -> int:
         labels = sum(label.slots.count * label.slots.slot_bytes for label in self.labels.values())
         annotations = self._annotation_bytes() * min(self.next_id, self.capacity)
@@ -199,8 +206,9 @@ class Store:
 
     def newest_observations(self, records: Ids) -> list[np.ndarray]:
         """By leaf, the latest next_obs of these open episodes, which may have no step held."""
-        assert self.schema is not None
-        found = [np.empty((len(records), *s.shape), s.dtype) for s in leaves(self.schema.obs)]
+        schema = self.ring_schema
+        assert schema is not None
+        found = [np.empty((len(records), *s.shape), s.dtype) for s in leaves(schema.obs)]
         for number, rows in enumerate(found):
             self.ring.read_tails(number, records, rows)
         return found
@@ -224,6 +232,11 @@ class Store:
     def schema(self) -> Schema | None:
         with self.lock:
             return self._schema
+
+    @property
+    def ring_schema(self) -> Schema | None:
+        """The schema, with a reference in place of each frame that stays in its file."""
+        return (schema := self.schema) and self.storage.in_ring(schema)
 
     @property
     def annotations(self) -> Mapping[str, Column]:
@@ -270,6 +283,8 @@ class Store:
 
     def define(self, schema: Schema) -> None:
         """Fix the fields, which can be done again until the first step is written."""
+        if self.cameras:
+            self.cameras.require_fit(schema)
         if not schema.is_laid_out_as(self._laid_out):
             self._lay_out(schema)
         self._set_schema(schema)
@@ -316,16 +331,21 @@ class Store:
                 if next_action and self._schema:
                     columns["next_action"] = next_action_column(self.ring, self._schema)
                     names += ("next_action",)
-                self._readers[key] = Reader(self.ring, columns, names)
+                self._readers[key] = Reader(self.ring, columns, names, self.cameras)
             return self._readers[key]
 
     @memory_advice("read fewer steps at a time, or fewer fields, with buffer.read(ids, fields)")
     def read(
-        self, ids: Ids | None, names: Iterable[str] | None = None, for_caller: bool = False
+        self,
+        ids: Ids | None,
+        names: Iterable[str] | None = None,
+        for_caller: bool = False,
+        references: bool = False,
     ) -> Fields:
         """These steps, or all, with their `id`; by default, their usual fields and `next_known`.
 
-        If they are all the steps and `for_caller`, they count as a listing.
+        If they are all the steps and `for_caller`, they count as a listing. With `references`, a
+        lazy buffer's frames are not decoded.
         """
         with self.lock:
             is_listing = for_caller and (ids is None or self.are_all_held(ids))
@@ -334,13 +354,17 @@ class Store:
             reader = self.reader((*self.usual_names, "next_known") if names is None else names)
             fetched = reader.fetch(ids, ids)
             listing = self.note_listing() if is_listing else None
-        fields = {**reader.finish(fetched), "id": ids}
+        fields = {**reader.finish(fetched, references), "id": ids}
         if listing:
             self.alignment.mark(fields, listing)
         return fields
 
+    def decoded(self, fields: Fields) -> Fields:
+        """Fields that were read with `references`, with their frames. It needs no lock."""
+        return self.cameras.decode(fields) if self.cameras else fields
+
     def chunks(
-        self, ids: Ids, history: int, names: Sequence[str] | None = None
+        self, ids: Ids, history: int, names: Sequence[str] | None = None, references: bool = False
     ) -> Iterator[Fields]:
         """The steps in pieces that fit in memory, with their `id`, less any evicted on the way.
 
@@ -348,7 +372,9 @@ class Store:
         and the annotations that cover all of it.
         """
         labels = (label for name, label in self.labels.items() if name in (names or ()))
-        row_bytes = self.step_bytes + sum(label.specs.nbytes for label in labels)
+        decodes = self.cameras and not references and (not names or self.reader(names).cameras)
+        row_bytes = self.step_bytes if decodes else self.ring_step_bytes
+        row_bytes += sum(label.specs.nbytes for label in labels)
         rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, row_bytes)))
         for start in range(0, len(ids), rows):
             with self.lock:
@@ -361,7 +387,7 @@ class Store:
                     names or (*self.written_names, "next_known", *self.annotations_of(part))
                 )
                 fetched = reader.fetch(part, part)
-            yield {**reader.finish(fetched), "id": part}
+            yield {**reader.finish(fetched, references), "id": part}
 
     def annotations_of(self, ids: Ids) -> list[str]:
         """The names of the annotations that all these steps have."""
@@ -504,7 +530,8 @@ class Store:
         return 0
 
     def _set_schema(self, schema: Schema | None) -> None:
-        self._schema, self._ring_columns = schema, ring_columns(self.ring, schema, self.streams)
+        self._schema = schema
+        self._ring_columns = ring_columns(self.ring, schema, self.streams, self.cameras)
         self._set_derived(self._derived)
 
     def _set_derived(self, columns: dict[str, Column]) -> None:

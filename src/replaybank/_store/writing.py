@@ -25,6 +25,10 @@ _REFUSALS = {
     "one; to add steps, load it with a capacity=",
     Declined.NEEDS_CONVERTING: "the step does not fit the fields that another writer just fixed",
 }
+_LAZY = (
+    "this buffer's frames stay in their files, so it takes no steps; add them to a "
+    "Buffer(capacity, like=this one), and draw from both with Mix"
+)
 
 
 def add(store: Store, given: Steps, stream: Any) -> int:
@@ -104,7 +108,7 @@ def _converted(
 ) -> tuple[Schema, Steps]:
     """The steps exactly as they will be stored, and the schema that says how."""
     if store.sealed:  # no conversion would help
-        raise InputError(_REFUSALS[Declined.SEALED])
+        raise InputError(_LAZY if store.cameras else _REFUSALS[Declined.SEALED])
     schema = schema_for(store, given, len(leading))
     obs = conform("obs", given.obs, schema.obs, leading)
     action = conform("action", given.action, schema.action, leading)

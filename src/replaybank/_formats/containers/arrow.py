@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ import numpy as np
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Encoded, Forwards, Unparsed, Unreadable, as_text, mapped
 from replaybank._formats.containers.files import beyond_limits, refuse_unsupported, reporting_damage
+from replaybank._formats.containers.stored_rows import Recent
+from replaybank._frames import File, ImageRows, Source
 from replaybank._nested import Fields, Nested
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
 
 _BYTES_AT_ONCE, _MOST_ROWS_AT_ONCE = 4 << 20, 1 << 16
 _INNER = ("", "list", "bag", "array")  # what Parquet writers call a list's inner level
+_CURSORS = Recent(4)
 _RAGGED = Unparsed("holds lists of unequal length, or empty cells")
 
 
@@ -76,6 +80,12 @@ class ArrowFile:
             return 0
         return int(self._group_starts[np.searchsorted(self._group_starts, row, "right") - 1])
 
+    @functools.cached_property
+    def for_frames(self) -> tuple[File, np.ndarray]:
+        """The file as cameras know it, and the rows at which reading can begin."""
+        file = File(self.path, f"{self.path.parent.name}/{self.path.name}")
+        return file, self._group_starts[:-1] if self._metadata else np.zeros(1, np.int64)
+
     def _refuse_unsupported(self) -> None:
         try:
             refuse_unsupported(self._start)
@@ -127,7 +137,7 @@ class ArrowFile:
         if self._pa.types.is_struct(kind):
             return {field.name: self._member((*path, field.name), field.type) for field in kind}
         if self._pa.types.is_binary(kind) or self._pa.types.is_large_binary(kind):
-            return Encoded("holds bytes, not numbers", _Column(self, path, (), np.dtype(object)))
+            return Encoded("holds bytes, not numbers", _Bytes(self, path))
         dtype, element = element_dtype(kind), _element_type(kind)
         is_text = _is_text(element)
         if is_text and not list_depth(kind):
@@ -209,6 +219,34 @@ class _Column:
             if self._first < 0:
                 raise FormatError(f"{self._file.path.name!r} is cut off; fetch it again")
         return self._batch
+
+
+class _Bytes(_Column):
+    """A column of bytes, which may be images."""
+
+    def __init__(self, file: ArrowFile, path: tuple[str, ...]) -> None:
+        super().__init__(file, path, (), np.dtype(object))
+        self._later = _BytesLater(file.path.absolute(), path)
+
+    def frames(self, episode: Any, start: int, stop: int, depth: Any) -> tuple[Source, slice]:
+        file, starts = self._file.for_frames
+        style: Any = {"member": ".".join(self._path), "chunk": starts, "depth": depth}
+        return ImageRows(file, episode, self._later, start, stop, **style), slice(None)
+
+
+@dataclass(frozen=True, eq=False)
+class _BytesLater:
+    """Reads any rows of a column, long after it was loaded.
+
+    A row group is unpacked from its start, so the last few columns stay where they stopped.
+    """
+
+    file: Path
+    path: tuple[str, ...]
+
+    def __call__(self, rows: np.ndarray) -> list[Any]:
+        with _CURSORS.borrowed(self, lambda: _Bytes(ArrowFile(self.file), self.path)) as column:
+            return [column[row : row + 1][0] for row in rows.tolist()]
 
 
 def _pyarrow() -> Any:

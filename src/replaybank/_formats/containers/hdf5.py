@@ -13,13 +13,15 @@ from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import LONGEST_TEXT, Encoded, Text, Unreadable, as_text, lone_text
 from replaybank._formats.containers.files import MOST_MEMBERS, beyond_limits, reporting_damage
+from replaybank._formats.containers.stored_rows import Hdf5File, PlainRows
+from replaybank._frames import File, ImageRows, Source, is_image
 from replaybank._nested import Nested
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
 
 _ELSEWHERE = Unreadable("is a link to another file, which is not followed")
 _CHUNK_CACHE_BYTES = 32 << 20  # for each dataset being read, so that a chunk is unpacked once
-_ROWS_WORTH_NOT_ZEROING = 10_000
+_ROWS_WORTH_NOT_ZEROING, _FEWEST_IMAGE_BYTES = 10_000, 60
 # Numbers and whole documents, which every episode has, and which take time to read.
 _NO_LABEL = re.compile(r"id|seed|total_steps|rewards_.*|num_samples|model_file|ep_meta")
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError)
@@ -32,7 +34,7 @@ def open_hdf5(path: Path) -> Iterator["Group"]:
     with _reading("the HDF5 file"):
         file = h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
     with file:
-        yield Group(_File(h5py, file, path.stat().st_size), file, ())
+        yield Group(_File(h5py, file, path), file, ())
 
 
 class Group(Mapping[str, Any]):
@@ -111,9 +113,15 @@ def _plain(value: Any) -> Any:
 
 
 class _File:
-    def __init__(self, h5py: Any, root: Any, size: int) -> None:
-        self.h5py, self.root, self.size = h5py, root, size
-        self._seen = 0
+    def __init__(self, h5py: Any, root: Any, path: Path) -> None:
+        self.h5py, self.root, self.size = h5py, root, path.stat().st_size
+        self._path, self._seen = path, 0
+
+    @functools.cached_property
+    def for_frames(self) -> tuple[File, Hdf5File, bool]:
+        """The file as cameras know and read it, and whether OpenCV wrote its JPEGs, as ALOHA's."""
+        file = File(self._path)
+        return file, Hdf5File(file.path), self.root.get("compress_len", getlink=True) is not None
 
     def count(self, members: int) -> None:
         """Raises once more members were seen than the file can hold, as when links repeat them."""
@@ -153,28 +161,41 @@ class _File:
             return np.asarray(node[()] if is_number else 0)
         if refusal := beyond_limits(node.shape, node.dtype, self.size):
             return refusal
+        if _holds_padded_images(node):
+            return Encoded("holds images as bytes", _Dataset(self, node, as_bytes=True))
         if node.dtype.kind in NUMERIC_KINDS:
-            return _Dataset(self.root, node)
+            return _Dataset(self, node)
         if is_text and node.shape[1:] in ((), (1,)):
-            return as_text(_Dataset(self.root, node))
+            return as_text(_Dataset(self, node))
         reason = "holds text or ragged values, not numbers"
         if node.ndim == 1 and self.h5py.check_vlen_dtype(node.dtype) == np.uint8:
-            return Encoded(reason, _Dataset(self.root, node))
+            return Encoded(reason, _Dataset(self, node))
         return Unreadable(reason)
+
+
+def _holds_padded_images(node: Any) -> bool:
+    """Whether each row is an image file, filled up to the longest one's length."""
+    if node.dtype == np.uint8 and node.ndim == 2 and node.shape[1] > _FEWEST_IMAGE_BYTES:
+        return node.shape[0] > 0 and all(map(is_image, node[:2, :8]))
+    is_bytes = node.dtype.kind in "SV" and node.dtype.itemsize > _FEWEST_IMAGE_BYTES
+    return is_bytes and node.ndim == 1 and node.shape[0] > 0 and all(map(is_image, node[:2]))
 
 
 class _Dataset:
     """An HDF5 dataset that holds no handle until it is read, as a file can have a million."""
 
-    def __init__(self, root: Any, dataset: Any) -> None:
-        self._root, self._name, self._open = root, dataset.name, None
-        self.shape: tuple[int, ...] = dataset.shape
-        self.dtype: np.dtype[Any] = dataset.dtype
+    def __init__(self, file: _File, dataset: Any, as_bytes: bool = False) -> None:
+        self._file, self._name, self._open, self._as_bytes = file, dataset.name, None, as_bytes
+        self.shape: tuple[int, ...] = dataset.shape[:1] if as_bytes else dataset.shape
+        self.dtype: np.dtype[Any] = np.dtype(object) if as_bytes else dataset.dtype
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         with _reading(f"the dataset {self._name!r}"):
-            dataset = self._open = self._root[self._name] if self._open is None else self._open
+            if (dataset := self._open) is None:
+                dataset = self._open = self._file.root[self._name]
             start, stop, _ = rows.indices(self.shape[0])
+            if self._as_bytes:
+                return np.fromiter(map(bytes, dataset[rows]), object)
             if stop - start < _ROWS_WORTH_NOT_ZEROING or dataset.id.get_offset() is None:
                 return np.asarray(dataset[rows])
             # The rows lie in one piece, so every byte will be written.
@@ -184,3 +205,27 @@ class _Dataset:
 
     def release(self) -> None:
         self._open = None
+
+    def frames(self, episode: Any, start: int, stop: int, depth: Any) -> tuple[Source, slice]:
+        (file, _, bgr), (read, chunk) = self._file.for_frames, self._reading_later
+        encoded = self.dtype.hasobject
+        style = {"chunk": chunk, "encoded": encoded, "bgr": bgr and encoded, "depth": depth}
+        return ImageRows(file, episode, read, start, stop, member=self._name, **style), slice(None)
+
+    @functools.cached_property
+    def _reading_later(self) -> tuple[Any, int]:
+        """A function that reads any rows, and how many rows are unpacked together."""
+        file, later, _ = self._file.for_frames
+        with _reading(f"the dataset {self._name!r}"):
+            dataset = self._file.root[self._name]
+            offset, dtype = dataset.id.get_offset(), dataset.dtype
+            is_plain = dataset.id.get_type().equal(self._file.h5py.h5t.py_create(dtype))
+            if (
+                offset is not None
+                and is_plain
+                and not dtype.hasobject
+                and dataset.id.get_storage_size()
+            ):
+                return PlainRows(file.path, offset, dataset.shape[1:], dtype), 1
+            is_packed = dataset.id.get_create_plist().get_nfilters() > 0
+            return functools.partial(later.rows, self._name), dataset.chunks[0] if is_packed else 1

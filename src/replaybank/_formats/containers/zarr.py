@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,9 @@ from replaybank._formats.containers.files import (
     reporting_damage,
 )
 from replaybank._formats.containers.metadata import parse_json
+from replaybank._formats.containers.stored_rows import ZarrRows, chunk_keys
 from replaybank._formats.diagnostics import Diagnostics
+from replaybank._frames import File, ImageRows, Source
 from replaybank._nested import Fields
 from replaybank._optional import require
 
@@ -59,7 +61,7 @@ def open_zarr(path: Path, diagnostics: Diagnostics) -> Iterator[Fields]:
                 store, root = storage.ZipStore(path, mode="r"), zipfile.Path(archive)
                 stack.callback(lambda: hasattr(store, "_zf") and store.close())
                 sizes = {e.filename: e.file_size for e in archive.infolist() if not e.is_dir()}
-            members = _members(store, root, sizes, diagnostics)
+            members = _members(_Store(store, path, sizes, diagnostics), root)
         if not members:
             raise FormatError(
                 "it looks like a zarr store but describes no arrays; copy it again with its "
@@ -68,9 +70,15 @@ def open_zarr(path: Path, diagnostics: Diagnostics) -> Iterator[Fields]:
         yield nest_by_slashes(members)
 
 
-def _members(
-    store: Any, root: Any, sizes: dict[str, int], diagnostics: Diagnostics
-) -> dict[str, Any]:
+class _Store(NamedTuple):
+    opened: Any
+    path: Path
+    sizes: dict[str, int]  # of its files
+    diagnostics: Diagnostics
+
+
+def _members(store: _Store, root: Any) -> dict[str, Any]:
+    sizes = store.sizes
     chunks: Counter[str] = Counter()  # by each folder above them
     for file in map(PurePosixPath, sizes):
         if file.name not in _NOT_CHUNKS:
@@ -81,20 +89,18 @@ def _members(
             raise FormatError(f"{str(file)!r} is over the limit of {MOST_METADATA_BYTES >> 20} MiB")
         description = parse_json(repr(str(file)), (root / str(file)).read_bytes())
         if "shape" in description and (name := str(file.parent)) != ".":
-            members[name] = _member(store, name, description, chunks[name], total, diagnostics)
+            members[name] = _member(store, name, description, chunks[name], total)
     return members
 
 
-def _member(
-    store: Any, name: str, description: Any, chunks: int, store_bytes: int, diagnostics: Diagnostics
-) -> Any:
+def _member(store: _Store, name: str, description: Any, chunks: int, store_bytes: int) -> Any:
     if unsafe := set(_codecs(description)) - _SAFE_CODECS:
         return Unreadable(f"is encoded with {min(unsafe)!r}, which is never run")
     zarr = require("zarr", extra="zarr", purpose="reading zarr")
     with _reading(f"the array {name!r}"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about codecs outside the specification
         version = description.get("zarr_format")
-        array = zarr.open_array(store, path=name, mode="r", zarr_format=version)
+        array = zarr.open_array(store.opened, path=name, mode="r", zarr_format=version)
     is_text = array.dtype.kind in "SU" and array.ndim == 1
     if array.dtype.kind not in NUMERIC_KINDS and not is_text:
         return Unreadable(f"holds {array.dtype}, not numbers")
@@ -107,7 +113,7 @@ def _member(
     expected = math.prod(-(-size // step) for size, step in zip(array.shape, block, strict=True))
     if expected > max(1000, 100 * chunks):
         return Unreadable(f"has only {chunks:,} of its {expected:,} chunks; fetch it again")
-    rows = _Array(name, array, expected - chunks, diagnostics)
+    rows = _Array(store, name, array, expected - chunks)
     forwards = Forwards(rows, lambda row: row - row % array.chunks[0])
     return as_text(forwards) if is_text else forwards
 
@@ -134,18 +140,29 @@ def _codecs(node: Any, listed: bool = False) -> Iterator[str]:
 class _Array:
     """Reads whole chunks and keeps the last of them, so that each is unpacked once."""
 
-    def __init__(
-        self, name: str, array: Any, missing_chunks: int, diagnostics: Diagnostics
-    ) -> None:
-        self._name, self._array, self._missing = name, array, missing_chunks
-        self._diagnostics = diagnostics
+    def __init__(self, store: _Store, name: str, array: Any, missing_chunks: int) -> None:
+        self._store, self._name, self._array, self._missing = store, name, array, missing_chunks
         self.shape: tuple[int, ...] = array.shape
         self.dtype: np.dtype[Any] = array.dtype
         self._first, self._kept = 0, np.empty((0, *self.shape[1:]), self.dtype)
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
+    def frames(self, episode: Any, start: int, stop: int, depth: Any) -> tuple[Source, slice]:
+        self._report_missing()
+        file, read = self._reading_later
+        style = {"chunk": self._array.chunks[0], "encoded": False, "depth": depth}
+        return ImageRows(file, episode, read, start, stop, member=self._name, **style), slice(None)
+
+    @functools.cached_property
+    def _reading_later(self) -> tuple[File, ZarrRows]:
+        path, name, array = self._store.path.absolute(), self._name, self._array
+        keys = chunk_keys(array, 0, self.shape[0])
+        absent = frozenset(key for key in keys if f"{name}/{key}" not in self._store.sizes)
+        file = File(path / name, name) if path.is_dir() else File(path)
+        return file, ZarrRows(path, name, array.metadata.zarr_format, absent)
+
+    def _report_missing(self) -> None:
         if self._missing > 0:
-            self._diagnostics.report(
+            self._store.diagnostics.report(
                 "missing-chunks",
                 f"{self._missing:,} chunks of {self._name!r} are absent, and were read as "
                 f"{self._array.fill_value}",
@@ -153,6 +170,9 @@ class _Array:
                 "copy is incomplete; fetch it again",
             )
             self._missing = 0
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        self._report_missing()
         start, stop, _ = rows.indices(self.shape[0])
         step, after = self._array.chunks[0], self._first + len(self._kept)
         if not self._first <= start <= after:

@@ -2,24 +2,24 @@
 
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank._errors import FormatError, MissingExtraError
-from replaybank._formats.arrays import Encoded, Unavailable, part_of, release, shape_of
+from replaybank._errors import FormatError
+from replaybank._formats.arrays import Array, Encoded, Unavailable, part_of, release, shape_of
 from replaybank._formats.columns import Names
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.container import Container
-from replaybank._formats.containers.frames import Frames, decoded, frame_shape
+from replaybank._formats.containers.images import VideoFrames, decoded, or_unavailable
 from replaybank._formats.dataset import Label, ReadOptions
-from replaybank._formats.diagnostics import Diagnostics
+from replaybank._formats.diagnostics import Diagnostic, Diagnostics
 from replaybank._formats.episodes import EpisodeList, listed
 from replaybank._formats.labels import label_of
 from replaybank._formats.layouts.lerobot_metadata import Entry, Metadata, is_seconds
+from replaybank._frames import Camera, File, VideoFile
 from replaybank._nested import Fields, map_leaves
 
 _AFTER_THE_STEP = {
@@ -36,6 +36,7 @@ class _Span(NamedTuple):
     columns: Fields
     start: int
     stop: int
+    times: np.ndarray | None
     task: int | None  # the first row's task_index
     changes_task: bool
 
@@ -55,25 +56,9 @@ def read(container: Container, options: ReadOptions) -> EpisodeList:
         lambda arrays: _names(arrays.keys(), list(reader.cameras)),
         splits,
         details={"version": metadata.version, "splits": list(splits), "fps": metadata.fps},
-        info=functools.partial(_info, metadata),
+        info=reader.info,
         labels={"task": reader.tasks},
     )
-
-
-def _info(metadata: Metadata, file_names: Names) -> dict[str, Any]:
-    dimensions = {}
-    for ours, theirs in file_names.items():
-        names = metadata.features.get(theirs, {}).get("names")
-        if isinstance(names, dict) and len(names) == 1:  # as {"motors": [...]}
-            (names,) = names.values()
-        if names:
-            dimensions[ours] = names
-    return {
-        **{key: metadata.info.get(key) for key in ("fps", "robot_type")},
-        "tasks": metadata.tasks or None,
-        "names": dimensions or None,
-        "lerobot_keys": dict(file_names),
-    }
 
 
 def _names(present: Collection[str], cameras: list[str]) -> Names:
@@ -152,23 +137,43 @@ class _Reader:
         kinds = {name: spec.get("dtype") for name, spec in metadata.features.items()}
         self.cameras = {name: kind for name, kind in kinds.items() if kind in ("video", "image")}
         self._tables = _Tables(metadata, self._with_images)
-        self._frame_shapes: dict[str, tuple[int, ...]] = {}
+        self.videos = {
+            name: _Videos(metadata, name, diagnostics)
+            for name, kind in self.cameras.items()
+            if kind == "video"
+        }
+        self._first_images: dict[str, np.ndarray] = {}
         self._flaws: set[FormatError] = set()
 
     def arrays(self, entry: Entry) -> Fields:
-        columns, start, stop, *_ = self._tables.find(entry)
+        columns, start, stop, times, *_ = self._tables.find(entry)
         if (flaw := entry.get("flaw")) and flaw not in self._flaws:
             self._flaws.add(flaw)
             message = f"episodes from {entry['episode_index']} on were found without their list"
             self._diagnostics.report("wrong-count", f"{message}, since {flaw}")
         arrays: Fields = map_leaves(lambda member: part_of(member, start, stop), columns)
-        times = arrays.get("timestamp")
-        if shape_of(times)[1:] not in ((), (1,)) or not shape_of(times):
+        if times is None:
             times = np.arange(stop - start) / self._metadata.fps
-        for name, kind in self.cameras.items():
-            if kind == "video":
-                arrays[name] = self._video(entry, name, times)
-        return arrays
+        return arrays | {name: videos.frames(entry, times) for name, videos in self.videos.items()}
+
+    def info(self, file_names: Names) -> dict[str, Any]:
+        """Buffer.info. Only now is it known which cameras are read, and so whose flaws matter."""
+        metadata, dimensions, units = self._metadata, {}, {}
+        for ours, theirs in file_names.items():
+            if names := metadata.dimensions(theirs):
+                dimensions[ours] = names
+            if theirs in self.videos:
+                self.videos[theirs].report_overlaps(ours)
+            if metadata.is_depth(theirs):
+                stored = metadata.settings(theirs).get("depth_unit")
+                units[ours] = "mm" if theirs in self.videos else stored
+        return {
+            **{key: metadata.info.get(key) for key in ("fps", "robot_type")},
+            "tasks": metadata.tasks or None,
+            "names": dimensions or None,
+            "depth_units": units or None,
+            "lerobot_keys": dict(file_names),
+        }
 
     def tasks(self, positions: np.ndarray) -> Label | None:
         """Each episode's task, by its first row's task_index or else by its entry."""
@@ -189,51 +194,87 @@ class _Reader:
         return label_of(texts) if any(texts) else None
 
     def _with_images(self, columns: Fields) -> Fields:
-        for name, member in columns.items():
-            stored = member.get("bytes") if isinstance(member, dict) else None
-            if self.cameras.get(name) == "image" and isinstance(stored, Encoded):
-                columns[name] = _or_unavailable(functools.partial(decoded, name, stored.rows))
+        for name in columns.keys() & self.cameras.keys():
+            stored = columns[name].get("bytes") if isinstance(columns[name], dict) else None
+            if isinstance(stored, Encoded):
+                columns[name] = or_unavailable(functools.partial(self._images, name, stored.rows))
         return columns
 
-    @functools.cached_property
-    def _sharers(self) -> Counter[Path | None]:
-        pairs = itertools.product(self._metadata.entries, self.cameras)
-        return Counter(itertools.starmap(self._metadata.video, pairs))
+    def _images(self, name: str, encoded: Array) -> Any:
+        """The images of one file. Only the first file's are looked at for their shape."""
+        if name not in self._first_images:
+            if not shape_of(images := decoded(name, encoded)):
+                return images
+            shape = shape_of(images)[1:]
+            is_flat_depth = len(shape) == 2 and self._metadata.is_depth(name)
+            self._first_images[name] = np.empty((*shape, *[1] * is_flat_depth), images.dtype)  # type: ignore[union-attr]
+        return decoded(name, encoded, self._first_images[name])
 
-    def _video(self, entry: Entry, name: str, times: Any) -> Any:
-        path, folder = self._metadata.video(entry, name), self._metadata.folder
+
+class _Videos:
+    """One camera's videos. Only the first is opened, for the shape of its frames."""
+
+    def __init__(self, metadata: Metadata, name: str, diagnostics: Diagnostics) -> None:
+        self._metadata, self._name, self._diagnostics = metadata, name, diagnostics
+        self._paths = {e["episode_index"]: metadata.video(e, name) for e in metadata.entries}
+        self._entries: dict[Path | None, list[Entry]] = {}
+        for entry, path in zip(metadata.entries, self._paths.values(), strict=True):
+            self._entries.setdefault(path, []).append(entry)
+        self._files: dict[Path | None, Any] = {}
+        self._camera: Any = None
+        self._overlapping: set[int | str] = set()
+        self._read: list[int] = []
+
+    def frames(self, entry: Entry, times: np.ndarray) -> Any:
+        number = entry["episode_index"]
+        path = self._paths[number]
+        if path not in self._files:
+            self._files[path] = or_unavailable(lambda: self._video(path), "damaged-video")
+        if isinstance(video := self._files[path], Unavailable):
+            return video
+        if len(self._entries[path]) > 1 and self._span(entry)[0] is None:
+            reason = f"has no from_timestamp to find it in {video.file.name!r}"
+            return Unavailable(reason, "missing-video")
+        clip = video.clip(number, times)
+        self._camera = self._camera or or_unavailable(
+            lambda: Camera(self._name, clip), "damaged-video"
+        )
+        self._read.append(number)
+        is_readable = isinstance(self._camera, Camera)
+        return VideoFrames(clip, self._camera) if is_readable else self._camera
+
+    def report_overlaps(self, field: str) -> None:
+        if found := [number for number in self._read if number in self._overlapping]:
+            message = (
+                f"the frames of {field!r} in {listed(found)} are claimed by another episode too, "
+                "so they may be the wrong ones"
+            )
+            advice = "correct from_timestamp and to_timestamp, or leave them out with episodes="
+            self._diagnostics.add(Diagnostic("overlapping-videos", message, advice, field))
+
+    def _span(self, entry: Entry) -> tuple[Any, Any]:
+        start, stop = (entry.get(f"videos/{self._name}/{end}_timestamp") for end in ("from", "to"))
+        return start if is_seconds(start) else None, stop if is_seconds(stop) else None
+
+    def _video(self, path: Path | None) -> VideoFile | Unavailable:
         if path is None:
             return Unavailable("lacks its video, which the metadata does not name", "missing-video")
+        name, entries = path.relative_to(self._metadata.folder).as_posix(), self._entries[path]
         if not path.is_file() or path.stat().st_size < _SMALLEST_VIDEO_BYTES:
-            return Unavailable(
-                f"lacks its video {str(path.relative_to(folder))!r}", "missing-video"
-            )
-        offset: Any = entry.get(f"videos/{name}/from_timestamp")
-        if not is_seconds(offset) and self._sharers[path] > 1:
-            reason = f"has no from_timestamp to find it in {str(path.relative_to(folder))!r}"
-            return Unavailable(reason, "missing-video")
-        if name not in self._frame_shapes:
-            self._frame_shapes[name] = _or_unavailable(lambda: frame_shape(path))
-        shape = self._frame_shapes[name]
-        if isinstance(shape, Unavailable):
-            return shape
-        return Frames(
-            path, shape, times, offset if is_seconds(offset) else 0, 1 / self._metadata.fps
-        )
-
-
-def _or_unavailable(make: Any) -> Any:
-    """What `make` returns, or why not, so that a camera that cannot be read is left out."""
-    try:
-        return make()
-    except (MissingExtraError, FormatError) as error:
-        return Unavailable(f"cannot be read, since {error}")
+            return Unavailable(f"lacks its video {name!r}", "missing-video")
+        spans = {entry["episode_index"]: self._span(entry) for entry in entries}
+        if len(spans) > 1:
+            spans = {number: span for number, span in spans.items() if span[0] is not None}
+        video = VideoFile(File(path, name), spans, self._metadata.depth(self._name))
+        self._overlapping.update(*video.overlaps())
+        return video
 
 
 def _spans(path: Path, columns: Fields) -> dict[int, list[_Span]]:
     numbers, frames, tasks = (
         _integers(columns.get(name)) for name in ("episode_index", "frame_index", "task_index")
     )
+    times = _numbers(columns.get("timestamp"))
     if numbers is None:
         raise FormatError(f"{path.name!r} has no column episode_index of whole numbers")
     changes = numbers[1:] != numbers[:-1]
@@ -246,17 +287,24 @@ def _spans(path: Path, columns: Fields) -> dict[int, list[_Span]]:
     for start, stop in itertools.pairwise(bounds):
         task = None if tasks is None else int(tasks[start])
         changes_task = tasks is not None and bool((tasks[start:stop] != task).any())
-        span = _Span(columns, start, stop, task, changes_task)
+        span = _Span(
+            columns, start, stop, None if times is None else times[start:stop], task, changes_task
+        )
         spans.setdefault(int(numbers[start]), []).append(span)
     return spans
 
 
-def _integers(column: Any) -> np.ndarray | None:
+def _numbers(column: Any) -> np.ndarray | None:
+    """A column with one number in each row, or None."""
     if not shape_of(column) or column.shape[1:] not in ((), (1,)) or column.dtype.kind not in "iuf":
         return None
     values: np.ndarray = column[:].reshape(-1)
     release(column)
-    is_whole = (
-        values.dtype.kind != "f" or ((abs(values) < 2**53) & (values == values.round())).all()
-    )
-    return values if is_whole else None
+    return values
+
+
+def _integers(column: Any) -> np.ndarray | None:
+    values = _numbers(column)
+    if values is None or values.dtype.kind != "f":
+        return values
+    return values if ((abs(values) < 2**53) & (values == values.round())).all() else None

@@ -3,17 +3,19 @@
 A flaw here stops only what depends on it.
 """
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from replaybank._errors import FormatError
+from replaybank._errors import FormatError, InputError
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.metadata import inside, is_count, read_json, read_json_lines
 from replaybank._formats.dataset import Splits
 from replaybank._formats.diagnostics import Diagnostics
+from replaybank._frames import Depth
 
 Entry: TypeAlias = dict[str, Any]  # an episode's line or row in the metadata
 
@@ -63,6 +65,32 @@ class Metadata:
 
     def video(self, entry: Entry, camera: str) -> Path | None:
         return self._path("video_path", entry, f"videos/{camera}/", {"video_key": camera})
+
+    def dimensions(self, feature: str) -> Any:
+        """The names of a feature's dimensions, if it has any."""
+        names = self.features.get(feature, {}).get("names")
+        is_wrapped = isinstance(names, dict) and len(names) == 1  # as {"motors": [...]}
+        return next(iter(names.values())) if is_wrapped else names  # type: ignore[union-attr]
+
+    def settings(self, camera: str) -> dict[str, Any]:
+        """How a camera was encoded, without the "video." that some of the keys have."""
+        groups = (self.features.get(camera, {}).get(key) for key in ("video_info", "info"))
+        pairs = (pair for group in groups if isinstance(group, dict) for pair in group.items())
+        return {key.removeprefix("video."): value for key, value in pairs if value is not None}
+
+    def is_depth(self, camera: str) -> bool:
+        return self.settings(camera).get("is_depth_map") is True
+
+    def depth(self, camera: str) -> Depth | None:
+        """How a video's codes stand for depths. Older sets flag 8-bit pictures of depth too."""
+        settings = self.settings(camera)
+        if not self.is_depth(camera) or "12" not in str(settings.get("pix_fmt", "gray12le")):
+            return None
+        names = settings.keys() & {field.name for field in dataclasses.fields(Depth)}
+        try:
+            return Depth(**{name: settings[name] for name in names})
+        except InputError as error:
+            raise FormatError(str(error)) from None
 
     @functools.cached_property
     def tasks(self) -> list[str]:

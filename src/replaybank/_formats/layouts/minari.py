@@ -15,8 +15,8 @@ from replaybank._formats.arrays import Encoded, Joined, Text, Unreadable, View, 
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.container import Container, episode_group
 from replaybank._formats.containers.files import MOST_AXES, NOTE, beyond_limits
-from replaybank._formats.containers.frames import decoded, starts_with_image
 from replaybank._formats.containers.hdf5 import attribute
+from replaybank._formats.containers.images import decoded
 from replaybank._formats.containers.metadata import hint, is_count, numbered, parse_json, read_json
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.episodes import EpisodeList
@@ -259,12 +259,10 @@ def _shaped_by_space(name: str, member: Nested, space: Nested) -> Nested:
         order = [key for key in parts if key in named] + [key for key in named if key not in parts]
         return {k: _shaped_by_space(dotted(name, k), named[k], parts.get(k)) for k in order}
     shape = space if isinstance(space, tuple) else None
-    if isinstance(member, Encoded) or _is_equally_long_images(member, shape):
+    if isinstance(member, Encoded):
         refusal = shape and beyond_limits((1, *shape), _UINT8, 0)
         like = None if shape is None or refusal else np.broadcast_to(_UINT8.type(0), shape)
-        return refusal or decoded(
-            name, member.rows if isinstance(member, Encoded) else member, like
-        )
+        return refusal or decoded(name, member.rows, like)
     return member if shape is None else _reshaped(name, member, shape)
 
 
@@ -291,17 +289,6 @@ def _shaped_by_fields(member: Nested, field: Any) -> Nested:
     ):
         return member
     return _reshaped(field.name, member, tuple(map(int, sizes)))
-
-
-def _is_equally_long_images(member: Any, shape: tuple[int, ...] | None) -> bool:
-    """Whether it is JPEGs that HDF5 keeps as a plain matrix, as they are equally long."""
-    if (
-        len(shape_of(member)) != 2
-        or member.dtype != _UINT8
-        or (shape is not None and len(shape) < 2)
-    ):
-        return False
-    return member.shape[1] > 100 and starts_with_image(member)
 
 
 def _reshaped(name: str, array: Any, shape: tuple[int, ...]) -> Any:

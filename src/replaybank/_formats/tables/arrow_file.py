@@ -18,6 +18,7 @@ from replaybank._formats.arrays import (
 )
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.files import NOTE
+from replaybank._formats.containers.images import as_images
 from replaybank._formats.tables.fields import gather_numbered
 from replaybank._formats.tables.names import Key, tidy
 from replaybank._formats.tables.sheet import Sheet
@@ -46,7 +47,10 @@ def read_arrow(path: Path, sheet: Sheet) -> None:
 
 
 def _put_nested(file: ArrowFile, key: Key, path: Key, member: Nested, sheet: Sheet) -> None:
-    if isinstance(member, dict):
+    if (images := as_images(".".join(key), member)) is not member:
+        if sheet.wants(key):
+            _put(file, key, {path: images}, (), sheet)
+    elif isinstance(member, dict):
         for name, inner in member.items():
             _put_nested(file, (*key, name), (*path, name), inner, sheet)
     elif sheet.wants(key):

@@ -14,7 +14,16 @@ from typing import IO, Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import LONGEST_TEXT, Array, Text, mapped, release, row_bytes
+from replaybank._formats.arrays import (
+    LONGEST_TEXT,
+    Array,
+    Joined,
+    Run,
+    Text,
+    mapped,
+    release,
+    row_bytes,
+)
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.tables.cells import (
     PICKLED,
@@ -96,6 +105,12 @@ class Column:
                 blank = blank + offset
                 values[blank[(low <= blank) & (blank < high)] - start] = self._filler
         return values
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        is_whole = sum(part.shape[0] for part in self._parts) == self.rows
+        if not is_whole or any(map(len, self._blank)):
+            return iter([Run(self, start, stop)])
+        return Joined(self._parts).runs(start, stop)
 
 
 class Sheet:

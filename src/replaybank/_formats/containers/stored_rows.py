@@ -1,0 +1,135 @@
+"""Reads any rows of an array in an HDF5 file or a zarr store, long after it was loaded.
+
+These pickle, open their file when first called in each process, and are safe in any thread.
+"""
+
+import errno
+import itertools
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank._optional import require
+from replaybank._process import mend_after_fork
+
+_MOST_DATASETS = 64
+
+
+class Recent:
+    """The values that were used last, up to a number. A copy or a forked child has none."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.after_fork()
+        mend_after_fork(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, (self._most,)
+
+    def after_fork(self) -> None:
+        self._inherited = getattr(self, "_kept", None)  # closing them could wait for a lost thread
+        self._lock = threading.RLock()
+        self._kept: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """A value that threads can share."""
+        with self._lock, self.borrowed(key, make) as value:
+            return value
+
+    @contextmanager
+    def borrowed(self, key: Hashable, make: Callable[[], Any]) -> Iterator[Any]:
+        """A value that no other thread has meanwhile. It is dropped after an error."""
+        with self._lock:
+            value = self._kept.pop(key, None)
+        value = make() if value is None else value
+        yield value
+        with self._lock:
+            self._kept[key] = value
+            if len(self._kept) > self._most:
+                del self._kept[next(iter(self._kept))]
+
+
+@dataclass(frozen=True)
+class PlainRows:
+    """An array that lies in one piece, uncompressed, from a byte of a file on."""
+
+    path: str
+    offset: int
+    shape: tuple[int, ...]  # of a row
+    dtype: np.dtype[Any]
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        size = math.prod(self.shape) * self.dtype.itemsize
+        values = np.empty((len(rows), size), np.uint8)
+        with open(self.path, "rb", buffering=0) as file:
+            for row, value in zip(rows.tolist(), values, strict=True):
+                if (
+                    os.preadv(
+                        file.fileno(),
+                        [value.data],
+                        self.offset + row * size,
+                    )
+                    < size
+                ):
+                    raise EOFError("it ends too soon")
+        return values.view(self.dtype).reshape(len(rows), *self.shape)
+
+
+class Hdf5File:
+    """A file whose datasets are read by name."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._root, self._datasets = path, Recent(1), Recent(_MOST_DATASETS)
+
+    def rows(self, name: str, rows: np.ndarray) -> Any:
+        dataset = self._datasets.get(name, lambda: self._root.get(None, self._open)[name])
+        return dataset[rows[0] : rows[-1] + 1][rows - rows[0]]
+
+    def _open(self) -> Any:
+        h5py = require("h5py", extra="hdf5", purpose="reading HDF5")
+        # Through Python's file, HDF5 neither locks it nor shares a position with a forked parent.
+        file = open(self._path, "rb", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        root = h5py.File(file, "r", rdcc_nbytes=0)
+        weakref.finalize(self, root.close)
+        return root
+
+
+class ZarrRows:
+    """An array in a folder or a zip. Only the chunks in `absent` may be missing."""
+
+    def __init__(self, path: Path, name: str, version: int, absent: Collection[str]) -> None:
+        self._path, self._name, self._version, self._absent = path, name, version, absent
+        self._array = Recent(1)
+
+    def __call__(self, rows: np.ndarray) -> Any:
+        array = self._array.get(None, self._open)
+        values = array[rows[0] : rows[-1] + 1]
+        for key in chunk_keys(array, rows[0], rows[-1] + 1) if self._path.is_dir() else ():
+            if key not in self._absent and not (self._path / self._name / key).exists():
+                raise FileNotFoundError(errno.ENOENT, "zarr would give its fill value", key)
+        return values[rows - rows[0]]
+
+    def _open(self) -> Any:
+        zarr = require("zarr", extra="zarr", purpose="reading zarr")
+        if self._path.is_dir():
+            store = zarr.storage.LocalStore(self._path, read_only=True)
+        else:
+            store = zarr.storage.ZipStore(self._path, mode="r")
+        return zarr.open_array(store, path=self._name, mode="r", zarr_format=self._version)
+
+
+def chunk_keys(array: Any, start: int, stop: int) -> list[str]:
+    """The files, below a zarr array's folder, that hold these rows."""
+    block = array.shards or array.chunks
+    spans = zip(((start, stop), *((0, size) for size in array.shape[1:])), block, strict=True)
+    places = (range(low // step, -(-high // step)) for (low, high), step in spans)
+    return list(map(array.metadata.encode_chunk_key, itertools.product(*places)))

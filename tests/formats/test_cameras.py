@@ -1,0 +1,217 @@
+"""Cameras in every layout: the right frame for each row, the same with and without `lazy`."""
+
+import json
+import pickle
+from functools import partial
+
+import h5py
+import numpy as np
+import pytest
+from formats import footage
+from formats.footage import ALL, LAST, counting_frames, encoded, images, lerobot
+from frames.videos import decode_all, number_of, write_depth_video
+from helpers import public_data
+
+from replaybank import (
+    FormatError,
+    InputError,
+    OutOfMemoryError,
+    ReplayError,
+    ReplayWarning,
+    Sampler,
+    load,
+)
+from replaybank._formats.dataset import ReadOptions
+from replaybank._formats.diagnostics import Diagnostics
+from replaybank._formats.registry import open_dataset
+
+LAYOUTS = {
+    "lerobot video": lerobot,
+    "lerobot png": footage.lerobot_png,
+    **{
+        f"robomimic {how}": partial(footage.robomimic, how=how)
+        for how in ("plain", "gzip", "padded")
+    },
+    **{f"minari {how}": partial(footage.minari, how=how) for how in ("chunked", "ragged")},
+    **{f"flat {how}": partial(footage.flat, how=how) for how in ("plain", "ragged", "strings")},
+    "zarr 2": footage.diffusion_policy,
+    "zarr 3 zipped": partial(footage.diffusion_policy, version=3, zipped=True),
+    "table": footage.table,
+}
+lazily = pytest.mark.parametrize("lazy", [False, True])
+
+
+def shown(buffer):
+    return number_of(buffer.read().obs["images"]["top"]).tolist()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_way_of_loading_gives_each_rows_own_pixels(tmp_path, layout):
+    path = LAYOUTS[layout](tmp_path)
+    for options in ({}, {"image_size": (16, 20), "episodes": [2, 0]}):
+        eager = load(path, **options).read()
+        assert eager.obs["images"]["top"].shape[1:] == (*options.get("image_size", (32, 48)), 3)
+        assert number_of(eager.obs["images"]["top"]).tolist() == eager.action.tolist()
+        following = number_of(eager.next_obs["images"]["top"])[eager.next_known]
+        assert following.tolist() == (eager.action[eager.next_known] + 1).tolist()
+        with counting_frames() as decoded:
+            lazy = load(path, cache=tmp_path / "cache", progress=False, **options)
+        assert decoded == [] and lazy.nbytes < eager.obs["images"]["top"].nbytes + 2**16
+        assert lazy.read() == eager == pickle.loads(pickle.dumps(lazy)).read()
+        assert load(path, lazy=True, **options).read(eager.id[::-1]) == eager[::-1]
+
+
+@pytest.mark.parametrize("layout", ["lerobot video", "lerobot png", "flat plain", "zarr 2"])
+def test_a_vanished_file_is_named_and_the_sampler_goes_on(tmp_path, layout):
+    (folder := tmp_path / "here").mkdir()
+    sampler = Sampler(load(LAYOUTS[layout](folder), lazy=True))
+    expected = sampler.read([6])
+    folder.rename(tmp_path / "away")
+    with pytest.raises(ReplayError, match="frame 1 of episode 1 in '.+' cannot be read"):
+        sampler.read([6])
+    (tmp_path / "away").rename(folder)
+    assert sampler.read([6]) == expected
+
+
+def test_a_zarr_chunk_that_goes_missing_is_never_black(tmp_path):
+    path = footage.diffusion_policy(tmp_path)
+    buffer = load(path, lazy=True)
+    (path / "data/obs/images/top/2.0.1.0").unlink()
+    with pytest.raises(ReplayError, match="frame 1 of episode 2 in 'data/obs/images/top'"):
+        buffer.read([9], ["obs"])
+    with pytest.warns(ReplayWarning, match="1 chunks .* are absent"):
+        assert load(path, lazy=True).read() == load(path).read()
+
+
+@pytest.mark.parametrize("with_state", [False, True])
+def test_a_stored_next_obs_that_jumps_ends_the_episode(tmp_path, with_state):
+    path = footage.robomimic(tmp_path, "plain", with_state)
+    with h5py.File(path, "r+") as file:
+        file["data/demo_2/next_obs/images/top"][2] = images([999])[0]
+        if with_state:
+            file["data/demo_2/next_obs/state"][2] = 999
+    lazy = load(path, lazy=True)
+    assert lazy.episodes.table().length.tolist() == [5, 3, 3, 3]
+    assert lazy.read() == load(path).read()
+
+
+@pytest.mark.filterwarnings("ignore:most rows do not start")
+def test_a_next_obs_that_was_rendered_apart_keeps_its_own_pixels(tmp_path):
+    path = footage.robomimic(tmp_path, "plain")
+    with h5py.File(path, "r+") as file:
+        for demo in file["data"].values():
+            demo["next_obs/images/top"][:, 0, 0] = 7
+    assert load(path, lazy=True).read() == load(path).read()
+
+
+def test_images_among_the_extras_stay_in_the_file_too(tmp_path):
+    path, columns = footage.flat(tmp_path, "plain"), {"obs": "obs/state", "view": "obs/images/top"}
+    lazy = load(path, columns=columns, lazy=True)
+    assert number_of(lazy.read().view).tolist() == ALL.tolist()
+    with pytest.raises(InputError, match="cannot be updated"):
+        lazy.update([0], view=images([1]))
+
+
+def test_jpegs_that_opencv_wrote_for_aloha_keep_their_colours(tmp_path):
+    path = footage.flat(tmp_path, "padded")
+    with h5py.File(path, "r+") as file:
+        file["compress_len"] = np.zeros((1, len(ALL)))
+    np.testing.assert_array_equal(load(path).read().obs["images"]["top"], images(ALL)[..., ::-1])
+
+
+def test_image_size_goes_by_camera_and_leaves_other_matrices_alone(tmp_path):
+    obs = {"top": images(ALL), "first": np.moveaxis(images(ALL), 3, 1), "map": np.ones((14, 9, 9))}
+    obs["depth"] = np.float32(images(ALL)[..., 1])
+    steps = {**footage.steps(ALL), "timeouts": LAST, "obs": obs}
+    small = load(steps, image_size=(8, 12)).read().obs
+    shapes = {name: leaf.shape[1:] for name, leaf in small.items()}
+    assert shapes == {"top": (8, 12, 3), "first": (3, 8, 12), "map": (9, 9), "depth": (8, 12)}
+    assert set(small["depth"].flat) == {30, 220}
+    some = load(steps, image_size={"top": (8, 12)}).read().obs
+    assert (some["top"].shape[1:], some["first"].shape[1:]) == ((8, 12, 3), (3, 32, 48))
+    with pytest.raises(InputError, match="names 'side', but the cameras are 'obs.top'"):
+        load(steps, image_size={"side": (8, 12)})
+    with pytest.warns(ReplayWarning, match="'obs.top', .* cannot stay in the file"):
+        assert load(steps, image_size=(8, 12), lazy=True).read().obs["top"].shape[1] == 8
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"image_size": size} for size in (224, (0, 8), (8, 8, 3), "ab", {"top": 8})),
+        *({"lazy": "yes"}, {"threads": 0}, {"cache_limit": 5}, {"cache": __file__}),
+        *({"lazy": True, "capacity": 99}, {"lazy": True, "frame_stack": {"images.top": 3}}),
+    ],
+)
+def test_options_that_cannot_be_met_are_refused(tmp_path, options):
+    with pytest.raises(ReplayError, match=list(options)[-1]):
+        load(footage.flat(tmp_path, "plain"), **options)
+
+
+def test_frames_that_will_not_fit_are_refused_before_any_is_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr("replaybank._formats.camera_options.available_memory", lambda: 50_000)
+    with counting_frames() as decoded, pytest.raises(OutOfMemoryError, match="lazy=True"):
+        load(lerobot(tmp_path))
+    assert decoded == []
+    assert shown(load(tmp_path, image_size=(16, 16))) == ALL.tolist()
+
+
+@lazily
+@pytest.mark.parametrize("clock", [0.92, 1.08])
+def test_rows_and_frames_that_agree_in_number_go_together(tmp_path, lazy, clock):
+    lerobot(tmp_path, times=lambda t: 0.05 + t * clock**4 / 10)
+    assert shown(load(tmp_path, lazy=lazy)) == ALL.tolist()
+
+
+@lazily
+def test_a_faster_video_gives_the_nearest_frame_of_the_episodes_own(tmp_path, lazy):
+    lerobot(tmp_path, shown=range(42), fps=30)
+    assert shown(load(tmp_path, lazy=lazy)) == list(range(0, 42, 3))
+
+
+def test_episodes_that_claim_the_same_frames_are_warned_of(tmp_path):
+    lerobot(tmp_path, entries=[(0, 0.5), (0.5, 0.8), (0.5, 1.1)])
+    with pytest.warns(ReplayWarning, match="in the episodes 1, 2 are claimed by another"):
+        load(tmp_path, lazy=True)
+    assert len(load(tmp_path, episodes=[0])) + len(load(tmp_path, fields=["obs.state"])) == 19
+
+
+def test_a_short_video_is_found_without_decoding_and_fails_only_its_rows(tmp_path):
+    lerobot(tmp_path, shown=ALL[:-3])
+    options = ReadOptions(lazy=True, diagnostics=Diagnostics(quiet=True))
+    with open_dataset(tmp_path, options) as dataset, counting_frames() as decoded:
+        dataset.check_cameras()
+    (found,) = options.diagnostics.found
+    assert (found.kind, found.field, decoded) == ("short-video", "obs.images.top", [])
+    buffer = load(tmp_path, lazy=True)
+    assert number_of(buffer.episodes[1].obs["images"]["top"]).tolist() == [101, 102, 103]
+    with pytest.raises(FormatError, match="frame 3 of episode 2 in 'videos/top.mp4'"):
+        buffer.episodes[2]
+
+
+@lazily
+def test_depth_keeps_its_precision(tmp_path, lazy):
+    codes = np.broadcast_to((1000 + 5 * ALL)[:, None, None], (len(ALL), 32, 48))
+    write_depth_video(tmp_path / "video/videos/top.mp4", codes, fps=10)
+    linear = {"video.depth_min": 0.0, "video.depth_max": 4.095, "video.use_log": False}
+    lerobot(tmp_path / "video", None, is_depth_map=True, **linear)
+    tiffs = [encoded(frame.astype(np.uint16), "TIFF") for frame in codes]
+    lerobot(tmp_path / "tiff", tiffs, is_depth_map=True, depth_unit="mm")
+    for name in ("video", "tiff"):
+        buffer = load(tmp_path / name, lazy=lazy, image_size=(4, 6))
+        assert buffer.read().obs["images"]["top"].tolist() == codes[:, :4, :6, None].tolist()
+        assert buffer.info["depth_units"] == {"obs.images.top": "mm"}
+
+
+@pytest.mark.filterwarnings("ignore::replaybank.ReplayWarning")
+@pytest.mark.parametrize("name", ["lerobot/gr00t-picknplace", "lerobot/studio-v30"])
+def test_public_sets_have_their_counts_and_their_videos_frames(name):
+    sets = json.loads(public_data("MORE.json").read_text())["datasets"]
+    truth = next(entry["ground_truth"] for entry in sets if entry["name"] == name)
+    buffer = load(public_data(name), lazy=True)
+    table = buffer.episodes.table()
+    counts = {"episodes": table.size, "steps": len(buffer), "first_episode_length": table.length[0]}
+    assert {**counts, "reward_sum": table.reward_sum.sum() or None} == truth
+    assert all(task.startswith("pick") for task in table.task)
+    (frames,) = buffer.read(buffer.ids[-3:], ["obs.images"]).obs["images"].values()
+    np.testing.assert_array_equal(frames, decode_all(max(public_data(name).rglob("*.mp4")))[-3:])
