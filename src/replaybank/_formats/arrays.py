@@ -1,6 +1,7 @@
 """Lazy arrays: what containers give, and views of them that read nothing until asked for rows."""
 
 import bisect
+import functools
 import itertools
 import math
 import tempfile
@@ -166,6 +167,8 @@ def shape_of(member: Any) -> tuple[int, ...]:
 class View:
     """A range of an array's rows, optionally through a function that keeps their number."""
 
+    __slots__ = ("_array", "_function", "_start", "dtype", "shape", "source")
+
     def __init__(
         self, array: Array, start: int, stop: int, function: RowFunction | None = None
     ) -> None:
@@ -186,6 +189,14 @@ class View:
         if self._function is None or isinstance(self._function, RowDecoder):
             return runs_of(self._array, self._start + start, self._start + stop)
         return iter([Run(self, start, stop)])
+
+    def followed_by(self, other: Array) -> "View | None":
+        """One view of both, if the other goes on where this one stops."""
+        stop = self._start + self.shape[0]
+        if not isinstance(other, View) or other._array is not self._array or other._start != stop:
+            return None
+        is_alike = other._function is self._function
+        return View(self._array, self._start, stop + other.shape[0], self._function) if is_alike else None
 
 
 class Block:
@@ -226,11 +237,11 @@ class Joined:
     def __getitem__(self, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(self.shape[0])
         values = np.empty((max(stop - start, 0), *self.shape[1:]), self.dtype)
-        row = start
+        row, (parts, starts) = start, self._merged
         while row < stop:
-            index = bisect.bisect_right(self._starts, row) - 1
-            first, until = self._starts[index], min(stop, self._starts[index + 1])
-            part = self._turn_to(self.parts[index])
+            index = bisect.bisect_right(starts, row) - 1
+            first, until = starts[index], min(stop, starts[index + 1])
+            part = self._turn_to(parts[index])
             values[row - start : until - start] = part[row - first : until - first]
             row = until
         return values
@@ -243,6 +254,18 @@ class Joined:
 
     def release(self) -> None:
         release(self._current)
+
+    @functools.cached_property
+    def _merged(self) -> tuple[list[Array], list[int]]:
+        """The parts and their first rows, with views that follow each other in an array as one."""
+        parts: list[Array] = []
+        for part in self.parts:
+            before = parts[-1] if parts else None
+            if isinstance(before, View) and (both := before.followed_by(part)):
+                parts[-1] = both
+            else:
+                parts.append(part)
+        return parts, [0, *itertools.accumulate(part.shape[0] for part in parts)]
 
     def _turn_to(self, part: Array) -> Array:
         source = getattr(part, "source", part)
