@@ -182,7 +182,7 @@ def test_a_short_video_is_found_without_decoding_and_fails_only_its_rows(tmp_pat
     with open_dataset(tmp_path, options) as dataset, counting_frames() as decoded:
         dataset.check_cameras()
     (found,) = options.diagnostics.found
-    assert (found.kind, found.field, decoded) == ("short-video", "obs.images.top", [])
+    assert (found.kind, found.field, found.row, decoded) == ("short-video", "obs.images.top", 8, [])
     buffer = load(tmp_path, lazy=True)
     assert number_of(buffer.episodes[1].obs["images"]["top"]).tolist() == [101, 102, 103]
     with pytest.raises(FormatError, match="frame 3 of episode 2 in 'videos/top.mp4'"):

@@ -51,6 +51,8 @@ def _odd_option(rng):
             {"fields": rng.choice(([], ["obs.a"], [name]))},
             {"columns": {rng.choice(_PARTS): rng.choice((name, name, None))}},
             {"columns": {"obs": None, "next_obs": rng.choice(("obs", "observations"))}},
+            {"lazy": True},
+            {"image_size": (8, 8), "lazy": rng.random() < 0.5},
             {"format": rng.choice(format_names())},
         )
     )
@@ -60,10 +62,11 @@ def _load(path, options):
     buffer = load(path, progress=False, **options)
     assert sum(episode.size for episode in buffer.episodes) == len(buffer) == buffer.capacity
     Sampler(buffer, seed=0).sample(4)
+    buffer.episodes.table()
 
 
 def _audit(path, options):
     survey = survey_of(AuditedData(path, options))
     audit(survey)
     summary = summary_of(survey)
-    overview_rows(summary), field_rows(summary)
+    overview_rows(summary, 80), field_rows(summary)

@@ -31,6 +31,11 @@ def _flat():
     nested = {"obs": {"a": _OBS, "b": {"_index_0": _ROW}}, "acts": _ROW, "dones": _ROW % 4 == 3}
     yield {"a.hdf5": {**_FULL, "infos": {"qpos": _OBS}, "metadata": {"name": "x"}}}
     yield {"a.hdf5": nested}
+    cameras = {"raw": np.ones((12, 8, 8, 3), np.uint8), "jpeg": [_image("JPEG")] * 12}
+    labels = {"labels": {"z": {"dtype": "float32", "values": [[1], None, [2]]}}, "info": {"a": 1}}
+    texts = {"task": np.array([b"a", b"b", b"a"]).repeat(4), "@replaybank": json.dumps(labels)}
+    yield {"a.hdf5": {**nested, "obs": cameras, "next_obs": cameras, **texts}}
+    yield {"a.npz": {**nested, "task": np.array(["a", "b", "a"]), "robot": np.array("arm")}}
     yield {"a.npz": {**nested, "episode": _ROW // 4}}
     yield {"a.npz": without(_FULL, "terminals", "timeouts")}
     yield {"a.npz": {"obs": _OBS, "actions": _ROW[:, None], "episode_starts": _ROW % 4 == 0}}
@@ -117,6 +122,7 @@ def _lerobot():
     frames = {
         **{"observation.state": _OBS, "action": _OBS.tolist(), "next.done": _ROW % 4 == 3},
         **{"timestamp": _ROW % 4 / 10, "frame_index": _ROW % 4, "episode_index": _ROW // 4},
+        "task_index": _ROW // 8,
     }
     info = {
         "fps": 10,
@@ -130,11 +136,12 @@ def _lerobot():
             "codebase_version": "v2.1",
             "features": {"c": {"dtype": "image"}},
         },
+        "meta/tasks.jsonl": [{"task_index": n, "task": "ab"[n]} for n in range(2)],
         "meta/episodes.jsonl": [{"episode_index": n, "length": 4} for n in range(3)],
         "data/0.parquet": {**frames, "c": {"bytes": [_image("PNG")] * 12}},
     }
     video = {
-        "features": {"c": {"dtype": "video"}},
+        "features": {"c": {"dtype": "video", "names": ["h"], "info": {"is_depth_map": False}}},
         "video_path": "{video_key}/{file_index:02d}.mp4",
     }
     starts = {"videos/c/from_timestamp": _ROW[::4] / 10, "videos/c/file_index": [0] * 3}
@@ -142,6 +149,7 @@ def _lerobot():
         "meta/info.json": {**info, "codebase_version": "v3.0", **video},
         "meta/episodes/0.parquet": {"episode_index": _ROW[:3], "length": [4] * 3, **starts},
         "data/0.parquet": frames,
+        "meta/tasks.parquet": {"task_index": _ROW[:2], "task": ["a", "b"]},
         "c/00.mp4": _video(),
     }
 

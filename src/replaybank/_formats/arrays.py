@@ -196,7 +196,11 @@ class View:
         if not isinstance(other, View) or other._array is not self._array or other._start != stop:
             return None
         is_alike = other._function is self._function
-        return View(self._array, self._start, stop + other.shape[0], self._function) if is_alike else None
+        return (
+            View(self._array, self._start, stop + other.shape[0], self._function)
+            if is_alike
+            else None
+        )
 
 
 class Block:

@@ -25,7 +25,7 @@ from replaybank._formats.arrays import (
 )
 from replaybank._formats.columns import Columns, role_of
 from replaybank._formats.dataset import ReadOptions
-from replaybank._formats.diagnostics import Diagnostic, Diagnostics
+from replaybank._formats.diagnostics import Diagnostic
 from replaybank._formats.episode_ends import Ends
 from replaybank._formats.episodes import listed
 from replaybank._frames import Clip, FrameReader, Size, Source, resized
@@ -75,6 +75,20 @@ class CameraFinder:
         if not changed:
             return roles, extras
         return map_named(changed.get, roles), map_named(changed.get, extras)
+
+    def check_videos(self) -> None:
+        """Reports the videos whose index lacks a row's frame. Nothing is decoded."""
+        for name, camera in self.cameras.items():
+            faults: dict[str, dict[Any, str]] = {}
+            for source in camera.sources:
+                if isinstance(source, Clip) and (fault := source.fault()):
+                    kind = "short-video" if "has no frame at" in fault else "damaged-video"
+                    faults.setdefault(kind, {})[source.episode] = fault
+            for kind, by_episode in faults.items():
+                episode, fault = next(iter(by_episode.items()))
+                row = int(self._ends.firsts[self._episodes().index(episode)])
+                message = f"{name!r} lacks frames in {listed(list(by_episode))}: {fault}"
+                self._options.diagnostics.add(Diagnostic(kind, message, field=name, row=row))
 
     def _sizes(self, arrays: Mapping[str, Array]) -> dict[str, Size | None]:
         """The cameras, and the size that each is to have."""
@@ -182,21 +196,6 @@ class CameraFinder:
             joined[doubted] = follow(name, doubted)
         for name in cameras:
             changed[f"next_{name}"][steps[joined]] = changed[name][states[joined] + 1]
-
-
-def check_videos(cameras: Mapping[str, Camera], diagnostics: Diagnostics) -> None:
-    """Reports the videos whose index lacks a row's frame. Nothing is decoded."""
-    for name, camera in cameras.items():
-        clips = (source for source in camera.sources if isinstance(source, Clip))
-        faults: dict[str, dict[Any, str]] = {}
-        for clip in clips:
-            if fault := clip.fault():
-                kind = "short-video" if "has no frame at" in fault else "damaged-video"
-                faults.setdefault(kind, {})[clip.episode] = fault
-        for kind, by_episode in faults.items():
-            first = next(iter(by_episode.values()))
-            message = f"{name!r} lacks frames in {listed(list(by_episode))}: {first}"
-            diagnostics.add(Diagnostic(kind, message, field=name))
 
 
 def _is_camera(name: str, array: Array) -> bool:

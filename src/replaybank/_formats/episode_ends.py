@@ -40,6 +40,11 @@ class Ends(NamedTuple):
     def last(self) -> np.ndarray:
         return np.asarray(self.ending != Ending.NONE)
 
+    @property
+    def firsts(self) -> np.ndarray:
+        """The first row of each episode."""
+        return np.flatnonzero(np.append(True, self.last[:-1]))
+
     def truncated_at(self, steps: np.ndarray) -> "Ends":
         """These ends, and truncations at those steps of a mask that end nothing yet."""
         ending = self.ending.copy()

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -392,23 +392,34 @@ def _reshaped(name: str, values: Nested, specs: Nested) -> Nested:
 @contextmanager
 def with_progress(dataset: Dataset, wanted: bool = True) -> Iterator[Dataset]:
     """The dataset with a progress bar, which appears once reading turns out to be long."""
-    with ExitStack() as stack:
-        shown = wanted and sys.stderr is not None
-        yield replace(dataset, chunks=_counted(dataset, stack)) if shown else dataset
+
+    def counted(advance: Callable[[int], None]) -> Iterator[StepChunk]:
+        for chunk in dataset.chunks:
+            yield chunk
+            advance(len(chunk))
+
+    with progress_bar("reading", dataset.steps) as advance:
+        yield replace(dataset, chunks=counted(advance)) if wanted else dataset
 
 
-def _counted(dataset: Dataset, stack: ExitStack) -> Iterator[StepChunk]:
-    due, steps, bar = time.monotonic() + _QUIET_SECONDS, 0, None
-    for chunk in dataset.chunks:
-        yield chunk
-        steps += len(chunk)
+@contextmanager
+def progress_bar(doing: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A function to call with each number of steps done. A bar appears if they take long."""
+    due, done, bar = time.monotonic() + _QUIET_SECONDS, 0, None
+
+    def advance(steps: int) -> None:
+        nonlocal done, bar
+        done += steps
         if bar is not None:
-            bar.update(len(chunk))
-        elif time.monotonic() >= due:
-            bar = stack.enter_context(_bar(steps, dataset.steps))
+            bar.update(steps)
+        elif time.monotonic() >= due and sys.stderr is not None:
+            bar = stack.enter_context(_bar(doing, done, total))
+
+    with ExitStack() as stack:
+        yield advance
 
 
-def _bar(done: int, total: int) -> Any:
+def _bar(doing: str, done: int, total: int) -> Any:
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[misc]
@@ -418,4 +429,4 @@ def _bar(done: int, total: int) -> Any:
     on_screen = getattr(sys.stderr, "isatty", bool)() or "ipykernel" in sys.modules
     pause = 0.1 if on_screen else _SECONDS_BETWEEN_LOG_LINES
     style = {"unit": " steps", "unit_scale": True, "leave": False, "mininterval": pause}
-    return Bar(desc="reading", initial=done, total=total, **style)
+    return Bar(desc=doing, initial=done, total=total, **style)

@@ -1,6 +1,5 @@
 """Turns what a layout hands over into chunks of steps, a few megabytes each."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from replaybank._formats import episode_ends
 from replaybank._formats.arrays import chunk_slices, rows_of, taken
-from replaybank._formats.cameras import CameraFinder, check_videos
+from replaybank._formats.cameras import CameraFinder
 from replaybank._formats.columns import role_of
 from replaybank._formats.dataset import Dataset, Label, ReadOptions, StepChunk, picked
 from replaybank._formats.episode_ends import Ends
@@ -67,7 +66,7 @@ def read_steps(
         return labels_of(columns, firsts, positions, among, own, extras, options)
 
     def episode_names() -> list[Any]:
-        positions = positions_of(np.flatnonzero(np.append(True, ends.last[:-1])))[0].tolist()
+        positions = positions_of(ends.firsts)[0].tolist()
         return [episodes.ids[at] for at in positions] if episodes else list(positions)
 
     def is_read(name: str) -> bool:
@@ -88,7 +87,7 @@ def read_steps(
         as_info(note["info"]) if "info" in note else as_info(info, only_known=True),
         labels,
         finder.cameras,
-        functools.partial(check_videos, finder.cameras, options.diagnostics),
+        finder.check_videos,
         finder.left_in_memory,
         finder.bytes_to_spare,
     )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -247,6 +248,12 @@ class _BytesLater:
     def __call__(self, rows: np.ndarray) -> list[Any]:
         with _CURSORS.borrowed(self, lambda: _Bytes(ArrowFile(self.file), self.path)) as column:
             return [column[row : row + 1][0] for row in rows.tolist()]
+
+
+def release_unused_memory() -> None:
+    """Arrow would otherwise keep tens of megabytes, in each process that is forked too."""
+    if (pyarrow := sys.modules.get("pyarrow")) is not None:
+        pyarrow.default_memory_pool().release_unused()
 
 
 def _pyarrow() -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Array, Encoded, Unavailable, part_of, release, shape_of
 from replaybank._formats.columns import Names
-from replaybank._formats.containers.arrow import ArrowFile
+from replaybank._formats.containers.arrow import ArrowFile, release_unused_memory
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.images import VideoFrames, decoded, or_unavailable
 from replaybank._formats.dataset import Label, ReadOptions
@@ -49,11 +49,12 @@ def matches(container: Container, options: ReadOptions) -> bool:
 def read(container: Container, options: ReadOptions) -> EpisodeList:
     assert container.folder is not None
     metadata = Metadata(container.folder, options.diagnostics)
+    container.stack.callback(release_unused_memory)
     reader, splits = _Reader(metadata, options.diagnostics), metadata.splits()
     return EpisodeList(
         [entry["episode_index"] for entry in metadata.entries],
         lambda at: reader.arrays(metadata.entries[at]),
-        lambda arrays: _names(arrays.keys(), list(reader.cameras)),
+        lambda arrays: _names(arrays.keys(), list(metadata.cameras)),
         splits,
         details={"version": metadata.version, "splits": list(splits), "fps": metadata.fps},
         info=reader.info,
@@ -91,8 +92,9 @@ def _nested_under(part: str, prefix: str, names: list[str]) -> dict[str, str]:
 class _Tables:
     """Finds rows by their own episode_index, since the metadata's file numbers can be stale."""
 
-    def __init__(self, metadata: Metadata, prepare: Callable[[Fields], Fields]) -> None:
-        self._metadata, self._prepare = metadata, prepare
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
+        self._first_images: dict[str, np.ndarray] = {}
         self._opened: dict[Path, dict[int, list[_Span]]] = {}
         self._damage: FormatError | None = None
 
@@ -125,8 +127,25 @@ class _Tables:
 
     def _spans_in(self, path: Path) -> dict[int, list[_Span]]:
         if path not in self._opened:
-            self._opened[path] = _spans(path, self._prepare(ArrowFile(path).columns()))
+            self._opened[path] = _spans(path, self._with_images(ArrowFile(path).columns()))
         return self._opened[path]
+
+    def _with_images(self, columns: Fields) -> Fields:
+        for name in columns.keys() & self._metadata.cameras.keys():
+            stored = columns[name].get("bytes") if isinstance(columns[name], dict) else None
+            if isinstance(stored, Encoded):
+                columns[name] = or_unavailable(functools.partial(self._images, name, stored.rows))
+        return columns
+
+    def _images(self, name: str, encoded: Array) -> Any:
+        """The images of one file. Only the first file's are looked at for their shape."""
+        if name not in self._first_images:
+            images: Any = decoded(name, encoded)
+            if not (shape := shape_of(images)[1:]):
+                return images
+            channel = (1,) if len(shape) == 2 and self._metadata.is_depth(name) else ()
+            self._first_images[name] = np.empty(shape + channel, images.dtype)
+        return decoded(name, encoded, self._first_images[name])
 
 
 class _Reader:
@@ -134,19 +153,18 @@ class _Reader:
 
     def __init__(self, metadata: Metadata, diagnostics: Diagnostics) -> None:
         self._metadata, self._diagnostics = metadata, diagnostics
-        kinds = {name: spec.get("dtype") for name, spec in metadata.features.items()}
-        self.cameras = {name: kind for name, kind in kinds.items() if kind in ("video", "image")}
-        self._tables = _Tables(metadata, self._with_images)
-        self.videos = {
+        self._tables = _Tables(metadata)
+        self._videos = {
             name: _Videos(metadata, name, diagnostics)
-            for name, kind in self.cameras.items()
+            for name, kind in metadata.cameras.items()
             if kind == "video"
         }
-        self._first_images: dict[str, np.ndarray] = {}
+        self._spans: dict[int, _Span] = {}  # of the episodes that are read, by their numbers
         self._flaws: set[FormatError] = set()
 
     def arrays(self, entry: Entry) -> Fields:
-        columns, start, stop, times, *_ = self._tables.find(entry)
+        span = self._spans[entry["episode_index"]] = self._tables.find(entry)
+        columns, start, stop, times, *_ = span
         if (flaw := entry.get("flaw")) and flaw not in self._flaws:
             self._flaws.add(flaw)
             message = f"episodes from {entry['episode_index']} on were found without their list"
@@ -154,7 +172,7 @@ class _Reader:
         arrays: Fields = map_leaves(lambda member: part_of(member, start, stop), columns)
         if times is None:
             times = np.arange(stop - start) / self._metadata.fps
-        return arrays | {name: videos.frames(entry, times) for name, videos in self.videos.items()}
+        return arrays | {name: videos.frames(entry, times) for name, videos in self._videos.items()}
 
     def info(self, file_names: Names) -> dict[str, Any]:
         """Buffer.info. Only now is it known which cameras are read, and so whose flaws matter."""
@@ -162,11 +180,11 @@ class _Reader:
         for ours, theirs in file_names.items():
             if names := metadata.dimensions(theirs):
                 dimensions[ours] = names
-            if theirs in self.videos:
-                self.videos[theirs].report_overlaps(ours)
+            if theirs in self._videos:
+                self._videos[theirs].report_overlaps(ours)
             if metadata.is_depth(theirs):
                 stored = metadata.settings(theirs).get("depth_unit")
-                units[ours] = "mm" if theirs in self.videos else stored
+                units[ours] = "mm" if theirs in self._videos else stored
         return {
             **{key: metadata.info.get(key) for key in ("fps", "robot_type")},
             "tasks": metadata.tasks or None,
@@ -179,7 +197,7 @@ class _Reader:
         """Each episode's task, by its first row's task_index or else by its entry."""
         texts, changing = [], []
         for entry in map(self._metadata.entries.__getitem__, positions.tolist()):
-            span, named = self._tables.find(entry), entry.get("tasks")
+            span, named = self._spans[entry["episode_index"]], entry.get("tasks")
             known = span.task is not None and 0 <= span.task < len(self._metadata.tasks)
             first = named[0] if isinstance(named, list) and named else named
             text = self._metadata.tasks[span.task or 0] if known else None
@@ -192,23 +210,6 @@ class _Reader:
                 'each step\'s is info["tasks"][task_index]',
             )
         return label_of(texts) if any(texts) else None
-
-    def _with_images(self, columns: Fields) -> Fields:
-        for name in columns.keys() & self.cameras.keys():
-            stored = columns[name].get("bytes") if isinstance(columns[name], dict) else None
-            if isinstance(stored, Encoded):
-                columns[name] = or_unavailable(functools.partial(self._images, name, stored.rows))
-        return columns
-
-    def _images(self, name: str, encoded: Array) -> Any:
-        """The images of one file. Only the first file's are looked at for their shape."""
-        if name not in self._first_images:
-            if not shape_of(images := decoded(name, encoded)):
-                return images
-            shape = shape_of(images)[1:]
-            is_flat_depth = len(shape) == 2 and self._metadata.is_depth(name)
-            self._first_images[name] = np.empty((*shape, *[1] * is_flat_depth), images.dtype)  # type: ignore[union-attr]
-        return decoded(name, encoded, self._first_images[name])
 
 
 class _Videos:

@@ -40,7 +40,9 @@ class Metadata:
                 "of features are read; convert it with LeRobot's own script"
             )
         self.features = {name: spec for name, spec in features.items() if isinstance(spec, dict)}
-        self.in_shards = "3." in self.version[:3]
+        kinds = {name: spec.get("dtype") for name, spec in self.features.items()}
+        self.cameras = {name: kind for name, kind in kinds.items() if kind in ("video", "image")}
+        self._in_shards = "3." in self.version[:3]
         fps = info.get("fps")
         if fps is not None and not (is_seconds(fps) and fps > 1e-6):
             raise FormatError(f"its info.json gives fps as {fps!r}; correct it")
@@ -64,7 +66,10 @@ class Metadata:
         return self._path("data_path", entry, "data/", {})
 
     def video(self, entry: Entry, camera: str) -> Path | None:
-        return self._path("video_path", entry, f"videos/{camera}/", {"video_key": camera})
+        try:
+            return self._path("video_path", entry, f"videos/{camera}/", {"video_key": camera})
+        except FormatError:  # a path that leads out of the folder names none of its files
+            return None
 
     def dimensions(self, feature: str) -> Any:
         """The names of a feature's dimensions, if it has any."""
@@ -137,7 +142,7 @@ class Metadata:
         return [by_number[number] for number in sorted(by_number)]
 
     def _lists(self) -> Iterator[Callable[[], Any]]:
-        if not self.in_shards:
+        if not self._in_shards:
             yield functools.partial(read_json_lines, self.folder / "meta/episodes.jsonl")
             return
         for path in sorted((self.folder / "meta/episodes").rglob("*.parquet")):
@@ -156,7 +161,7 @@ class Metadata:
         number = entry["episode_index"]
         chunk = number // (size if is_count(size) and size else 1000)
         values |= {"episode_index": number, "episode_chunk": chunk}
-        if not self.in_shards:  # some version 2 sets have version 3's names
+        if not self._in_shards:  # some version 2 sets have version 3's names
             values |= {"chunk_index": chunk, "file_index": number}
         pieces = _PLACEHOLDER.split(pattern)  # str.format would let a file's text reach attributes
         for at in range(1, len(pieces), 3):
