@@ -1,8 +1,9 @@
 """Frames equal those of a plain sequential decode, in any order."""
 
+import av
 import numpy as np
 import pytest
-from frames.cameras import camera_of, clip_of, read
+from frames.cameras import camera_of, clip_of, counting_packets, read
 from frames.videos import decode_all, number_of, write_video
 
 from replaybank._frames import mp4
@@ -65,3 +66,66 @@ def test_frames_equal_a_sequential_decode_in_any_order(tmp_path, kind):
     assert demuxed.shown.all() and tabled.codecs == demuxed.codecs
     for name in ("offsets", "sizes", "keys", "seconds"):
         np.testing.assert_allclose(getattr(tabled, name), getattr(demuxed, name), atol=1e-3)
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc", "mpeg4"])
+def test_a_frame_of_an_open_group_costs_at_most_two_groups(tmp_path, codec):
+    path = write_video(tmp_path / "v.mp4", range(60), codec, gop=6, b_frames=3, open_gop=True)
+    camera, refs = camera_of(clip_of(path, 60))
+    for reference in refs[::-1]:
+        with counting_packets() as packets:
+            read(camera, reference)
+        assert len(packets) <= 14
+
+
+def remuxed(path, parts, skip=0, sound=False):
+    """The parts' packets end to end, from the packet `skip` on, optionally between others."""
+    with av.open(str(path), "w") as out, av.open(str(parts[0])) as first:
+        audio = out.add_stream("aac", 8000) if sound else None
+        video, offset = out.add_stream_from_template(first.streams.video[0]), 0
+        for part in parts:
+            with av.open(str(part)) as file:
+                for packet in list(file.demux(video=0))[skip:-1]:
+                    if offset and packet.pts == 0:
+                        extradata = packet.stream.codec_context.extradata
+                        packet.set_sidedata(new_extradata(extradata))
+                    packet.pts, packet.dts = packet.pts + offset, packet.dts + offset
+                    packet.stream = video
+                    out.mux(packet)
+                    if sound:
+                        silence = av.AudioFrame.from_ndarray(np.zeros((2, 267), "f4"), "fltp")
+                        silence.sample_rate = 8000
+                        out.mux(audio.encode(silence))
+                offset += file.streams.video[0].duration
+    return path
+
+
+def new_extradata(data):
+    kind = av.packet.packet_sidedata_type_from_literal("new_extradata")
+    sidedata = av.packet.PacketSideData(kind, len(data))
+    sidedata.update(data)
+    return sidedata
+
+
+def test_a_video_with_sound_before_and_between_its_packets(tmp_path):
+    part = write_video(tmp_path / "part.mp4", range(COUNT), gop=10)
+    path = remuxed(tmp_path / "v.mp4", [part], sound=True)
+    assert assert_like_a_sequential_decode(path) == list(range(COUNT))
+
+
+def test_a_video_that_was_cut_at_an_open_group(tmp_path):
+    part = write_video(tmp_path / "part.mp4", range(COUNT), gop=9, b_frames=3, open_gop=True)
+    path = remuxed(tmp_path / "v.mp4", [part], skip=mp4.read_index(part).keys[1])
+    assert assert_like_a_sequential_decode(path) == list(range(9, COUNT))
+
+
+@pytest.mark.skipif(not hasattr(av.Packet, "set_sidedata"), reason="PyAV cannot write one")
+def test_videos_of_different_settings_that_were_joined(tmp_path):
+    parts = [
+        write_video(tmp_path / f"{n}.mp4", range(12 * n, 12 * n + 12), gop=6, params=[f"cabac={n}"])
+        for n in (0, 1)
+    ]
+    path = remuxed(tmp_path / "v.mp4", parts)
+    assert assert_like_a_sequential_decode(path) == list(range(24))
+    index = mp4.read_index(path)
+    assert index.codec_at(11) != index.codec_at(12)

@@ -135,9 +135,10 @@ class Decoder:
         failure = None
         for start in dict.fromkeys(max(key - back, 0) for back in _KEYS_TO_GO_BACK):
             codec = index.codec_at(index.keys[start])
-            if self.has_opened(index) and codec == self._codec:
+            # But for AV1's, a flushed decoder keeps the parameters that a file's packets have set.
+            if codec == self._codec and (codec.name == "libdav1d" or self.has_opened(index)):
                 self._context.flush_buffers()
-            else:  # flushing would keep the parameters that another file's packets have set
+            else:
                 self._context, self._codec = codec.open(index.delay), codec
             self._pass = Pass(index, start, self._context, may_end=start == key)
             try:

@@ -21,6 +21,11 @@ from replaybank._optional import require
 _MOST_PACKETS, _MOST_TABLE_BYTES, _MOST_CODECS = 1 << 24, 256 << 20, 256
 _MOST_DELAY = 15
 _CODEC_SETTINGS = ("width", "height", "pix_fmt", "colorspace", "color_range")
+# Unless it is told to "explode", a decoder conceals damage with parts of other frames.
+_CHECKS = {
+    "h264": {},  # it flags such frames, and would explode at the sound key frames of open groups
+    "libdav1d": {"strict": "strict"},  # checks each tile's end, as AV1's reference decoder does
+}
 _EXTRADATA_BOXES = (b"avcC", b"hvcC", b"av1C")
 _DESCRIPTION_BYTES = 78  # of a video's sample description, before the boxes in it
 _codecs: dict[bytes, "Codec"] = {}  # by sample description, which a dataset's files mostly share
@@ -45,14 +50,8 @@ class Codec:
         for name, value in zip(_CODEC_SETTINGS, self.settings, strict=True):
             if value is not None:
                 setattr(context, name, value)
-        context.options = {
-            "err_detect": "crccheck+explode",  # or it conceals damage with parts of other frames
-            "has_b_frames": str(delay),
-            "max_pixels": str(MOST_PIXELS),
-            "strict": "strict"
-            if self.name == "libdav1d"
-            else "normal",  # it checks each tile's end
-        }
+        context.options = {"has_b_frames": str(delay), "max_pixels": str(MOST_PIXELS)}
+        context.options |= _CHECKS.get(self.name, {"err_detect": "crccheck+explode"})
         return context
 
 
@@ -83,7 +82,8 @@ class Index:
         self.seconds = packets.seconds[order]
         self.numbers = np.full(len(self.sizes), -1, np.int32)  # of each packet's frame
         self.numbers[order] = np.arange(len(order), dtype=np.int32)
-        self.delay = min(int((order - np.sort(order)).max()), _MOST_DELAY)
+        stored = np.flatnonzero(self.numbers >= 0)
+        self.delay = min(int((order - stored).max()), _MOST_DELAY)
 
         later = packets.keys[packets.keys > 0]
         firsts = self.numbers[later]
