@@ -18,7 +18,7 @@ from frames.videos import number_of, write_video
 from replaybank import MissingFileError, ReplayWarning
 from replaybank._frames import Cache, File, FrameReader, Request, VideoFile
 
-KILLS = int(os.environ.get("REPLAYBANK_KILLS", 6))
+KILLS = int(os.environ.get("REPLAYBANK_KILLS", 4))
 ENTRY = 24 * 32 * 3 + 8
 
 

@@ -132,7 +132,8 @@ class CacheFile:
         return nbytes // self._stride
 
     def write(self, row: int, frame: np.ndarray) -> bool:
-        """Keeps a contiguous frame, and returns whether it could."""
+        """Keeps a frame, and returns whether it could."""
+        frame = np.ascontiguousarray(frame)
         try:
             with _opened(self._path) as descriptor:
                 entry: list[memoryview | bytes] = [frame.data, self._hash(frame, self._seed + row)]

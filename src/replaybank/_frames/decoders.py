@@ -137,7 +137,7 @@ class Decoder:
             codec = index.codec_at(index.keys[start])
             # But for AV1's, a flushed decoder keeps the parameters that a file's packets have set.
             if codec == self._codec and (codec.name == "libdav1d" or self.has_opened(index)):
-                self._context.flush_buffers()
+                codec.restart(self._context)
             else:
                 self._context, self._codec = codec.open(index.delay), codec
             self._pass = Pass(index, start, self._context, may_end=start == key)

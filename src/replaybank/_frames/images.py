@@ -3,7 +3,7 @@
 import functools
 import io
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class ImageRows:
             for chunk, wanted in itertools.groupby(rows, self._chunk_of)
         ]
 
-    def decode(self, rows: list[int], size: Size | None) -> Iterator[np.ndarray]:
+    def decode(self, rows: list[int], size: Size | None) -> Generator[np.ndarray, None, None]:
         for stored in self._read(np.array(rows) + self._start):
             image = _decode(stored) if self._encoded else np.asarray(stored)
             if self._bgr and image.shape[2:] == (3,):

@@ -20,7 +20,6 @@ from replaybank._optional import require
 
 _MOST_PACKETS, _MOST_TABLE_BYTES, _MOST_CODECS = 1 << 24, 256 << 20, 256
 _MOST_DELAY = 15
-_CODEC_SETTINGS = ("width", "height", "pix_fmt", "colorspace", "color_range")
 # Unless it is told to "explode", a decoder conceals damage with parts of other frames.
 _CHECKS = {
     "h264": {},  # it flags such frames, and would explode at the sound key frames of open groups
@@ -41,18 +40,25 @@ class Codec:
 
     name: str
     extradata: bytes | None
-    settings: tuple[Any, ...]
+    size: tuple[int, int]
+    pix_fmt: str | None
+    colours: tuple[int, int]  # for frames that do not state their own
 
     def open(self, delay: int) -> Any:
         """A decoder that holds back `delay` frames to put them in order."""
         context = pyav().CodecContext.create(self.name, "r")
         context.extradata, context.thread_count = self.extradata, 1
-        for name, value in zip(_CODEC_SETTINGS, self.settings, strict=True):
-            if value is not None:
-                setattr(context, name, value)
+        context.width, context.height = self.size
+        if self.pix_fmt:
+            context.pix_fmt = self.pix_fmt
+        context.colorspace, context.color_range = self.colours
         context.options = {"has_b_frames": str(delay), "max_pixels": str(MOST_PIXELS)}
         context.options |= _CHECKS.get(self.name, {"err_detect": "crccheck+explode"})
         return context
+
+    def restart(self, context: Any) -> None:
+        context.flush_buffers()
+        context.colorspace, context.color_range = self.colours
 
 
 class Packets(NamedTuple):
@@ -152,8 +158,8 @@ def _opened(file: BinaryIO) -> Iterator[Any]:
 
 def _codec_of(stream: Any) -> Codec:
     context = stream.codec_context
-    settings = tuple(getattr(context, name) for name in _CODEC_SETTINGS)
-    return Codec(context.name, context.extradata, settings)
+    size, colours = (context.width, context.height), (context.colorspace, context.color_range)
+    return Codec(context.name, context.extradata, size, context.pix_fmt, colours)
 
 
 def from_tables(file: BinaryIO) -> Packets | None:

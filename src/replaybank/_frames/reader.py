@@ -4,9 +4,8 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,6 @@ from replaybank._frames.camera import Camera
 from replaybank._frames.sources import Source, explained, frame_name
 
 _MOST_DEFAULT_THREADS = 8
-
-Task: TypeAlias = Callable[[], None]
 
 
 class Request(NamedTuple):
@@ -52,10 +49,11 @@ class FrameReader:
                 if first is not target:
                     repeats.append((target, first))
 
-        tasks = _Tasks()
-        for (camera, source), frames in wanted.items():
-            _Reading(camera, source, frames, tasks).plan(self.cache)
-        tasks.run(self.threads or min(_cores(), _MOST_DEFAULT_THREADS))
+        readings = [_Reading(camera, source, frames) for (camera, source), frames in wanted.items()]
+        threads = self.threads or min(_cores(), _MOST_DEFAULT_THREADS)
+        decodes: list[Iterator[None]] = []
+        _run([reading.look_up(self.cache, decodes) for reading in readings], threads)
+        _run(decodes, threads)
         for target, first in repeats:
             target[...] = first
         if self.cache is not None:
@@ -91,56 +89,55 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class _Tasks:
-    """Work that the calling thread shares with others, which it starts and waits for."""
+def _run(tasks: list[Iterator[None]], threads: int) -> None:
+    """Runs generators to their ends, on this thread and others. An error stops all at a yield."""
+    waiting = deque(tasks)
+    errors: list[BaseException] = []
 
-    def __init__(self) -> None:
-        self.waiting: deque[Task] = deque()
-        self.is_cancelled = False
-        self._errors: list[Exception] = []
-
-    def run(self, threads: int) -> None:
-        helpers = []
-        try:
-            with contextlib.suppress(RuntimeError):  # no thread starts while Python is exiting
-                for _ in range(min(threads, len(self.waiting)) - 1):
-                    helper = threading.Thread(target=self._work, name="replaybank-frames")
-                    helper.start()
-                    helpers.append(helper)
-            self._work()
-            for helper in helpers:
-                helper.join()
-        finally:  # after Ctrl-C, nothing may go on writing to the caller's arrays
-            self.is_cancelled = True
-            for helper in helpers:
-                helper.join()
-        if self._errors:
-            raise self._errors[0]
-
-    def _work(self) -> None:
-        while not self.is_cancelled:
+    def work() -> None:
+        while not errors:
             try:
-                task = self.waiting.popleft()
+                task = waiting.popleft()
             except IndexError:
                 return
             try:
-                task()
+                for _ in task:
+                    if errors:
+                        return
             except Exception as error:
-                self._errors.append(error)
-                self.is_cancelled = True
+                errors.append(error)
+
+    helpers = []
+    try:
+        with contextlib.suppress(RuntimeError):  # no thread starts while Python is exiting
+            for _ in range(min(threads, len(tasks)) - 1):
+                helpers.append(threading.Thread(target=work, name="replaybank-frames"))
+                helpers[-1].start()
+        work()
+        _join(helpers)
+    except BaseException as interrupt:  # nothing may go on writing to the caller's arrays
+        errors.append(interrupt)
+        _join(helpers)
+        raise
+    if errors:
+        raise errors[0]
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        if thread.is_alive():
+            thread.join()
 
 
 class _Reading:
     """The frames that one call wants of one source, as the array to fill for each row."""
 
-    def __init__(
-        self, camera: Camera, source: Source, frames: dict[int, np.ndarray], tasks: _Tasks
-    ) -> None:
-        self._camera, self._source, self._frames, self._tasks = camera, source, frames, tasks
+    def __init__(self, camera: Camera, source: Source, frames: dict[int, np.ndarray]) -> None:
+        self._camera, self._source, self._frames = camera, source, frames
         self._cached: CacheFile | None = None
 
-    def plan(self, cache: Cache | None) -> None:
-        """Reads what the cache has, and adds tasks that decode the rest."""
+    def look_up(self, cache: Cache | None, decodes: list[Iterator[None]]) -> Iterator[None]:
+        """Reads what the cache has, and adds to `decodes` a task for each group of the rest."""
         camera, source, rows = self._camera, self._source, list(self._frames)
         try:
             stamp = source.file.stamp()
@@ -152,25 +149,27 @@ class _Reading:
         except Exception as error:
             raise explained(frame_name(source, min(rows)), error) from error
         lacking = set(rows)
-        for group in groups:
-            self._tasks.waiting.append(partial(self._decode, group, lacking.intersection(group)))
+        decodes += [self._decode(group, lacking.intersection(group)) for group in groups]
+        yield
 
-    def _decode(self, group: list[int], lacking: set[int]) -> None:
+    def _decode(self, group: list[int], lacking: set[int]) -> Iterator[None]:
         """Decodes the group's rows that are lacking, and the others that the cache has room for."""
         room = self._cached.room() if self._cached else 0
         rows = [row for row in group if row in lacking or row < room]
+        frames = self._source.decode(rows, self._camera.size)
         try:
-            frames = self._source.decode(rows, self._camera.size)
             for row, decoded in zip(rows, frames, strict=True):
                 frame = self._camera.conformed(decoded)
                 if row in lacking:
                     self._frames[row][...] = frame
                     lacking.remove(row)
-                if self._cached and row < room:
-                    room = room if self._cached.write(row, np.ascontiguousarray(frame)) else 0
-                if self._tasks.is_cancelled:
-                    return
+                if self._cached and row < room and not self._cached.write(row, frame):
+                    room = 0
+                    if not lacking:
+                        return
+                yield
         except Exception as error:
             if lacking:  # damage beyond the wanted frames is for those who want that
-                row = next(row for row in rows if row in lacking)
-                raise explained(frame_name(self._source, row), error) from error
+                raise explained(frame_name(self._source, min(lacking)), error) from error
+        finally:
+            frames.close()

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
@@ -35,7 +35,7 @@ class Source(Protocol):
         A group may have further rows that the same pass gives.
         """
 
-    def decode(self, rows: list[int], size: Size | None) -> Iterator[np.ndarray]:
+    def decode(self, rows: list[int], size: Size | None) -> Generator[np.ndarray, None, None]:
         """The frame of each of these rows of one group."""
 
 

@@ -3,7 +3,7 @@
 import bisect
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -86,7 +86,7 @@ class Clip:
         keys = index.key_of(self._frames(index))
         return [(keys == key).nonzero()[0].tolist() for key in dict.fromkeys(keys[rows].tolist())]
 
-    def decode(self, rows: list[int], size: Size | None) -> Iterator[np.ndarray]:
+    def decode(self, rows: list[int], size: Size | None) -> Generator[np.ndarray, None, None]:
         index = self._index()
         numbers = self._frames(index)[rows].tolist()
         if numbers[0] < 0:
