@@ -27,7 +27,7 @@ QUIRKS = {
     "episode-arrays/mountaincar-human": {
         **{"misaligned-actions": "error", "discrete-actions-as-floats": "note", **UNREWARDED}
     },
-    "lerobot/g1-v21": {"missing-video": "warning", **UNREWARDED},
+    "lerobot/g1-v21": {"missing-video": "error", **UNREWARDED},
     "zarr/pusht-cchi-v7": UNREWARDED,
     "rllib/cartpole-rows-jsonl": {},
     "rllib/cartpole-parquet": CAPPED,

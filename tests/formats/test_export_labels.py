@@ -13,7 +13,7 @@ import replaybank as rb
 from replaybank._formats.writers import note
 
 TEXTS = ["stack the cups", "", "把杯子叠起来 🥤", '"\\\n\0\ud800<b>', "1.5"]
-INFO = {"fps": 29.97, "tasks": TEXTS, "names": {"action": ["x", "y"], "obs": None}, "on": True}
+INFO = {"fps": 29.97, "tasks": TEXTS, "names": {"action": ["x", "y"], "obs": None}, "seed": None}
 
 
 def labels_by_episode(buffer, name):

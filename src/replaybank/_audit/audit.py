@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from replaybank._audit import end_checks, motion_checks, value_checks
-from replaybank._audit.finding import NO_CURE, SEVERITIES, Finding, Severity
+from replaybank._audit.finding import NO_CURE, SEVERITIES, WITHOUT_FRAMES, Finding, Severity
 from replaybank._audit.survey import Survey
 from replaybank._formats.diagnostics import Diagnostic
 
@@ -15,6 +15,7 @@ _CHECKS = (
     value_checks.wrong_scales,
     value_checks.outside_spaces,
     value_checks.not_finite,
+    value_checks.flawed_cameras,
     end_checks.timeouts_as_terminals,
     motion_checks.hidden_jumps,
     motion_checks.exact_jumps,
@@ -28,12 +29,15 @@ _CHECKS = (
     value_checks.duplicate_episodes,
     value_checks.constants,
     value_checks.discrete_actions_as_floats,
+    value_checks.frames_not_decoded,
 )
 # These have checks of their own, which start from the diagnostic and can say more.
 _JUDGED_ELSEWHERE = ("timeout-as-terminal", "run-of-flags", "outside-space")
+_OF_VIDEOS = ("missing-video", "damaged-video", "overlapping-videos")
 # The others are warnings: each stands for a guess about the steps, or for a part left out.
 _SEVERITIES: dict[str, Severity] = {
     "unreachable-rewards": "error",
+    **dict.fromkeys(_OF_VIDEOS, "error"),
     "empty-cells": "note",  # not-finite warns of the NaN that they become
     "ended-at-time-limit": "note",
     "flags-inside-episodes": "note",
@@ -96,7 +100,7 @@ def _after_reset(survey: Survey, diagnostic: Diagnostic) -> Finding:
 
 
 def _finding(diagnostic: Diagnostic, severity: Severity) -> Finding:
-    advice = diagnostic.advice or NO_CURE
+    advice = diagnostic.advice or (WITHOUT_FRAMES if diagnostic.kind in _OF_VIDEOS else NO_CURE)
     return Finding(
         severity,
         diagnostic.kind,

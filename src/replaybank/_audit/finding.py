@@ -6,6 +6,7 @@ from typing import Any, Literal
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 NO_CURE = "no option of load changes this"
+WITHOUT_FRAMES = "fetch the files again, or leave out those frames with episodes= or fields="
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from replaybank._batch import Batch
 from replaybank._casting import Ids
 from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import ReplayError
+from replaybank._formats.camera_options import checked_image_size
 from replaybank._formats.columns import role_of
 from replaybank._formats.dataset import Dataset, Ending, StepChunk
 from replaybank._formats.diagnostics import Diagnostics
@@ -20,25 +22,36 @@ from replaybank._formats.registry import open_dataset
 from replaybank._formats.writers.note import labels_at
 from replaybank._nested import Nested
 from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.cameras import Cameras
 from replaybank._store.schema import STEP_FIELDS
 from replaybank._store.spaces import spaces_of, time_limit_of
+from replaybank._store.store import Store
 
 Options = dict[str, Any]
+Decoding = Literal["none", "some", "all"]
 _BYTES_AT_ONCE = 4 << 20
+_MOST_PLAIN_BYTES = 512 << 20  # of images that need no decoding, to be read like any other array
 
 
 class AuditedData:
-    """A path or a dict of arrays, with keyword arguments of `load`."""
+    """A path or a dict of arrays, with keyword arguments of `load`.
 
-    def __init__(self, path: Path | Mapping[str, Any], options: Options) -> None:
+    `frames` says how many to decode of those that can stay in their files.
+    """
+
+    def __init__(
+        self, path: Path | Mapping[str, Any], options: Options, frames: Decoding = "some"
+    ) -> None:
         self.path, self.options, self.like = path, options, options.get("like")
+        self.frames = frames
         asked = read_options(
             *map(options.get, ("format", "columns", "time_limit", "fields", "episodes"))
         )
         self.columns, self.time_limit = asked.columns, asked.time_limit or time_limit_of(self.like)
         self.is_checkpoint = isinstance(path, Path) and is_checkpoint(path)
         self.is_whole = asked.episodes is None
-        self._read_options = replace(asked, time_limit=self.time_limit)
+        size = checked_image_size(options.get("image_size"))
+        self._read_options = replace(asked, time_limit=self.time_limit, image_size=size)
 
     @property
     def spaces(self) -> tuple[Nested, Nested]:
@@ -51,10 +64,15 @@ class AuditedData:
             with tempfile.TemporaryDirectory(prefix="replaybank-") as scratch:
                 buffer = load(self.path, directory=scratch, **self.options)
                 yield _as_dataset(buffer, diagnostics)
-        else:
-            options = replace(self._read_options, diagnostics=diagnostics)
-            with open_dataset(self.path, options) as dataset:
+            return
+        options = replace(self._read_options, lazy="encoded", diagnostics=diagnostics)
+        with open_dataset(self.path, options) as dataset:
+            if self.frames == "all" or dataset.lazy_bytes * dataset.steps <= _MOST_PLAIN_BYTES:
                 yield dataset
+                return
+        diagnostics.found.clear()  # it would be found twice
+        with open_dataset(self.path, replace(options, lazy=True)) as dataset:
+            yield dataset
 
     def first_cure(
         self,
@@ -95,21 +113,22 @@ def _ending_at(data: AuditedData, row: int) -> int | None:
 def _as_dataset(buffer: Buffer, diagnostics: Diagnostics) -> Dataset:
     """A saved buffer's steps, episode after episode."""
     ids = _by_episode(buffer, diagnostics) if len(buffer) else buffer.ids
+    store = store_of(buffer)
     return Dataset(
         "checkpoint",
         len(ids),
-        _chunks_of(buffer, ids),
+        _chunks_of(store, ids),
         info=buffer.info,
-        labels=lambda firsts: labels_at(store_of(buffer), ids[firsts]),
+        labels=lambda firsts: labels_at(store, ids[firsts]),
+        cameras=store.cameras or Cameras(),
     )
 
 
-def _chunks_of(buffer: Buffer, ids: Ids) -> Iterator[StepChunk]:
-    store = store_of(buffer)
+def _chunks_of(store: Store, ids: Ids) -> Iterator[StepChunk]:
     names = [*STEP_FIELDS, "next_known", *(store.schema.extras if store.schema else ())]
-    rows = max(1, _BYTES_AT_ONCE // max(store.step_bytes, 1))
+    rows = max(1, _BYTES_AT_ONCE // max(store.ring_step_bytes, 1))
     for start in range(0, len(ids), rows):
-        steps = buffer.read(ids[start : start + rows], names)
+        steps = Batch(store.read(ids[start : start + rows], names, references=True))
         ending = np.where(steps.terminated, Ending.TERMINATED, steps.truncated).astype(np.int8)
         extras = {name: steps[name] for name in names[len(STEP_FIELDS) + 1 :]}
         yield StepChunk(

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from replaybank._audit.frames import Frames
 from replaybank._audit.motion import Motion
 from replaybank._audit.source import AuditedData
 from replaybank._errors import FormatError
+from replaybank._formats.arrays import shapes_agree
+from replaybank._formats.columns import role_of
 from replaybank._formats.dataset import Dataset, Ending, StepChunk
 from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.episode_ends import ResolvedChunk, resolve_ends
-from replaybank._formats.load import conformed, with_progress
+from replaybank._formats.load import conformed, progress_bar, with_progress
 from replaybank._formats.load_checks import OutOfBounds, StepChecks
 from replaybank._nested import leaves, named_leaves
 from replaybank._store.schema import Schema
@@ -195,24 +198,28 @@ class Samples:
     """A few frames and some actions, from all over the data, for the report."""
 
     def __init__(self, steps: int) -> None:
-        self._frame_rows = np.unique(np.linspace(0, max(steps - 1, 0), _FRAMES).astype(int))
+        self.frame_rows = np.unique(np.linspace(0, max(steps - 1, 0), _FRAMES).astype(int))
         chosen = np.random.default_rng(0).choice(steps, min(steps, _ACTION_ROWS), replace=False)
         self._action_rows = np.sort(chosen)
         self.frames: dict[str, dict[int, np.ndarray]] = {}  # by leaf and row
         self._actions: dict[str, list[np.ndarray]] = {}
 
     def watch(self, chunk: ResolvedChunk) -> None:
-        rows = _inside(self._frame_rows, chunk)
         for name, values in named_leaves({"obs": chunk.obs, **chunk.extras}):
-            if is_image(values.shape[1:]) and (
-                name in self.frames or len(self.frames) < _MOST_CAMERAS
-            ):
-                frames = self.frames.setdefault(name, {})
-                frames.update({chunk.first_row + row: _frame(values[row]) for row in rows})
-        rows = _inside(self._action_rows, chunk)
+            if is_image(values.shape[1:]):
+                self.keep_frames(name, values, chunk.first_row)
+        rows = _inside(self._action_rows, chunk.first_row, len(chunk))
         for name, values in named_leaves(chunk.action, "action"):
             flat = values.real.reshape(len(values), -1)[rows, :_MOST_ACTION_DIMENSIONS]
             self._actions.setdefault(name, []).append(flat)
+
+    def has_room_for(self, name: str) -> bool:
+        return name in self.frames or len(self.frames) < _MOST_CAMERAS
+
+    def keep_frames(self, name: str, images: np.ndarray, first_row: int) -> None:
+        if self.has_room_for(name):
+            rows, frames = _inside(self.frame_rows, first_row, len(images)), self.frames
+            frames.setdefault(name, {}).update({first_row + at: _frame(images[at]) for at in rows})
 
     def actions(self) -> dict[str, np.ndarray]:
         """Each of the first dimensions, by a name such as action[0]."""
@@ -249,9 +256,9 @@ def _frame(image: np.ndarray) -> np.ndarray:
     return image[::stride, ::stride].astype(np.float32)
 
 
-def _inside(rows: np.ndarray, chunk: ResolvedChunk) -> list[int]:
-    start, stop = np.searchsorted(rows, [chunk.first_row, chunk.first_row + len(chunk)])
-    inside: list[int] = (rows[start:stop] - chunk.first_row).tolist()
+def _inside(rows: np.ndarray, first_row: int, count: int) -> list[int]:
+    start, stop = np.searchsorted(rows, [first_row, first_row + count])
+    inside: list[int] = (rows[start:stop] - first_row).tolist()
     return inside
 
 
@@ -266,16 +273,47 @@ class Survey:
         self.samples, self.outside = Samples(dataset.steps), OutOfBounds("obs", obs_space)
         checks, episodes = StepChecks(source.time_limit, action_space), _EpisodeCollector()
         watchers = (checks, episodes, self.ranges, self.motion, self.duplicates, self.samples)
-        for chunk in resolve_ends(_cast(dataset.chunks, schema), source.time_limit):
+        self.frames = Frames(dataset.cameras)
+        chunks = resolve_ends(_cast(dataset, schema), source.time_limit)
+        for chunk in map(self.frames.set_aside, chunks):
             for watcher in watchers:
                 watcher.watch(chunk)
             self.outside.watch(chunk.obs, chunk.first_row)
         self.motion.finish()
         self.episodes = episodes.finish()
         self.labels = dataset.labels(self.episodes.first_rows)
+        for name in dataset.cameras if len(self.episodes) else ():
+            self.frames.check_videos(name, self.episodes.first_rows)
+            self._look_through(name)
         self.suspects_time_limit = checks.suspects_time_limit
         self.diagnostics = list(checks.found())  # all that load would warn of
         self.misfit: str | None = None  # why load would refuse to cast the data to the spaces
+
+    def _look_through(self, name: str) -> None:
+        """Takes in a camera's frames, as many as are to be decoded."""
+        last_rows, samples = self.episodes.last_rows, self.samples
+        seen = self.ranges.fields[name] = Range(self.frames.cameras[name].spec.no_rows())
+        if self.source.frames == "all":
+            pieces = self.frames.all(name, last_rows)
+        elif self.source.frames == "some" and samples.has_room_for(name):
+            pieces = self.frames.at(name, samples.frame_rows, last_rows)
+        else:
+            return
+        with progress_bar("decoding", int(self.episodes.lengths.sum())) as advance:
+            for first_row, frames in pieces:
+                rows = first_row + np.arange(len(frames))
+                seen.include(frames, rows, last_rows.searchsorted(rows))
+                samples.keep_frames(name, frames, first_row)
+                if role_of(name) == "obs":
+                    self.outside.watch(frames if name == "obs" else {name[4:]: frames}, first_row)
+                if self.source.frames == "all":
+                    advance(len(frames))
+
+    @property
+    def sampled_cameras(self) -> dict[str, int]:
+        """How many frames were decoded, for each camera that has more."""
+        steps = self.episodes.lengths.sum()
+        return {name: count for name, count in self.frames.decoded.items() if count < steps}
 
     @property
     def time_limit(self) -> int | None:
@@ -320,12 +358,17 @@ def _read(source: AuditedData, schema: Schema | None) -> Survey:
     return survey
 
 
-def _cast(chunks: Iterator[StepChunk], schema: Schema | None) -> Iterator[StepChunk]:
+def _cast(dataset: Dataset, schema: Schema | None) -> Iterator[StepChunk]:
     if schema is None:
-        yield from conformed(chunks, None)
+        yield from conformed(dataset.chunks, None)
         return
-    for chunk in chunks:  # outside the try, since a reader's own errors are no misfit
+    for name, spec in named_leaves(schema.stored):
+        if (camera := dataset.cameras.get(name)) and not shapes_agree(camera.shape, spec.shape):
+            raise _MisfitError(
+                f"{name} has shape {camera.shape} in the data, but {spec.shape} in like"
+            )
+    for chunk in dataset.chunks:  # outside the try, since a reader's own errors are no misfit
         try:
-            yield from conformed([chunk], schema)
+            yield from conformed([chunk], schema, dataset.cameras)
         except FormatError as error:
             raise _MisfitError(error) from error

@@ -1,11 +1,11 @@
-"""Judges the values: NaN, constants, repeats, and their fit to an environment's spaces."""
+"""Judges the values: NaN, damaged frames, constants, repeats, and their fit to given spaces."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
-from replaybank._audit.finding import Finding, as_code, counted, some_of
+from replaybank._audit.finding import WITHOUT_FRAMES, Finding, as_code, counted, some_of
 from replaybank._audit.source import Options
 from replaybank._audit.survey import Range, Survey, is_image
 from replaybank._formats.arrays import shapes_agree
@@ -40,6 +40,34 @@ def not_finite(survey: Survey) -> Iterator[Finding]:
         )
 
 
+def flawed_cameras(survey: Survey) -> Iterator[Finding]:
+    for name, flaws in survey.frames.flaws.items():
+        for kind in dict.fromkeys(flaw.kind for flaw in flaws.values()):
+            affected = sorted(episode for episode, flaw in flaws.items() if flaw.kind == kind)
+            advice, cure = _leaving_out(survey, flaws)
+            yield Finding(
+                "error",
+                kind,
+                f"{name} lacks frames in {counted(len(affected), 'episode')} "
+                f"({some_of(affected)}): {flaws[affected[0]].message}",
+                advice if cure else WITHOUT_FRAMES,
+                cure,
+                name,
+                episode=affected[0],
+            )
+
+
+def frames_not_decoded(survey: Survey) -> Iterator[Finding]:
+    if (sampled := survey.sampled_cameras) and survey.source.frames != "all":
+        yield Finding(
+            "note",
+            "frames-not-decoded",
+            f"{sum(sampled.values()):,} of the {len(sampled) * survey.episodes.lengths.sum():,} "
+            f"frames of {', '.join(sampled)} were decoded; damage inside the rest would not show",
+            "to decode them all, pass --all-frames",
+        )
+
+
 def constants(survey: Survey) -> Iterator[Finding]:
     fields = survey.ranges.fields
     if "reward" in fields and fields["reward"].low == fields["reward"].high == 0:
@@ -53,7 +81,11 @@ def constants(survey: Survey) -> Iterator[Finding]:
             continue
         if len(constant) == seen.lows.size:
             vital = name in ("obs", "action") or is_image(seen.shape)
-            message = f"{name} is the same at every step"
+            decoded = survey.sampled_cameras.get(name)
+            if decoded == 1:
+                continue
+            where = f"in the {decoded} frames decoded" if decoded else "at every step"
+            message = f"{name} is the same {where}"
             yield Finding("warning" if vital else "note", "constant-dimension", message, field=name)
         elif not is_image(seen.shape):
             yield Finding(
@@ -96,7 +128,9 @@ def duplicate_episodes(survey: Survey) -> Iterator[Finding]:
             "duplicate-episodes",
             f"an earlier episode's observations and actions are repeated exactly in "
             f"{counted(len(originals), 'episode')} ({some_of(list(originals))}); episode {copy} "
-            f"is a copy of {original}. Data was merged twice, or a seed reused",
+            f"is a copy of {original}. Data was merged twice, or a seed reused"
+            + ". Cameras were not compared"
+            * bool(survey.frames.cameras),
             *_leaving_out(survey, originals),
             row=int(episodes.first_rows[copy]),
         )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from replaybank._audit.audit import audit
 from replaybank._audit.finding import Finding, counted
-from replaybank._audit.source import AuditedData, Options
+from replaybank._audit.source import AuditedData, Decoding, Options
 from replaybank._audit.survey import survey_of
 from replaybank._cli.output import (
     FIELD_HEADINGS,
@@ -53,7 +53,8 @@ def inspect(args: argparse.Namespace, options: Options) -> int:
     if args.report is not None:  # what can fail should do so before a long read
         destination = checked_destination(as_path("--report", args.report), path)
         require("matplotlib", extra="report", purpose="--report")
-    survey = survey_of(AuditedData(path, options))
+    shown: Decoding = "none" if destination is None else "some"
+    survey = survey_of(AuditedData(path, options, "all" if args.all_frames else shown))
     findings, summary = audit(survey), summary_of(survey)
     if destination is not None:
         write_atomically(destination, report_page(survey, summary, findings))
@@ -75,7 +76,8 @@ def _print_overview(summary: Summary, findings: list[Finding], report: str | Non
 
 
 def check(args: argparse.Namespace, options: Options) -> int:
-    survey = survey_of(AuditedData(as_path("PATH", args.path), options))
+    path = as_path("PATH", args.path)
+    survey = survey_of(AuditedData(path, options, "all" if args.all_frames else "some"))
     findings, summary = audit(survey), summary_of(survey)
     counts = counts_of(findings)
     if args.json:
@@ -110,10 +112,12 @@ def convert(args: argparse.Namespace, options: Options) -> int:
         )
     target, format = checked_target(destination, args.to, args.force)
     _allow_open_files(_FILES_A_SOURCE * len(args.sources))
-    # The steps wait on disk, so that they need not fit in memory.
+    # The steps wait on disk, so that they need not fit in memory. Frames stay in their files,
+    # unless there are spaces that they may have to be cast to.
+    options = {**options, "lazy": "like" not in options}
     with target.scratch() as scratch:
         buffers = {source: load(source, directory=scratch, **options) for source in args.sources}
-        request = Request(target, format, options.get("like"), args.drop_unknown)
+        request = Request(target, format, options.get("like"), args.drop_unknown, progress=True)
         steps, episodes = export_merged(buffers, request)
     print(f"wrote {steps:,} steps in {episodes:,} episodes as {format}")
     return 0

@@ -17,6 +17,7 @@ from replaybank._optional import require
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 _NUMBERS = re.compile(r"-?\d+(,-?\d+)*,?")
+_IMAGE_SIZE = re.compile(r"(?:(.+)=)?(\d{1,9})[xX,](\d{1,9})")
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::(-?\d+)?)?")
 
 
@@ -68,6 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     for command in (inspect, check):
         command.add_argument("path", metavar="PATH", help="a dataset, a checkpoint or a Minari id")
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        command.add_argument(
+            "--all-frames", action="store_true", help="decode every camera frame, which is slow"
+        )
     inspect.add_argument("--report", metavar="HTML", help="also write a page with plots and frames")
     check.epilog = "The exit status is 1 if it finds errors, and 2 if it cannot read the data."
     convert.add_argument("sources", metavar="SRC", nargs="+", help="anything that load opens")
@@ -126,6 +130,14 @@ def _add_load_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         help="the extra fields, or parts of obs, to read; all by default",
     )
+    group.add_argument(
+        "--image-size",
+        metavar="[CAMERA=]HxW",
+        nargs="+",
+        action="extend",
+        type=_image_size,
+        help="the height and width to resize all cameras to, as in 96x128, or those named",
+    )
 
 
 def _load_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -137,6 +149,7 @@ def _load_options(args: argparse.Namespace) -> dict[str, Any]:
         "like": None if args.env is None else _environment(args.env),
         "episodes": args.episodes,
         "fields": args.fields,
+        "image_size": None if args.image_size is None else _image_sizes(args.image_size),
     }
     return {name: value for name, value in options.items() if value is not None}
 
@@ -164,6 +177,21 @@ def _column(text: str) -> tuple[str, str | None]:
             f"{text!r} is not OURS=THEIRS, as in obs=states; paths go before the options"
         )
     return ours, None if theirs in ("", "None") else theirs
+
+
+def _image_size(text: str) -> tuple[str | None, tuple[int, int]]:
+    if not (match := _IMAGE_SIZE.fullmatch(text)):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not HEIGHTxWIDTH, as in 96x128 or top=96x128; paths go before the options"
+        )
+    return match[1], (int(match[2]), int(match[3]))
+
+
+def _image_sizes(given: list[tuple[str | None, tuple[int, int]]]) -> Any:
+    sizes = dict(given)
+    if len(sizes) < len(given) or (None in sizes and len(sizes) > 1):
+        raise InputError("--image-size takes one size for all cameras, or one for each by name")
+    return sizes.get(None, sizes)
 
 
 def _steps(text: str) -> int:

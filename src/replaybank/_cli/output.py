@@ -48,7 +48,11 @@ def summary_of(survey: Survey) -> Summary:
             name: {
                 "shape": list(field.shape),
                 "dtype": field.dtype.name,
-                **{"min": field.low, "mean": field.mean, "max": field.high},
+                **(
+                    dict.fromkeys(FIELD_HEADINGS[3:])
+                    if name in survey.sampled_cameras
+                    else {"min": field.low, "mean": field.mean, "max": field.high}
+                ),
             }
             for name, field in survey.ranges.fields.items()
         },
@@ -157,7 +161,7 @@ def field_rows(summary: Summary) -> list[tuple[str, ...]]:
             name,
             str(tuple(field["shape"])),
             field["dtype"],
-            *(_number(field[k]) for k in FIELD_HEADINGS[3:]),
+            *("-" if field[k] is None else _number(field[k]) for k in FIELD_HEADINGS[3:]),
         )
         for name, field in summary["fields"].items()
     ]

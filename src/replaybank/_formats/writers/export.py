@@ -42,6 +42,7 @@ class Request(NamedTuple):
     format: str
     like: Any = None
     drop_unknown: bool = False
+    progress: bool = False  # whether to show a bar once it takes long
 
 
 def export(
@@ -114,7 +115,7 @@ def _write(
     fields, sources = common_fields(stores, losses), list(stores.values())
     if request.format in _FLAT_WRITERS:
         rules, write = _FLAT_WRITERS[request.format]
-        steps = ExportedSteps(sources, request.drop_unknown, losses)
+        steps = ExportedSteps(sources, request.drop_unknown, request.progress, losses)
         layout = lay_out(fields, rules, losses)
         note = note_of(stores, steps, layout.extras, losses)
         write(path, steps, layout, json.dumps(note) if note else "")
@@ -122,9 +123,8 @@ def _write(
     if request.like is not None:
         minari.require_matching_spaces(request.like, fields)
     layout = lay_out(fields, minari.MINARI_RULES, losses)
-    steps = ExportedSteps(
-        sources, request.drop_unknown or not minari.can_mark_unknown(layout), losses
-    )
+    drop_unknown = request.drop_unknown or not minari.can_mark_unknown(layout)
+    steps = ExportedSteps(sources, drop_unknown, request.progress, losses)
     if steps.dropped and not request.drop_unknown:
         losses.append(
             f"{steps.dropped:,} truncated episodes have no final observation, which Minari needs, "

@@ -11,6 +11,7 @@ import numpy as np
 
 from replaybank._casting import Ids, cast
 from replaybank._errors import InputError
+from replaybank._formats.load import progress_bar
 from replaybank._native import End
 from replaybank._nested import (
     Fields,
@@ -54,7 +55,10 @@ class ExportedSteps:
     step, whose observation becomes the final one. What else is lost is added to `losses`.
     """
 
-    def __init__(self, stores: Sequence[Store], drop_unknown: bool, losses: list[str]) -> None:
+    def __init__(
+        self, stores: Sequence[Store], drop_unknown: bool, progress: bool, losses: list[str]
+    ) -> None:
+        self._progress = progress
         ids, *by_episode = zip(*map(_by_episode, stores), strict=True)
         held, ends, partial = map(np.concatenate, by_episode)
         _note_partial_episodes(ends, partial, losses)
@@ -82,15 +86,18 @@ class ExportedSteps:
     def read(self, columns: Nested) -> Iterator[Nested]:
         """Nested OutputArrays' values, for a few megabytes of steps at a time."""
         stops, done = np.cumsum(self.lengths), 0
-        for store, ids in self._parts:
-            names = _field_names(store, leaves(columns))
-            for chunk in store.chunks(ids, store.history, names):
-                rows = np.arange(done, done + len(chunk["id"]))
-                episode = np.searchsorted(stops, rows, "right")
-                last = rows + 1 == stops[episode]
-                chunk.update(episode=episode, truncated=last & ~self.terminated[episode])
-                done += len(rows)
-                yield _values(columns, chunk)
+        with progress_bar("writing", self.count) as advance:
+            for store, ids in self._parts:
+                names = _field_names(store, leaves(columns))
+                for chunk in store.chunks(ids, store.history, names):
+                    rows = np.arange(done, done + len(chunk["id"]))
+                    episode = np.searchsorted(stops, rows, "right")
+                    last = rows + 1 == stops[episode]
+                    chunk.update(episode=episode, truncated=last & ~self.terminated[episode])
+                    done += len(rows)
+                    yield _values(columns, chunk)
+                    if self._progress:
+                        advance(len(rows))
 
 
 def _field_specs(store: Store) -> Fields:
