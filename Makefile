@@ -7,8 +7,13 @@ THREADED := tests/store/test_threads.py tests/shared/test_rate_limit.py tests/sh
 PARALLEL := --numprocesses 2 --dist worksteal
 # Ray's own processes hang with a sanitizer preloaded.
 WITHOUT_RAY := --ignore tests/integrations/test_ray.py --ignore tests/test_apex.py
+# LeRobot needs Python 3.12, and torchcodec needs FFmpeg's libraries, so conda-forge provides both.
+CONDA ?= micromamba
+LEROBOT_ENV ?= .venv-lerobot
+LEROBOT_BASE := python=3.12 pip 'pytorch=2.10.*=cpu*' 'torchvision=*=cpu*' torchcodec
+LEROBOT_PYTHON := HF_HUB_OFFLINE=1 $(LEROBOT_ENV)/bin/python
 
-.PHONY: demo test lint sanitize fuzz bench docs release-check clean
+.PHONY: demo test lint sanitize fuzz bench test-lerobot bench-cameras docs release-check clean
 .SECONDARY:
 
 demo: .venv-demo/.built
@@ -35,6 +40,12 @@ fuzz: .venv/.built
 bench: .venv-bench/.built
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
+test-lerobot: build/lerobot/.built
+	$(LEROBOT_PYTHON) -m pytest tests/integrations/on_lerobot/check_*.py $(ARGS)
+
+bench-cameras: build/lerobot/.built
+	$(LEROBOT_PYTHON) -m benchmarks.cameras $(ARGS)
+
 docs: .venv/.built
 	.venv/bin/python docs/make_api.py
 
@@ -42,7 +53,7 @@ release-check:
 	.ci/release/check $(or $(PYTHONS),$(PYTHON))
 
 clean:
-	rm -rf .venv .venv-demo .venv-bench build quickstart-output
+	rm -rf .venv .venv-demo .venv-bench .venv-lerobot build quickstart-output
 
 .venv/.ready: requirements/dev.txt
 .venv-demo/.ready: requirements/demo.txt
@@ -56,4 +67,15 @@ clean:
 %/.built: %/.ready $(NATIVE)
 	PATH="$(CURDIR)/$*/bin:$$PATH" $*/bin/python -m pip install --quiet --no-build-isolation \
 		--no-deps --config-settings=build-dir=build/$* --editable .
+	touch $@
+
+$(LEROBOT_ENV)/.ready: requirements/build.txt requirements/lerobot.txt
+	test -x $(@D)/bin/python || $(CONDA) create --yes --quiet --prefix $(abspath $(@D)) \
+		--override-channels --channel conda-forge $(LEROBOT_BASE)
+	$(@D)/bin/python -m pip install --quiet $(addprefix -r ,$^)
+	touch $@
+
+build/lerobot/.built: $(LEROBOT_ENV)/.ready $(NATIVE)
+	PATH="$(abspath $(<D))/bin:$$PATH" $(<D)/bin/python -m pip install --quiet --no-build-isolation \
+		--no-deps --config-settings=build-dir=$(@D) --editable .
 	touch $@

@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -28,9 +29,20 @@ def run_blocks(page, namespace):
     return namespace
 
 
+def write_camera_dataset(root):
+    files = runpy.run_path(str(ROOT / "examples" / "lerobot_files.py"))
+    camera, frames = "observation.images.top", np.zeros((40, 64, 96, 3), np.uint8)
+    files["write_video"](files["video_path"](root, camera), frames, 30)
+    columns = {key: np.ones((20, 6), np.float32) for key in ("observation.state", "action")}
+    episode = files["Episode"]("pick it up", {**columns, "next.reward": np.zeros(20)})
+    files["write_tables"](root, [episode] * 2, {camera: frames.shape[1:]}, 30)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "cameras.md":
+        write_camera_dataset(tmp_path / "pick-cube")
     assert "rb" in run_blocks(page, {})
 
 
