@@ -47,12 +47,14 @@ def test_cameras_shapes_repeats_and_padding_in_one_call(paths, top):
     assert read(camera, np.empty((0, 2), np.int64)).shape == (0, 2, 48, 64, 3)
 
 
-def test_reading_on_continues_a_long_group(top):
-    camera, refs = top
+def test_reading_on_continues_a_long_group_in_each_of_several_videos(paths, tmp_path):
+    copies = [shutil.copy(paths[1], tmp_path / f"{n}.mp4") for n in range(3)]
+    camera, refs = camera_of(*(clip_of(path, 20) for path in copies))
     with counting_packets() as packets:
-        for start in range(20, 38, 2):  # each read begins with the last one's last frame
-            assert (number_of(read(camera, refs[start : start + 3])) - start).tolist() == [0, 1, 2]
-    assert len(packets) <= 20
+        for start in range(0, 16, 4):  # each read begins with the last one's last frame
+            frames = read(camera, refs.reshape(3, 20)[:, start : start + 5])
+            assert (number_of(frames) == 20 + start + np.arange(5)).all()
+    assert len(packets) <= 3 * 20
 
 
 @pytest.mark.parametrize("order", ["C", "F"])

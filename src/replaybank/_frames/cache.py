@@ -41,7 +41,7 @@ class Cache:
         self.folder, self.limit = os.path.abspath(folder), limit
         self.checksum: Callable[[Any, int], bytes] = xxhash.xxh3_64_digest
         self.versions = {package: _version(package) for package in ("av", "pillow")}
-        self.failure: OSError | None = None  # of a write
+        self.failure: str | None = None  # why a write has failed
         self._has_warned = self._has_counted = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,7 +64,7 @@ class Cache:
         if self.failure is not None and not self._has_warned:
             self._has_warned = True
             warn(
-                f"the cache in {self.folder!r} cannot be written ({self.failure.strerror}), so "
+                f"the cache in {self.folder!r} cannot be written ({self.failure}), so "
                 "the frames that it lacks are decoded each time"
             )
 
@@ -128,7 +128,7 @@ class CacheFile:
                 with _opened(self._path):
                     pass
         except OSError as error:
-            self._cache.failure, nbytes = error, 0
+            self._cache.failure, nbytes = error.strerror, 0
         return nbytes // self._stride
 
     def write(self, row: int, frame: np.ndarray) -> bool:
@@ -139,7 +139,7 @@ class CacheFile:
                 entry: list[memoryview | bytes] = [frame.data, self._hash(frame, self._seed + row)]
                 return os.pwritev(descriptor, entry, row * self._stride) == self._stride
         except OSError as error:
-            self._cache.failure = error
+            self._cache.failure = error.strerror
             return False
 
 

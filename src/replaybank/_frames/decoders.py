@@ -12,7 +12,8 @@ from replaybank._frames.sources import File, Stamp
 from replaybank._process import Lock
 
 _MOST_INDEX_BYTES = 32 << 20
-_MOST_IDLE, _MOST_IDLE_PIXELS = 16, 8 * 640 * 480
+_LEAST_IDLE, _MOST_IDLE, _MOST_IDLE_PIXELS = 4, 16, 6 * 1280 * 720
+_FRAMES_WORTH_KEEPING = 4  # that a pass has decoded, and would have to again
 _KEYS_TO_GO_BACK = (0, 1, 2, 8, 64, 512)
 _DAMAGED = "the video is damaged there; fetch it again"
 
@@ -26,13 +27,13 @@ class Pass:
 
     def __init__(self, index: Index, key: int, context: Any, may_end: bool) -> None:
         self.index, self._context, self._may_end = index, context, may_end
-        self._first = self._expected = int(index.firsts[key])
+        self.first = self._expected = int(index.firsts[key])
         self._start = self._packet = int(index.keys[key])
         self._next_key, self._highest, self._is_drained = key + 1, -1, False
         self._inside: set[int] = set()  # the packets whose frames have yet to come out
         self._held: deque[Any] = deque()
         self.frame: Any = None  # the last that was given
-        self.number = self._first - 1
+        self.number = self.first - 1
 
     def advance(self, descriptor: int, number: int) -> Any:
         """That frame, or None if the pass ends before it, as it may where a closed group does."""
@@ -69,14 +70,14 @@ class Pass:
             raise FormatError(_DAMAGED)
         packet.pts = at  # comes out on its frame
         self._packet += 1
-        if index.numbers[at] >= self._first:
+        if index.numbers[at] >= self.first:
             self._inside.add(at)
             self._highest = max(self._highest, int(index.numbers[at]))
         return list(self._context.decode(packet))
 
     def _receive(self, frame: Any) -> None:
         number = self.index.numbers[frame.pts]
-        if 0 <= number < self._first:  # it needs frames from before the key frame
+        if 0 <= number < self.first:  # it needs frames from before the key frame
             return
         if frame.is_corrupt or (frame.pts == self._start and not _is_intra(frame)):
             raise FormatError(_DAMAGED)
@@ -116,6 +117,10 @@ class Decoder:
     def has_opened(self, index: Index) -> bool:
         return self._pass is not None and self._pass.index is index
 
+    def is_far_in(self) -> bool:
+        assert self._pass is not None
+        return self._pass.number + 1 - self._pass.first >= _FRAMES_WORTH_KEEPING
+
     def leads_to(self, number: int, first: int) -> bool:
         """Whether it is at that frame or on the way there from `first`, its key frame."""
         assert self._pass is not None
@@ -135,7 +140,7 @@ class Decoder:
         failure = None
         for start in dict.fromkeys(max(key - back, 0) for back in _KEYS_TO_GO_BACK):
             codec = index.codec_at(index.keys[start])
-            # But for AV1's, a flushed decoder keeps the parameters that a file's packets have set.
+            # Flushing keeps the parameters that another file's packets have set, except in AV1.
             if codec == self._codec and (codec.name == "libdav1d" or self.has_opened(index)):
                 codec.restart(self._context)
             else:
@@ -182,6 +187,7 @@ class _Pool:
         with self._lock.held:
             opened = [decoder for decoder in reversed(self._idle) if decoder.has_opened(index)]
             best = [decoder for decoder in opened if decoder.leads_to(number, first)] or opened
+            best = best or [decoder for decoder in self._idle if not decoder.is_far_in()]
             if not best and self._has_room():
                 return Decoder()
             decoder = (best or self._idle)[0]
@@ -196,7 +202,7 @@ class _Pool:
 
     def _has_room(self) -> bool:
         pixels = sum(decoder.pixels for decoder in self._idle)
-        return len(self._idle) < _MOST_IDLE and pixels < _MOST_IDLE_PIXELS
+        return len(self._idle) < (_MOST_IDLE if pixels < _MOST_IDLE_PIXELS else _LEAST_IDLE)
 
 
 POOL = _Pool()

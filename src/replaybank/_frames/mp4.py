@@ -18,7 +18,7 @@ from replaybank._errors import FormatError
 from replaybank._frames.sources import MOST_PIXELS
 from replaybank._optional import require
 
-_MOST_PACKETS, _MOST_TABLE_BYTES, _MOST_CODECS = 1 << 24, 256 << 20, 256
+_MOST_TABLE_BYTES, _MOST_CODECS = 256 << 20, 256
 _MOST_DELAY = 15
 # Unless it is told to "explode", a decoder conceals damage with parts of other frames.
 _CHECKS = {
@@ -173,7 +173,7 @@ def from_tables(file: BinaryIO) -> Packets | None:
     tables = dict(_boxes(dict(_boxes(media[b"minf"]))[b"stbl"]))
     descriptions = _boxes(tables[b"stsd"][8:])
     same_size, count = struct.unpack_from(">II", tables[b"stsz"], 4)
-    if b"mvex" in dict(movie) or count > _MOST_PACKETS:
+    if b"mvex" in dict(movie) or count > os.fstat(file.fileno()).st_size:
         return None
 
     sizes = np.full(count, same_size) if same_size else _table(tables[b"stsz"][4:])[:, 0]

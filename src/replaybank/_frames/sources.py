@@ -1,5 +1,6 @@
 """What a source of frames is, the file behind it, and the errors that name both."""
 
+import errno
 import hashlib
 import os
 import stat
@@ -15,6 +16,7 @@ Size: TypeAlias = tuple[int, int]  # height and width
 Stamp: TypeAlias = tuple[int, ...]
 
 MOST_PIXELS = 1 << 26
+_BAD_DATA = (None, errno.EINVAL)  # a library's own OSError, and a seek to an impossible place
 _PIECES, _PIECE_BYTES = 8, 8 << 10
 
 
@@ -126,22 +128,19 @@ def _folder_fingerprint(folder: str) -> str:
 
 def explained(what: str, error: Exception) -> Exception:
     """Whatever reading `what` raised, as a ReplayError that names it and the cause."""
-    if isinstance(error, MissingExtraError | MemoryError):
+    # FFmpeg reports bad data with the system's codes too, such as EPERM and ENOMEM.
+    is_from_ffmpeg = type(error).__module__.startswith("av.")
+    if isinstance(error, MissingExtraError | MemoryError) and not is_from_ffmpeg:
         return error
     kind: type[Exception] = FormatError
     cause = (getattr(error, "strerror", None) or str(error)).partition("\n")[0]
     if isinstance(error, FileNotFoundError):
         kind, cause = MissingFileError, "the file is missing"
-    elif isinstance(error, OSError) and error.errno and not _is_from_ffmpeg(error):
+    elif isinstance(error, OSError) and error.errno not in _BAD_DATA and not is_from_ffmpeg:
         kind = FileAccessError
     elif not isinstance(error, FormatError):
         cause = f"the file is damaged or cut off ({cause}); fetch it again"
     return kind(f"{what} cannot be read: {cause}")
-
-
-def _is_from_ffmpeg(error: Exception) -> bool:
-    """FFmpeg's decoders report bad data with the system's codes too, such as EPERM."""
-    return type(error).__module__.startswith("av.")
 
 
 def frame_name(source: Source, row: int) -> str:
