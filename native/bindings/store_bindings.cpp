@@ -156,7 +156,6 @@ nb::dict episode_table(Ring& ring, bool only_open) {
       {"length", column(&Episode::length)},
       {"end", column(&Episode::end)},
       {"stream", column([&](const Episode& episode) { return ring.store.stream_of(episode); })},
-      {"own", column([&](const Episode& episode) { return episode.writer == ring.store.writer; })},
       {"serial", column(&Episode::serial)},
       {"record", numbers.object()}};
   nb::dict table;
@@ -188,6 +187,14 @@ nb::tuple summarize_episodes(Ring& ring) {
     if (double* sum = sum_of[head.episode]) *sum += head.reward;
   }
   return nb::make_tuple(firsts.object(), lengths.object(), sums.object(), terminated.object());
+}
+
+nb::object open_streams(Ring& ring) {
+  const Locked locked(ring.store);
+  const std::vector<int64_t> streams = ring.store.open_streams();
+  const auto codes = Array<int64_t>::of({streams.size()});
+  std::ranges::copy(streams, codes.data());
+  return codes.object();
 }
 
 // One observation field of these open episodes' tails, into the rows of `out`.
@@ -361,6 +368,7 @@ nb::class_<Ring> bind_store(nb::module_& module) {
              self.store.require_issued(Array<int64_t>(ids).span());
            })
       .def("read_tails", read_tails)
+      .def("open_streams", open_streams)
       .def("summarize_episodes", summarize_episodes)
       .def("episode_table", episode_table);
   bind_writes(ring);

@@ -292,6 +292,16 @@ void Store::cut_all() {
   if (sharing) sharing->cut_abandoned();
 }
 
+std::vector<int64_t> Store::open_streams() const {
+  std::vector<int64_t> streams = streams_.all();
+  std::erase_if(streams, [&](int64_t stream) {
+    return latest_of(stream) == kNoRecord || !episodes_[latest_of(stream)].open();
+  });
+  std::ranges::sort(streams, {},
+                    [&](int64_t stream) { return episodes_[latest_of(stream)].serial; });
+  return streams;
+}
+
 void Store::truncate(uint32_t record) {
   Episode& episode = episodes_.edit(record);
   ++state_.cuts;

@@ -59,6 +59,8 @@ class Store {
   void cut(int64_t stream);
   // Leaves the streams of other processes alone, unless those have exited.
   void cut_all();
+  // This process's streams that have an open episode, in the order of those episodes.
+  std::vector<int64_t> open_streams() const;
   void clear();
   // Sets one field, which is not the observation's, from a value for each held id.
   void overwrite(size_t field, std::span<const int64_t> ids, const std::byte* values);

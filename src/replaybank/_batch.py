@@ -100,7 +100,7 @@ class Batch(Mapping[str, Any]):
 
     def __getattr__(self, name: str) -> Any:
         hint = _HINTS.get(name) if name not in _STAY_NUMPY or "id" not in self.__dict__ else None
-        hint = hint or f"it has {', '.join(map(str, self.__dict__))}"
+        hint = hint or f"it has {', '.join(map(str, self.__dict__))}. Labels come only by fields="
         raise MissingFieldError(f"this batch has no field {name!r}; {hint}")
 
     if TYPE_CHECKING:

@@ -204,7 +204,7 @@ def test_source_episode_is_saved(tmp_path, pick):
     buffer = load(rows(7, terminated=DONES), episodes=pick, capacity=7)
     buffer.add(0.0, 0, 0, 1.0, True, False)  # which evicts a step if the buffer is full
     save(buffer, tmp_path)
-    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 1
     restore(fresh := Buffer(7), tmp_path)
     expected = buffer.read(buffer.ids[:-1], ["source_episode"])
     for restored in (fresh, load(tmp_path)):

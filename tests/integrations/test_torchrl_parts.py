@@ -112,3 +112,13 @@ def test_done_as_terminated_warns_but_terminations_and_a_trainers_marks_do_not()
     play([True, False, False], [False, False, True])
     with pytest.warns(ReplayWarning, match="with terminated set"):
         play([False, False, True], [False, False, True])
+
+
+@pytest.mark.parametrize("view", [Transition(), Sequence(2), Episode()])
+def test_labels_are_repeated_along_time_and_text_is_kept(view):
+    buffer = buffer_of(2, 2)
+    buffer.label([0, 2], task=["lift", "push"], context=[[1, 2], [3, 4]])
+    sampler = Sampler(buffer, view=view, fields=["*", "task", "context"], seed=0)
+    steps = TensorDictReplay(buffer, sampler).sample(8).reshape(-1)
+    found = {(int(step["index"]) // 2, step["task"], *step["context"].tolist()) for step in steps}
+    assert found == {(0, "lift", 1, 2), (1, "push", 3, 4)}

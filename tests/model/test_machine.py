@@ -47,7 +47,7 @@ from replaybank import (
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*which cannot be checked",
     "ignore:most (steps|stacks) are|truncated steps keep",
-    "ignore:.*long episodes come more often",
+    "ignore:.*(long episodes come more often|gives no rows)",
 )
 
 STORAGE = ["frame_stack", "compress", "directory", *["shared"] * (sys.platform == "linux")]

@@ -154,12 +154,11 @@ def test_an_sb3_model_and_its_replay_buffer_load(fixture):
 
 @having("restored.json")
 def test_format_1_is_still_what_is_written(fixture):
-    """Format 2 differs only by the label that `load` gives, in the scenarios that call it."""
+    """The one addition is the label that `load` gives, under a key that the release ignores."""
     runs.start(scenario_of(fixture), "today")
     manifest = json.loads(Path("today/manifest.json").read_text())
     labels = [entry.pop("labels") for entry in manifest["content"]["buffers"] if "labels" in entry]
     assert all(list(names) == ["source_episode"] for names in labels)
-    manifest["version"] -= bool(labels)
     Path("today/manifest.json").write_text(json.dumps(manifest))
     assert_same(runs.stored("today"), runs.stored(unpacked(fixture) / "checkpoint"))
 

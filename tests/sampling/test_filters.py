@@ -1,5 +1,6 @@
 """`where=` and `Weighted`."""
 
+import multiprocessing
 import pickle
 
 import numpy as np
@@ -128,7 +129,8 @@ def test_following_a_change_reads_only_the_steps_that_it_touches(monkeypatch):
         (lambda: buffer.label(5, split="a name that is longer than any so far"), {4000}, 10),
         (lambda: buffer.update([20], mark=[0]), {20, 4000}, 1),
         (lambda: buffer.update([20], kind=[1]), {4000}, 1),
-        (lambda: buffer.update(np.arange(100), reward=np.zeros(100)), {4000}, 0),
+        (lambda: buffer.update(buffer.ids, reward=np.zeros(5000)), {4000}, 0),
+        (lambda: buffer.label(4000, split="train"), {4000}, 0),
     ]
     for change, ids, most in changes:
         tested.clear()
@@ -227,3 +229,40 @@ def test_a_filtered_and_weighted_sampler_resumes_with_the_same_batches(tmp_path)
     assert batches[0] == batches[1] == batches[2]
     with pytest.raises(InputError, match="where is .*'train'.* in the checkpoint, but .*'test'"):
         rb.restore(build(Buffer(11), "test"), tmp_path)
+
+
+def test_a_mix_warns_of_a_source_that_a_misspelt_filter_leaves_empty():
+    buffer = buffer_of(2, 2)
+    buffer.label([0, 2], task=["a", "b"])
+    for call in ("sample", "epoch"):
+        mix = rb.Mix({"a": Sampler(buffer), "b": Sampler(buffer, where={"tsak": "b"})})
+        with pytest.warns(rb.ReplayWarning, match="gives no rows.*no 'tsak', only task"):
+            getattr(mix, call)(4)
+        assert not mix.sample(4).source.any()
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_forked_filter_never_draws_steps_that_its_parent_has_changed_on_disk(tmp_path):
+    steps = {"obs": np.arange(4), "action": np.arange(4), "good": [True] * 4}
+    buffer = rb.load(
+        {**steps, "truncated": [0, 1, 0, 1], "next_obs": [1, 9, 3, 9]}, directory=tmp_path
+    )
+    buffer.label([0, 2], split=["train", "test"])
+    by_field, by_label = Sampler(buffer, where="good"), Sampler(buffer, where={"split": "train"})
+    context = multiprocessing.get_context("fork")
+    turn = context.Barrier(2, timeout=60)
+
+    def child():
+        assert drawn(by_field) == {0, 1, 2, 3}
+        turn.wait(), turn.wait()
+        assert drawn(by_label) == {0, 1}  # by the labels as they were at the fork
+        with pytest.raises(InputError, match="shared=True"):
+            by_field.sample(1)
+
+    (process := context.Process(target=child)).start()
+    turn.wait()
+    buffer.update([0, 1], good=[False, False])
+    buffer.label(0, split="test")
+    turn.wait()
+    process.join()
+    assert process.exitcode == 0 and drawn(by_field) == {2, 3}

@@ -5,7 +5,18 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from replaybank import Buffer, Episode, InputError, Mix, Prioritized, Sampler, Sequence, Transition
+from replaybank import (
+    Buffer,
+    Episode,
+    InputError,
+    Mix,
+    Prioritized,
+    Sampler,
+    Sequence,
+    Transition,
+    export,
+    load,
+)
 from replaybank._nested import named_leaves
 
 FRAME = (40, 36, 3)
@@ -121,6 +132,12 @@ def test_frames_are_copied_once(way):
     assert 1 < peak / (batch.obs["top"].nbytes + batch.obs["wrist"].nbytes) < 1.1
 
 
+@pytest.fixture(scope="module")
+def lazy(tmp_path_factory):
+    export(filmed(0), path := tmp_path_factory.mktemp("filmed") / "steps.hdf5")
+    return load(path, lazy=True)
+
+
 @pytest.mark.parametrize("view", [Transition(), Sequence(2)], ids=repr)
 @pytest.mark.parametrize(
     ("wrist", "message"),
@@ -134,8 +151,8 @@ def test_frames_are_copied_once(way):
         ({}, "'obs.top', 'obs.wrist' in 'a' and 'obs.top' in 'b'.*fields="),
     ],
 )
-def test_cameras_that_differ_are_refused_with_the_cure(view, wrist, message):
-    buffers = {"a": filmed(0), "b": filmed(100, cameras={"top": (FRAME, "u1"), **wrist})}
+def test_cameras_that_differ_are_refused_with_the_cure(view, wrist, message, lazy):
+    buffers = {"a": lazy, "b": filmed(100, cameras={"top": (FRAME, "u1"), **wrist})}
     mix = Mix({name: Sampler(buffer, view=view) for name, buffer in buffers.items()})
     for size in (1, 1, 4):
         with pytest.raises(InputError, match=message):
@@ -144,10 +161,17 @@ def test_cameras_that_differ_are_refused_with_the_cure(view, wrist, message):
     assert_sources_own(shared, shared.sample(4))
 
 
-def test_a_camera_that_only_one_sampler_asks_for_is_not_left_out():
-    mix = Mix({"a": Sampler(filmed(0)), "b": Sampler(filmed(100), fields=["action"])})
+def test_a_camera_that_only_one_sampler_asks_for_is_not_left_out(lazy):
+    mix = Mix({"a": Sampler(lazy), "b": Sampler(filmed(100), fields=["action"])})
     with pytest.raises(InputError, match="'obs.wrist' in 'a' and none in 'b'"):
         mix.sample(2)
+
+
+def test_without_a_lazy_source_a_camera_is_left_out_as_in_the_first_release():
+    buffers = {"a": filmed(0), "b": filmed(100, cameras={"top": (FRAME, "u1")})}
+    with pytest.warns(match="not every source of this Mix has 'obs.wrist'"):
+        batch = Mix({name: Sampler(buffer) for name, buffer in buffers.items()}).sample(2)
+    assert list(batch.obs) == ["top", "state"]
 
 
 def test_a_long_sequence_of_long_vectors_is_no_camera():

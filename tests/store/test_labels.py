@@ -134,7 +134,7 @@ def test_text_is_taken_in_any_form(texts):
         (0, {"context": [0.5, 1]}, "cannot hold its value 0.5"),
         (0, {"context": ["a", "b"]}, "holds numbers, not text"),
         (0, {"task": 3}, "holds text, not numbers"),
-        (0, {"task": b"lift"}, "must hold numbers"),
+        (0, {"task": b"lift"}, "holds bytes; decode"),
         (0, {"task": "lift\0"}, "null character"),
         ([0, 3], {"task": ["lift", 3]}, "both text and 3"),
         ([0, 3], {"task": ["lift", None]}, "both text and None"),
@@ -318,6 +318,11 @@ def test_add_episode_cuts_where_rows_were_left_out():
     assert demos.add_episode(episode[:0]).size == 0
     assert [part.action.tolist() for part in demos.episodes] == [[1, 2], [4]]
 
+    resting, demos = Buffer(9), Buffer(9)
+    resting.extend([0] * 4, range(4), [0] * 4, [0] * 4, [0] * 4, [0] * 4)
+    demos.add_episode(resting.read([0, 1, 3], ["*", "t"]))
+    assert [part.action.tolist() for part in demos.episodes] == [[0, 1], [3]]
+
 
 @pytest.mark.parametrize(
     ("change", "extras", "message"),
@@ -325,6 +330,8 @@ def test_add_episode_cuts_where_rows_were_left_out():
         (lambda episode: episode, {}, "no 'cost'; fill it in"),
         (lambda episode: episode, {"cost": 0, "kost": 0}, "no extra field 'kost'"),
         (lambda episode: episode, {"cost": [0, 0]}, r"cost must have shape \(3,\)"),
+        (lambda episode: episode, {"cost": 0, "task": "a"}, "'task' is a label"),
+        (lambda episode: {**episode, "mask": [1, 1, 0]}, {"cost": 0}, "has padding"),
         (lambda episode: episode[0], {"cost": 0}, "one axis of time"),
         (lambda episode: {"obs": episode.obs}, {"cost": 0}, "has no 'action'"),
         (lambda episode: [episode], {"cost": 0}, "must be a Batch"),

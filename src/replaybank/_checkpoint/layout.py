@@ -17,6 +17,7 @@ import numpy as np
 from replaybank._casting import BOOL, FLOAT32, Ids, as_rewards
 from replaybank._errors import FormatError, InputError, ReplayError
 from replaybank._nested import Fields, Nested, leaves, map_leaves, named_leaves
+from replaybank._store.labels import SOURCE_EPISODE
 from replaybank._store.schema import MOST_NESTING, Schema, Spec, Steps
 from replaybank._store.storage import Stack
 from replaybank._store.streams import Stream, as_stream
@@ -25,9 +26,6 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "replaybank checkpoint", 2
-FORMAT_2_KEYS = frozenset(
-    ("labels", "info", "frames")
-)  # of a buffer's entry, and only if it has any
 PART_NAME = re.compile(r"[0-9a-f]{64}\.npz(\.lz4)?")
 END_FLAGS = ("terminated", "truncated", "next_known")
 
@@ -86,8 +84,11 @@ def decode_manifest(data: bytes) -> dict[str, Any]:
 def _version(content: dict[str, Any]) -> int:
     """The earliest format that can hold the content, so that earlier releases read all they can."""
     with contextlib.suppress(*_INVALID):  # the reader says what is wrong with such content
-        if any(FORMAT_2_KEYS.intersection(entry) for entry in content["buffers"]):
-            return 2
+        for entry in content["buffers"]:
+            # `load` gives that label unasked, and a release without labels can do without it.
+            labels = entry.get("labels", {}).keys() - {SOURCE_EPISODE}
+            if labels or "info" in entry or "frames" in entry:
+                return 2
     return 1
 
 

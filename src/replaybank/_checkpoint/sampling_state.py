@@ -11,6 +11,7 @@ from replaybank._checkpoint.layout import MANIFEST, checked, count, validating
 from replaybank._checkpoint.reader import BufferReader
 from replaybank._checkpoint.saved_chunks import Chunk
 from replaybank._errors import InputError
+from replaybank._sampling.filters import Among
 from replaybank._sampling.mix import Mixer, MixState
 from replaybank._sampling.rewards import checked_reward
 from replaybank._sampling.rng import Rng
@@ -109,8 +110,11 @@ def _settings(source: StoreSource) -> dict[str, tuple[Any, Any]]:
         "fields": (None if options.fields is None else sorted(options.fields), None),
     }
     if options.where:
-        described = ((type(part).__name__, *vars(part).values()) for part in options.where)
-        settings["where"] = (sorted(map(_plain, described), key=repr), None)
+        described: list[Any] = [
+            {part.name: list(part.values)} if isinstance(part, Among) else repr(part)
+            for part in options.where
+        ]
+        settings["where"] = (sorted(described, key=repr), None)
     parts: dict[str, Any] = {
         "select": source.select,
         "view": source.view,

@@ -239,6 +239,10 @@ class Epoch(Iterator[Batch]):
             raise out_of_memory(error, FEWER_ROWS) from None
         raise StopIteration
 
+    def close(self) -> None:
+        """Give no more batches, as a generator would."""
+        self._coming = iter(range(0))
+
     def __repr__(self) -> str:
         return f"<epoch of {len(self):,} batches from {self._face}>"
 

@@ -9,11 +9,11 @@ import numpy as np
 from replaybank._casting import Ids
 from replaybank._errors import InputError, InputTypeError
 from replaybank._native import Selection
-from replaybank._nested import find_path, get_at
+from replaybank._nested import Fields, find_path, get_at
 from replaybank._sampling.selectors import Masses, Rule, Selector, require_field_name
 from replaybank._store.annotations import Annotation
 from replaybank._store.changes import REPLACED
-from replaybank._store.labels import Label, as_text_or_numbers
+from replaybank._store.labels import TABLE_FIELDS, Label, as_text_or_numbers
 from replaybank._store.schema import Spec
 from replaybank._store.store import Store
 
@@ -98,20 +98,25 @@ def follow(
     return cast(Selection, _Follower(store, selection, tests, masses))
 
 
-def why_none_pass(store: Store, part: Filter) -> str:
-    """The end of a message about a filter that excludes every step."""
-    if isinstance(part, Selector) or _Test(store, part).column is not None:
+def absence(store: Store, part: Filter) -> str:
+    """The end of a message about a filter, if the buffer has no field of its name."""
+    if isinstance(part, Selector) or find_path(_specs(store), part.name):
         return ""
+    if part.name in TABLE_FIELDS:
+        return f": {part.name!r} is in the episode table only; give it to a label of another name"
     names = [*(store.schema.extras if store.schema else ()), *store.annotations, *store.labels]
     return f": the buffer has no {part.name!r}" + (f", only {', '.join(names)}" if names else "")
+
+
+def _specs(store: Store) -> Fields:
+    return {name: column.specs for name, column in store.columns.items()}
 
 
 class _Test:
     """A filter on a field, for one version of the store's fields."""
 
     def __init__(self, store: Store, part: Present) -> None:
-        self.name, columns = part.name, store.columns
-        specs = {name: column.specs for name, column in columns.items()}
+        self.name, columns, specs = part.name, store.columns, _specs(store)
         path = find_path(specs, part.name) or ()
         self.column, self._path = columns[path[0]] if path else None, path
         self._wanted = None
@@ -173,9 +178,12 @@ class _Follower:
             self._store.lock,
             self._store.progress,
         )
+        in_files = self._store.storage.folder is not None
 
         def call(*arguments: Any) -> Any:
             with lock:
+                if in_files:
+                    self._require_no_hidden_update()
                 if (now := progress()) != self._seen:
                     self._catch_up(*now)
                     self._seen = now
@@ -183,6 +191,14 @@ class _Follower:
 
         setattr(self, name, call)
         return call
+
+    def _require_no_hidden_update(self) -> None:
+        store = self._store
+        if store.updated_by_parent and any(part.name not in store.labels for part in self._parts):
+            raise InputError(
+                "where= and Weighted cannot follow the updates that a forked process's parent has "
+                "made to a buffer with directory=; give it shared=True"
+            )
 
     def _catch_up(self, history: int, next_id: int, changes: int) -> None:
         store, selection = self._store, self._selection

@@ -57,10 +57,14 @@ def padded_alike(parts: list[Fields], labels: Collection[str] = ()) -> list[Fiel
 
 
 class Merger:
-    """Merges parts, and warns once of each field that only some have."""
+    """Merges parts, and warns once of each field that only some have.
 
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self._names = names
+    With `keeps_cameras` it refuses to leave out a camera. The first release allowed that, so only
+    a Mix with a lazy source asks for it.
+    """
+
+    def __init__(self, names: tuple[str, ...], keeps_cameras: bool = False) -> None:
+        self._names, self._keeps_cameras = names, keeps_cameras
         self._reported: set[str] = set()
 
     def merge(self, parts: list[Fields], sources: Ids) -> Fields:
@@ -78,7 +82,8 @@ class Merger:
             self._require_same_cameras(parts)
             raise
         if not self._reported.issuperset(left_out):
-            self._require_same_cameras(parts)
+            if self._keeps_cameras:
+                self._require_same_cameras(parts)
             self._reported.update(left_out)
             warn(
                 f"not every source of this Mix has {', '.join(map(repr, left_out))}, so batches "

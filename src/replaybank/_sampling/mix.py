@@ -57,7 +57,7 @@ class Mix:
         self._sources: list[RowSource] = [source_of(sampler) for sampler in samplers.values()]
         self._prioritized = any(source.prioritized for source in self._sources)
         self._ragged = all(source.ragged for source in self._sources)
-        self._merger = Merger(self._names)
+        self._merger = Merger(self._names, any(source.is_lazy for source in self._sources))
         mix_seed, *source_seeds = seed_sequence(seed).spawn(len(samplers) + 1)
         self._mixer = Mixer(self._names, self._sources, Rng(mix_seed, seeded=seed is not None))
         self._mixer.set_shares(shares)
@@ -139,6 +139,8 @@ class Mix:
             listed.append(source.list_ids() if weight else np.empty(0, np.int64))
         if not any(sizes := [len(ids) for ids in listed]):
             raise NothingToSampleError(f"nothing to go through in any source. {self._why_empty()}")
+        for source in self._sources:
+            source.warn_if_misnamed()
         cycle = shares.cycle(settings.batch_size, [-(-n // settings.world_size) for n in sizes])
         return Epoch(self, Plan(self._sources, listed, cycle, settings, self._mixer.rng))
 
@@ -371,6 +373,8 @@ class Mixer:
         masses = [source.poll() for source in self._sources]
         if not all(masses):
             self.require_open()
+            for source in self._sources if any(masses) else ():
+                source.warn_if_misnamed()
         if shares is None:
             self.share_highest()
             return choose(self.rng.random, masses, batch_size) if any(masses) else None

@@ -43,6 +43,7 @@ class RowSource(ABC):
     """Draws rows from one store, or from several shards. Its arguments are already checked."""
 
     limiter: RateLimiter | None = None
+    is_lazy = False  # whether it has frames that stay in their files
     places_rows = True  # whether `into` is worth giving; false once it is known to be of no use
 
     def __init__(self, select: Selector, view: View, rng: Rng) -> None:
@@ -103,6 +104,9 @@ class RowSource(ABC):
     @abstractmethod
     def prepare_update(self, ids: Ids, fields: Fields) -> Callable[[], int]:
         """Check a Buffer.update, and return the function that makes it."""
+
+    def warn_if_misnamed(self) -> None:  # noqa: B027
+        """Tell a Mix's user, who would get no error, of a filter on a field that is not there."""
 
     def label_names(self) -> tuple[str, ...]:
         """The labels that its rows have."""

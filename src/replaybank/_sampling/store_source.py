@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank._casting import Ids
-from replaybank._errors import InputError, NothingToSampleError
+from replaybank._errors import InputError, NothingToSampleError, warn
 from replaybank._native import Random, Selection
 from replaybank._nested import Fields
-from replaybank._sampling.filters import Filter, Present, follow, rule_of, why_none_pass
+from replaybank._sampling.filters import Among, Filter, Present, absence, follow, rule_of
 from replaybank._sampling.hindsight import Goals, Hindsight
 from replaybank._sampling.rewards import checked_reward
 from replaybank._sampling.rng import Key, Rng, keyed_random
@@ -45,6 +45,7 @@ class StoreSource(RowSource):
         super().__init__(select, view, rng)
         self.store, self.options, self.limiter = store, options, store.limiter
         self._lock, self._beta = store.lock, self.prioritized.beta if self.prioritized else None
+        self.is_lazy = bool(store.cameras)
         hindsight, timeline = options.hindsight, store.timeline()
         goals = None if hindsight is None else Goals(hindsight, store, timeline)
         reward = checked_reward(options.reward)
@@ -53,7 +54,7 @@ class StoreSource(RowSource):
         self._rows: Rows
         self._no_rows: Fields
         self._partial: dict[Any, Selection] = {}  # by the filter that each applies, once asked
-        self._rows_version = self._template_version = -1
+        self._rows_version = self._template_version = self._checked_version = -1
 
         self._rule = view._rule() if hindsight is None else hindsight._filter(view._rule())
         self._unscored = rule_of(select._filter(self._rule), options.where).selection(store)
@@ -87,10 +88,10 @@ class StoreSource(RowSource):
         masses, where = self.select._masses(), self.options.where
         weighed = Present(masses.follows) if masses and masses.follows else None
         if weighed and self._count_passing(weighed) == 0:
-            return f"{self.select} covers none of {served}{why_none_pass(self.store, weighed)}"
+            return f"{self.select} covers none of {served}{absence(self.store, weighed)}"
         for part in where:
             if self._count_passing(part) == 0:
-                return f"where={part} excludes all {served}{why_none_pass(self.store, part)}"
+                return f"where={part} excludes all {served}{absence(self.store, part)}"
         covers = f"{self.select} with where={list(where)}" if where else self.select
         return f"{covers} covers none of {served}"
 
@@ -124,6 +125,13 @@ class StoreSource(RowSource):
         known = {name: value for name, value in fields.items() if name not in changed}
         is_open = not (started and fields) or (self._transforms and self._transforms.may_add_fields)
         return Template(known, None if is_open else changed)
+
+    def warn_if_misnamed(self) -> None:
+        if self._checked_version != self.store.version and self.store.size:
+            self._checked_version = self.store.version
+            for part in self.options.where:
+                if isinstance(part, Among) and (cause := absence(self.store, part)):
+                    warn(f"a source of this Mix gives no rows, since it has where={part}{cause}")
 
     def label_names(self) -> tuple[str, ...]:
         return self._row_options.labels

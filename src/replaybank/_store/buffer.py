@@ -205,11 +205,7 @@ class Buffer:
     @property
     def open_streams(self) -> tuple[Stream, ...]:
         """The streams with an open episode, oldest first. If shared, only this process's."""
-        with self._store.lock:
-            table = self._store.episode_table(only_open=True)
-            order = table.serial.argsort()
-            codes = table.stream[order][table.own[order] > 0]
-            return tuple(self._store.streams.names(codes).tolist())
+        return tuple(self._store.open_streams())
 
     @property
     def episodes(self) -> Episodes:

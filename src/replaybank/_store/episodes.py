@@ -151,6 +151,10 @@ def choose_episodes(store: Store, count: Any, indices: Any, where: Any, seed: An
         return _drawn(starts, held, count, seed)
     positions = episode_positions(store, indices)
     if where is not None:
+        if isinstance(where, Mapping | str):
+            raise InputTypeError(
+                "subset's where is a function or a mask, as in buffer.episodes.table().task == 'a'"
+            )
         mask = require_shape("where", as_numbers("where", where), (held,))
         if mask.dtype != bool:
             raise InputTypeError("where must be a function, or a mask with an entry an episode")
@@ -209,9 +213,16 @@ def add_episode(store: Store, episode: Any, extras: Fields) -> Ids:
     truncated = as_flags("truncated", episode["truncated"])
     if truncated.ndim != 1:
         raise InputError(f"an episode has one axis of time, but this has shape {truncated.shape}")
+    if "mask" in episode and not as_flags("mask", episode["mask"]).all():
+        raise InputError("this row has padding; pass episode_of(id) for one of its steps")
+    for name, value in extras.items():
+        if name in store.labels or isinstance(value, str):
+            raise InputError(f"{name!r} is a label; give it with label(ids[0], {name}=...) after")
     rows = len(truncated)
     known = as_flags("next_known", episode.get("next_known", np.ones(rows, bool)))
     truncated = truncated | ~require_shape("next_known", known, (rows,))
+    if "t" in episode:  # which shows a gap even if the observation is the same on both sides
+        truncated[:-1] |= np.diff(require_shape("t", as_numbers("t", episode["t"]), (rows,))) != 1
     truncated[-1:] = True
     with store.lock:
         schema, annotations = store.schema, store.annotations

@@ -40,6 +40,12 @@ class Label(Annotation):
         records, serials = self._episodes_of(ids)
         return records, serials
 
+    def differs(self, records: Ids, serials: Ids, rows: np.ndarray) -> np.ndarray:
+        """Which of these episodes would change by getting those values."""
+        same = (self.slots.take(records) == rows).all(axis=tuple(range(1, rows.ndim)))
+        differs: np.ndarray = ~(same & self.slots.have(records, serials))
+        return differs
+
     def _lacking(self, step: int) -> str:
         return (
             f"the episode of step {step} has no {self.name!r}. Give it one with "
@@ -57,7 +63,6 @@ def label(store: "Store", ids: Any, labels: Mapping[str, Any]) -> int:
     arrays = {name: _rows(name, value, shape) for name, value in labels.items()}
     with store.lock:
         store.require_history(history)
-        store.require_own_files()
         for alignment in (store.alignment, store.episode_alignment):
             alignment.require_same_history(ids)
         store.ring.require_issued(given[given != -1])
@@ -69,7 +74,7 @@ def label(store: "Store", ids: Any, labels: Mapping[str, Any]) -> int:
         if len(steps):
             columns = {name: with_room(store, name, rows[name], records) for name in rows}
             for name, column in columns.items():
-                store.changes.note(name, lasts)
+                store.changes.note(name, lasts[column.differs(records, serials, rows[name])])
                 column.slots.put(records, serials, rows[name])
                 if column is not store.labels.get(name):
                     store.set_column(name, column)
@@ -116,6 +121,8 @@ def as_text_or_numbers(name: str, value: Any) -> np.ndarray:
         if isinstance(value, np.ndarray) and value.dtype.kind == "U":
             return np.asarray(value)
         items = np.asarray(value, object)
+        if any(isinstance(item, bytes) for item in items.flat):
+            raise InputTypeError(f"{name} holds bytes; decode them, to give it text") from None
         is_text = [isinstance(item, str) for item in items.flat]
         if not any(is_text) and items.size:
             raise

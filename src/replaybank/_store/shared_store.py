@@ -15,6 +15,7 @@ import pickle
 import secrets
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -72,7 +73,7 @@ class SharedStore(Store):
         with self._undisturbed(), self._changing_catalog():
             super().define(schema)
 
-    def new_slots(self, name: str, specs: Nested, count: int) -> Slots:
+    def new_slots(self, name: str, specs: Nested, count: int, folder: Path | None = None) -> Slots:
         size, file = _region_bytes(specs, count), self._shared["annotations"]
         needs = f"{name!r} needs {size:,} bytes"
         if self.storage.folder is None and size > available_memory():

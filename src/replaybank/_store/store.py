@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,6 @@ FILE_ROLES = ("steps", "episodes", "frames")
 _NO_FILES, _NO_CODEC = (-1, -1, -1), (0, 0)
 _CHUNK_BYTES, _CHUNK_ROWS = 32 << 20, 1 << 16
 _MOST_READERS = 32
-_BYTES_WORTH_A_FILE = 1 << 20
 
 
 class EpisodeTable(NamedTuple):
@@ -40,7 +40,6 @@ class EpisodeTable(NamedTuple):
     length: Ids
     end: Ids  # of End
     stream: Ids  # its code in StreamNames
-    own: Ids  # 1 if this process writes it
     serial: Ids  # the `episode` field
     record: Ids
 
@@ -90,7 +89,10 @@ class Store:
         self._files: list[ScratchFile] = []
         self._laid_out: Schema | None = None
         self._restoring = self._inherited = False
-        self._moved = flag_for_forks() if storage.folder else np.zeros(1, bool)
+        # Each is raised for the children forked so far, and then replaced.
+        self._moved, self._updated = (
+            flag_for_forks() if storage.folder else np.zeros(1, bool) for _ in range(2)
+        )
         self._extents = episode_gather(ring, Quantity.EPISODE_START, Quantity.EPISODE_LENGTH)
         self._keys = episode_gather(ring, Quantity.RECORD, Quantity.EPISODE, Quantity.EPISODE_LAST)
         self._set_derived({})
@@ -135,6 +137,11 @@ class Store:
     @sealed.setter
     def sealed(self, sealed: bool) -> None:
         self.ring.sealed = sealed
+
+    @property
+    def updated_by_parent(self) -> bool:
+        """Whether this is a forked copy whose files have changed, with no entry in `changes`."""
+        return self._inherited and bool(self._updated[0])
 
     @property
     def locked_here(self) -> bool:
@@ -212,6 +219,12 @@ class Store:
         for number, rows in enumerate(found):
             self.ring.read_tails(number, records, rows)
         return found
+
+    def open_streams(self) -> list[Stream]:
+        """This process's streams that have an open episode, oldest first."""
+        with self.lock:
+            names: list[Stream] = self.streams.names(self.ring.open_streams()).tolist()
+        return names
 
     def cut(self, stream: Stream | None = None) -> None:
         """End the open episode of a stream, named or given by its code, or those of all."""
@@ -293,17 +306,17 @@ class Store:
     def require_room(self, schema: Schema) -> None:
         self.storage.require_room(self.capacity, schema)
 
-    def new_slots(self, name: str, specs: Nested, count: int) -> Slots:
-        """Empty ones for an annotation or a label, stored as the steps are."""
-        size = count * sum(spec.nbytes for spec in leaves(specs))
-        is_small_label = count != self.capacity and size < _BYTES_WORTH_A_FILE
+    def new_slots(self, name: str, specs: Nested, count: int, folder: Path | None = None) -> Slots:
+        """Empty ones for an annotation or a label."""
         try:
-            return Slots(specs, count, None if is_small_label else self.storage.folder)
+            return Slots(specs, count, folder)
         except MemoryError as error:
+            size = count * sum(spec.nbytes for spec in leaves(specs))
             raise OutOfMemoryError(f"{name!r} needs {size:,} bytes") from error
 
     def new_annotation(self, name: str, specs: Nested) -> Annotation:
-        return Annotation(name, self.new_slots(name, specs, self.capacity))
+        """An empty one, stored as the steps are, for `set_annotation`."""
+        return Annotation(name, self.new_slots(name, specs, self.capacity, self.storage.folder))
 
     def set_annotation(self, name: str, column: Column | None, ids: Ids | None = None) -> None:
         """Replace any annotation or label of that name. `ids` are the steps that have a value."""
@@ -514,15 +527,14 @@ class Store:
     def _annotation_bytes(self) -> int:
         return sum(column.step_bytes for column in self.annotations.values())
 
-    def require_own_files(self) -> None:
+    def _before_update(self, column: Column) -> None:
         if self._inherited:
             raise InputError(
                 "a buffer with directory= cannot be updated in a forked process, since its files "
                 "are its parent's; give it shared=True"
             )
-
-    def _before_update(self, column: Column) -> None:
-        self.require_own_files()
+        if self._files:
+            self._updated[0], self._updated = True, flag_for_forks()
         if self._files and self.storage.moves_on_update(column.specs):
             self._moved[0], self._moved = True, flag_for_forks()
 
@@ -549,7 +561,8 @@ class Store:
 
     def _ring_files(self) -> Sequence[int]:
         folder = self.storage.folder
-        self._inherited = False
+        if self._inherited:  # its parent's updates no longer reach it
+            self._inherited, self._updated = False, flag_for_forks()
         self._files = [ScratchFile(folder, role) for role in FILE_ROLES] if folder else []
         return [file.descriptor for file in self._files] or _NO_FILES
 

@@ -14,7 +14,7 @@ from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Fields, get_at, map_leaves
 from replaybank._optional import require
 from replaybank._sampling.mix import Mix, samplers_of
-from replaybank._sampling.sampler import Sampler
+from replaybank._sampling.sampler import Sampler, source_of
 from replaybank._sampling.views import Transition
 from replaybank._store.buffer import Buffer, store_of
 
@@ -89,7 +89,8 @@ class TensorDictReplay:
         if size is None:
             raise InputError("give batch_size, here or when making the TensorDictReplay")
         fields = dict(self.source.sample(size))
-        shape = _along_time(fields) if self._has_time_axis() else fields["id"].shape
+        labels = [name for s in samplers_of(self.source) for name in source_of(s).label_names()]
+        shape = _along_time(fields, labels) if self._has_time_axis() else fields["id"].shape
         following = self._observations(fields.pop("next_obs", None))
         for name in fields.keys() & {"reward", "terminated", "truncated"}:
             following[name] = fields.pop(name)[..., None]
@@ -101,7 +102,7 @@ class TensorDictReplay:
         for name, values in fields.items():
             values = values[:, None] if name == "discount" else values
             root[_TORCHRL_NAMES.get(name, name)] = dict(values) if name == "one_step" else values
-        tensors = map_leaves(torch.from_numpy, {**root, "next": following})
+        tensors = map_leaves(_as_entry, {**root, "next": following})
         result = tensordict.TensorDict(tensors, batch_size=shape)
         if self._device is None:
             return result
@@ -213,10 +214,17 @@ def _root_keys(keys: Any) -> tuple[str, ...]:
     return tuple(listed)
 
 
-def _along_time(fields: Fields) -> tuple[int, ...]:
+def _as_entry(array: np.ndarray) -> Any:
+    is_text = array.dtype.kind in "OU"
+    return (
+        tensordict.NonTensorStack.from_list(array.tolist()) if is_text else torch.from_numpy(array)
+    )
+
+
+def _along_time(fields: Fields, labels: list[str]) -> tuple[int, ...]:
     """Fit sequences, in place, to value estimators, which run along the last batch axis."""
     mask: np.ndarray = fields["mask"]
-    for name in fields.keys() & _ONE_A_SEQUENCE:
+    for name in fields.keys() & {*_ONE_A_SEQUENCE, *labels}:
         fields[name] = fields[name][:, None].repeat(mask.shape[1], axis=1)
     if fields.keys() >= {"terminated", "truncated"}:
         fields["truncated"][:, :-1] |= mask[:, :-1] & ~mask[:, 1:] & ~fields["terminated"][:, :-1]
