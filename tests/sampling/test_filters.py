@@ -243,7 +243,7 @@ def test_a_mix_warns_of_a_source_that_a_misspelt_filter_leaves_empty():
 
 @pytest.mark.filterwarnings("ignore:os.fork")
 def test_a_forked_filter_never_draws_steps_that_its_parent_has_changed_on_disk(tmp_path):
-    steps = {"obs": np.arange(4), "action": np.arange(4), "good": [True] * 4}
+    steps = {"obs": np.arange(4), "action": np.arange(4), "reward": [0] * 4, "good": [True] * 4}
     buffer = rb.load(
         {**steps, "truncated": [0, 1, 0, 1], "next_obs": [1, 9, 3, 9]}, directory=tmp_path
     )
