@@ -63,7 +63,7 @@ class Run:
         self.cameras = [key for key in meta.camera_keys if meta.features[key]["shape"][2] == 3]
         if not self.cameras:
             raise SystemExit(f"{root} has no colour camera")
-        self.actions = meta.features["action"]["shape"][0]
+        self.action = demos.read([0], ["action"]).action[0]  # for its shape
         self.online = rb.Buffer(10_000)
         self.online.info.update(demos.info)
         view = LeRobotView({"action": [k / meta.fps for k in range(CHUNK)]}, fps=meta.fps)
@@ -83,8 +83,8 @@ class Run:
             torch.nn.Conv2d(3 * len(self.cameras), 8, 6, stride=4),
             torch.nn.ELU(),
             torch.nn.Flatten(),
-            common.network(8 * 11 * 11, CHUNK * self.actions),
-            torch.nn.Unflatten(1, (CHUNK, self.actions)),
+            common.network(8 * 11 * 11, CHUNK * self.action.size),
+            torch.nn.Unflatten(1, (CHUNK, self.action.size)),
         )
         self.optimizer = torch.optim.Adam(self.policy.parameters(), 1e-3)
 
@@ -100,7 +100,7 @@ class Run:
         frames = np.stack([picture(at, SIZE) for at in positions])
         names = [name.removeprefix("obs.") for name in self.names]
         obs, next_obs = (dict.fromkeys(names, part) for part in (frames[:-1], frames[1:]))
-        actions = np.stack([np.resize(script(at), self.actions) for at in positions[:-1]])
+        actions = np.stack([np.resize(script(at), self.action.shape) for at in positions[:-1]])
         last = np.arange(LENGTH) == LENGTH - 1
         ids = self.online.extend(
             obs, actions, np.zeros(LENGTH), next_obs, np.zeros_like(last), last
@@ -114,7 +114,8 @@ class Run:
             batch = to_lerobot(drawn := self.mix.sample(BATCH))
             predicted = self.policy(torch.cat([batch[key] for key in self.cameras], 1))
             real = ~batch["action_is_pad"]
-            errors = ((predicted - batch["action"]).abs().mean(2) * real).sum(1) / real.sum(1)
+            misses = (predicted - batch["action"].view_as(predicted)).abs().mean(2)
+            errors = (misses * real).sum(1) / real.sum(1)
             common.descend(self.optimizer, (batch["weight"] * errors).mean())
             self.mix.update_priorities(batch["id"], errors.detach())
             yield drawn

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from frames.videos import number_of, numbered
-from helpers import ROOT, assert_drawn_as, public_data
+from helpers import ROOT, add_goal_episode, assert_drawn_as, public_data, reached, sparse_reward
 from torch.utils.data import DataLoader
 
 import replaybank as rb
@@ -239,6 +239,30 @@ def test_rewards_can_be_replaced_and_keys_transformed(demos, reward):
     assert batch["next.reward"].tolist() == expected and (batch["timestamp"] < 0).all()
 
 
+def test_a_relabelled_goal_that_ends_the_episode_pads_what_follows():
+    add_goal_episode(buffer := rb.Buffer(9), 0, 6)
+    view = view_of({"next.reward": range(6), "action": range(6)})
+    hindsight = rb.Hindsight(sparse_reward, terminated=reached)
+    batch = rb.Sampler(buffer, view=view, hindsight=hindsight, seed=0).sample(50)
+    rows = batch[batch.relabeled]
+    wanted, last = rows.id[:, None] + np.arange(6), rows["observation.desired_goal"] - 1
+    assert (last < 5).any()
+    np.testing.assert_array_equal(rows.action, np.minimum(wanted, last))
+    np.testing.assert_array_equal(rows.action_is_pad, wanted > last)
+    np.testing.assert_array_equal(rows["next.reward"], -1 * (wanted < last))
+
+
+@pytest.mark.parametrize("storage", [{"shared": True}, {"compress": True}, {"frame_stack": 3}])
+def test_storage_does_not_change_the_rows(storage):
+    frames = np.arange(13, dtype=np.uint8)[:, None, None].repeat(40, 1).repeat(40, 2)
+    view, rows = view_of({"observation.image": [-2, 0], "action": [0, 1]}), []
+    for buffer in (rb.Buffer(8), rb.Buffer(8, **storage)):
+        for t in range(10):
+            buffer.add(frames[t : t + 3], t, 0, frames[t + 1 : t + 4], t == 9, False)
+        rows.append(rb.Sampler(buffer, view=view).read(buffer.ids))
+    assert rows[0] == rows[1]
+
+
 def test_a_files_own_keys_and_changing_tasks_are_kept(root, tmp_path):
     keys = (STATE, f"{STATE}.gripper", "action", "annotation.human.validity")
     columns = {key: np.float32([[at, 0], [at, 1], [at, 2]]) for at, key in enumerate(keys)}
@@ -338,6 +362,9 @@ def test_mistakes_name_their_cause(demos):
         rb.Sampler(demos, view=view_of({"obs.state": [0]})).sample(1)
     with pytest.raises(rb.InputError, match="fps=30, but its buffer's info has 10"):
         rb.Sampler(demos, view=LeRobotView(fps=30)).sample(1)
+    demos.annotate("action_is_pad", np.zeros(len(demos)))
+    with pytest.raises(rb.InputError, match="two fields would be called 'action_is_pad'"):
+        rb.Sampler(demos, view=view_of({"action": [0]})).sample(1)
     with pytest.raises(rb.InputError, match="view=LeRobotView"):
         to_lerobot(rb.Sampler(demos, fields=["action", "frame_index"]).sample(1))
     with pytest.raises(rb.InputError, match='set info."fps"'):

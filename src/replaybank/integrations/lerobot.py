@@ -195,7 +195,7 @@ class _LeRobotRows(Rows):
         for reader, group in zip(self._readers.values(), fields.pop("groups"), strict=True):
             values = reader.decode(group) if self.copier else reader.finish(group)
             for name, leaf in named_leaves(values):
-                rows[self._keys[name]] = leaf * 1000 if name in self._in_metres else leaf
+                rows[self._keys[name]] = leaf * 1e3 if name in self._in_metres else leaf
         for key in rows.keys() & _INDICES:  # some files store these as floats
             if rows[key].dtype.kind == "f" and (rows[key] % 1 == 0).all():
                 rows[key] = rows[key].astype(np.int64)
