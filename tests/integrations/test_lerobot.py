@@ -334,6 +334,8 @@ def test_metadata_describes_the_batches(root):
             np.testing.assert_allclose(stats[kind].ravel(), getattr(values, kind)(axes), atol=1e-5)
         for kind, q in (("q01", 0.01), ("q50", 0.5), ("q90", 0.9)):
             np.testing.assert_allclose(stats[kind].ravel(), np.quantile(values, q, axes), atol=0.05)
+    copied = pickle.loads(saved := pickle.dumps(Metadata(rb.load(root))))
+    assert len(saved) < 20_000 and copied.stats[TOP]["count"] == 24 and copied.fps == FPS
     meta.stats[TOP]["mean"] = "ImageNet's"
     assert meta.stats[TOP]["mean"] == "ImageNet's"
 

@@ -131,7 +131,7 @@ class _LeRobotRows(Rows):
         stored = [name for name in ("timestamp", *_INDICES) if name in store.usual_names]
         self._keys = _keys(store, (*options.names, *stored))
         self._offsets, self._fps, self._timeline = offsets, fps, options.timeline
-        self._in_metres = _in_metres(store)
+        self._in_metres = _in_metres(store.info)
         if unknown := offsets.keys() - self._keys.values():
             raise InputError(
                 f"delta_timestamps names {min(unknown)!r}, but the rows have "
@@ -249,9 +249,9 @@ def _keys(store: Store, names: Iterable[str]) -> dict[str, str]:
     return keys
 
 
-def _in_metres(store: Store) -> set[str]:
+def _in_metres(info: Mapping[str, Any]) -> set[str]:
     """The depth cameras that are stored so. LeRobot gives millimetres."""
-    return {name for name, unit in store.info.get("depth_units", {}).items() if unit == "m"}
+    return {name for name, unit in info.get("depth_units", {}).items() if unit == "m"}
 
 
 def _usual_key(name: str) -> str:
@@ -306,23 +306,28 @@ class Metadata:
 
     def __init__(self, buffer: Buffer, *, ids: Any = None) -> None:
         instance_of("buffer", buffer, Buffer)
-        self._buffer, self._store = buffer, store_of(buffer)
+        store = store_of(buffer)
+        self._buffer, self._info = buffer, store.info
         self._ids = None if ids is None else as_ids(ids).reshape(-1).copy()
-        if self._store.schema is None:
+        if store.schema is None:
             raise InputError("this buffer has no shapes yet; add a step to it first")
-        self._keys = _keys(self._store, self._store.usual_names)
-        self._specs: dict[str, Spec] = dict(named_leaves(self._store.reader(self._keys).specs))
+        self._keys = _keys(store, store.usual_names)
+        self._specs: dict[str, Spec] = dict(named_leaves(store.reader(self._keys).specs))
         self._channels = {
             name: _channel_axis(self._keys[name], spec.shape, spec.dtype == np.uint8)
             for name, spec in self._specs.items()
         }
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A policy's config keeps this object, and a copy of the policy must not copy the steps."""
+        return {**vars(self), "_stats": self._stats, "_buffer": None, "_ids": None}
+
     @property
     def fps(self) -> float:
         """The steps a second, from the buffer's `info`."""
-        if "fps" not in self._store.info:
+        if "fps" not in self._info:
             raise InputError('this buffer does not know its steps a second; set info["fps"]')
-        return real_number("fps", self._store.info["fps"], 1e-6)
+        return real_number("fps", self._info["fps"], 1e-6)
 
     @property
     def camera_keys(self) -> list[str]:
@@ -332,7 +337,7 @@ class Metadata:
     @property
     def features(self) -> dict[str, dict[str, Any]]:
         """Each key's `dtype`, `shape` and `names`. A camera has the size at which it was loaded."""
-        names, features = self._store.info.get("names", {}), {}
+        names, features = self._info.get("names", {}), {}
         for name, key in self._keys.items():
             shape, dtype = self._specs[name].shape, self._specs[name].dtype
             features[key] = {"dtype": dtype.name, "shape": shape or (1,), "names": names.get(name)}
@@ -352,7 +357,7 @@ class Metadata:
 
     @functools.cached_property
     def _stats(self) -> dict[str, dict[str, np.ndarray]]:
-        ids = self._store.held_ids() if self._ids is None else self._ids
+        ids = store_of(self._buffer).held_ids() if self._ids is None else self._ids
         few = np.random.default_rng(0).choice(ids, min(len(ids), _FRAMES_IN_STATS), replace=False)
         found = {}
         for name, key in self._keys.items():
@@ -363,7 +368,7 @@ class Metadata:
             values = {kind: getattr(stats, kind) for kind in ("mean", "std", "min", "max")}
             values.update({f"q{round(100 * q):02}": stats.quantile(q) for q in _QUANTILES})
             shape = (-1, 1, 1) if camera else spec.shape or (1,)
-            scale = 1000.0 if name in _in_metres(self._store) else 1.0
+            scale = 1000.0 if name in _in_metres(self._info) else 1.0
             scale /= 255 if camera and spec.dtype == np.uint8 else 1
             found[key] = {kind: np.reshape(value, shape) * scale for kind, value in values.items()}
             found[key]["count"] = np.array([len(chosen)])

@@ -15,6 +15,7 @@ from lerobot.datasets.dataset_tools import remove_feature
 from lerobot.datasets.factory import resolve_delta_timestamps
 from lerobot.datasets.video_utils import decode_video_frames
 from lerobot.policies.act.configuration_act import ACTConfig
+from lerobot.policies.diffusion.configuration_diffusion import DiffusionConfig
 from lerobot.policies.factory import make_policy, make_pre_post_processors
 from lerobot.scripts.convert_dataset_v21_to_v30 import convert_dataset
 from torch.utils.data import DataLoader, default_collate
@@ -233,3 +234,18 @@ def test_the_pages_script_runs_before_and_after_its_change(for_act, tmp_path, le
     exec("\n".join(line[1:] for line in lines.splitlines() if line[0] != left_out), names)
     loss, _ = names["policy"].forward(names["preprocess"](next(iter(names["batches"]))))
     assert loss.isfinite()
+    for part in (copy.deepcopy(names["policy"]), names["preprocess"], names["postprocess"]):
+        part.save_pretrained(tmp_path / "saved")
+    assert (tmp_path / "saved/model.safetensors").is_file()
+
+
+def test_diffusion_policy_takes_a_history_of_uint8_frames(for_act):
+    config = DiffusionConfig(device="cpu", down_dims=(16, 32), pretrained_backbone_weights=None)
+    meta = Metadata(demos := rb.load(for_act, lazy=True))
+    deltas, dropped = resolve_delta_timestamps(config, meta), config.drop_n_last_frames
+    sampler = rb.Sampler(demos, view=LeRobotView(deltas, fps=meta.fps, drop_n_last_frames=dropped))
+    batch = to_lerobot(sampler.sample(2), return_uint8=True)
+    batch[TOP] = batch[TOP].to(dtype=torch.float32) / 255  # as LeRobot's training script does
+    policy = make_policy(config, ds_meta=meta)
+    preprocess, _ = make_pre_post_processors(config, dataset_stats=meta.stats)
+    assert policy.forward(preprocess(batch))[0].isfinite()
