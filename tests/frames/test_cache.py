@@ -85,11 +85,12 @@ def test_a_vanished_source_is_an_error_even_if_cached(video, folder):
 HARMS = {
     "emptied": lambda data: b"",
     "cut in a frame": lambda data: data[: 7 * ENTRY + 100],
-    "cut in a checksum": lambda data: data[:-3],
+    "cut in a checksum": lambda data: data[:83],
+    "cut in the last frame": lambda data: data[:-3],
     "zeroed": lambda data: bytes(len(data)),
     "a page lost": lambda data: data[:5000] + bytes(512) + data[5512:],
-    "a bit flipped": lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:],
-    "shifted by an entry": lambda data: data[ENTRY:],
+    "a bit flipped": lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:],
+    "shifted by a row": lambda data: data[8:240] + bytes(8) + data[232 + ENTRY :],
 }
 
 
@@ -116,7 +117,7 @@ def test_the_limit_holds_over_sources_and_writers(video, folder, entries):
     caches = [Cache(folder, limit), Cache(folder, limit)]
     for row in np.random.default_rng(0).permutation(60):
         assert np.array_equal(read(camera, refs[row], cache=caches[row % 2]), expected[row])
-    assert limit - ENTRY < bytes_in(folder) <= limit
+    assert limit - ENTRY - 30 * 8 < bytes_in(folder) <= limit
     read(camera, refs, cache=Cache(folder, 10**6))
     assert bytes_in(folder) == camera.cache_bytes + 8
 
@@ -208,8 +209,9 @@ def test_killing_two_writers_leaves_no_wrong_frame(tmp_path, folder):
             for writer in writers:
                 os.kill(writer, signal.SIGKILL)
             assert [int(parent.stdout.readline()) for parent in (one, other)] == [-9, -9]
-            with counting_packets() as packets:
-                assert np.array_equal(reader.read([Request(camera, refs)])[0], expected)
+            with counting_packets() as packets:  # `out`, since spare memory may hold the frames
+                out = np.zeros_like(expected)
+                assert np.array_equal(reader.read([Request(camera, refs, out)])[0], expected)
             partly_filled += 0 < len(packets) < 40
     print(f"{partly_filled} of {KILLS} kills left the cache partly filled")
     assert partly_filled

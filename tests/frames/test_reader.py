@@ -70,6 +70,21 @@ def test_reading_into_rows_of_an_array(top, tmp_path, order):
             reader.read([Request(camera, wanted, bad)])
 
 
+def test_memory_is_used_again_only_when_nothing_refers_to_it():
+    reader, shape, dtype = FrameReader(), (4, 1 << 18), np.dtype(np.float32)
+    for keep in (lambda a: a, lambda a: a[1, 5:].view(np.uint8), lambda a: a.T.data):
+        array = reader.empty(shape, dtype)
+        address, kept = array.ctypes.data, keep(array)
+        del array
+        other = reader.empty(shape, dtype)
+        assert other.ctypes.data != address and other.flags.writeable
+        del kept
+        assert len(pickle.dumps(reader)) < 1000
+        assert reader.empty(shape, dtype).ctypes.data == address
+    reader.empty((3, 1 << 18), dtype)
+    assert [block.nbytes for block in reader._spare] == [3 << 20]
+
+
 def test_a_reference_to_nothing(top):
     camera, refs = top
     for reference in (-1, 1, refs[19] + 1, refs[0] * 4):

@@ -1,10 +1,10 @@
 """Decoded frames in files that processes and later runs share.
 
-An episode's camera has one file, named by a digest of its source's stamp and of all settings. Row
-i is at i times the size of an entry: the pixels, then their checksum, seeded by the name and i. An
-entry counts only if its checksum fits, so reading and writing need no lock and no order, and a
-hole, a torn write or a lost page is merely a miss. The files are read and written by system calls,
-since in a mapping a full disk or a truncation would kill the process.
+An episode's camera has one file, named by a digest of its source's stamp and of all settings. It
+has a checksum for each row, seeded by the name and the row, and then each row's pixels. A frame
+counts only if its checksum fits, so reading and writing need no lock, and a hole, a torn write or
+a lost page is merely a miss. The files are read and written by system calls, since in a mapping a
+full disk or a truncation would kill the process.
 """
 
 import contextlib
@@ -68,10 +68,10 @@ class Cache:
                 "the frames that it lacks are decoded each time"
             )
 
-    def reserve(self, path: str, nbytes: int, step: int) -> int:
-        """Lengthens a file towards `nbytes`, by steps, as the limit allows. Returns its length."""
-        if self.limit is None or _length(path) >= nbytes:
-            return nbytes
+    def reserve(self, path: str, start: int, rows: int, row_bytes: int) -> int:
+        """How many of these rows from byte `start` the limit allows; the file grows to fit."""
+        if self.limit is None or _length(path) >= start + rows * row_bytes:
+            return rows
         with _LEDGER_LOCK.held, _opened(os.path.join(self.folder, _LEDGER)) as ledger:
             fcntl.lockf(ledger, fcntl.LOCK_EX)
             written = os.pread(ledger, _LEDGER_BYTES, 0)
@@ -79,13 +79,14 @@ class Cache:
             if not self._has_counted or not written:  # files may have been deleted
                 total = _LEDGER_BYTES + sum(status.st_size for status in self._files())
             length = _length(path)
-            grown = max(length, min(nbytes, (length + self.limit - total) // step * step))
+            rows = min(rows, max(0, length + max(0, self.limit - total) - start) // row_bytes)
+            grown = max(length, start + rows * row_bytes) if rows else length
             os.pwrite(ledger, (total + grown - length).to_bytes(_LEDGER_BYTES, "little"), 0)
             self._has_counted = True
             if grown > length:
                 with _opened(path) as descriptor:
                     os.ftruncate(descriptor, grown)
-            return grown
+            return rows
 
     def _files(self) -> Iterator[os.stat_result]:
         with os.scandir(self.folder) as entries:
@@ -102,18 +103,25 @@ class CacheFile:
         name = digest(key.encode())
         self._cache, self._path = cache, f"{cache.folder}/{name}{_SUFFIX}"
         self._hash, self._seed = cache.checksum, int(name[:15], 16)
-        self._length, self._stride = source.length, entry_bytes(frame_bytes)
+        self._length, self._frame_bytes = source.length, frame_bytes
+        self._start = source.length * _CHECKSUM_BYTES  # of the pixels
 
     def read(self, frames: dict[int, np.ndarray]) -> list[int]:
         """Fills each row's array, and returns the rows that it lacks, whose arrays are spoilt."""
-        checksum, lacking = bytearray(_CHECKSUM_BYTES), []
+        first, size, lacking = min(frames), _CHECKSUM_BYTES, []
         try:
             descriptor = os.open(self._path, os.O_RDONLY)
             try:
+                checksums = os.pread(descriptor, (max(frames) + 1 - first) * size, first * size)
                 for row, frame in frames.items():
-                    count = os.preadv(descriptor, [frame.data, checksum], row * self._stride)
-                    if count < self._stride or checksum != self._hash(frame, self._seed + row):
-                        lacking.append(row)
+                    checksum = checksums[(row - first) * size : (row + 1 - first) * size]
+                    # A hole that was read is kept in small pages, which are slower to copy later.
+                    if any(checksum):
+                        pixels, at = frame.data, self._start + row * self._frame_bytes
+                        is_whole = os.preadv(descriptor, [pixels], at) == self._frame_bytes
+                        if is_whole and checksum == self._hash(pixels, self._seed + row):
+                            continue
+                    lacking.append(row)
             finally:
                 os.close(descriptor)
         except OSError:
@@ -123,24 +131,25 @@ class CacheFile:
     def room(self) -> int:
         """How many of its first rows may be written."""
         try:
-            nbytes = self._cache.reserve(self._path, self._length * self._stride, self._stride)
-            if nbytes:
+            rows = self._cache.reserve(self._path, self._start, self._length, self._frame_bytes)
+            if rows:
                 with _opened(self._path):
                     pass
         except OSError as error:
-            self._cache.failure, nbytes = error.strerror, 0
-        return nbytes // self._stride
+            self._cache.failure, rows = error.strerror, 0
+        return rows
 
     def write(self, row: int, frame: np.ndarray) -> bool:
         """Keeps a frame, and returns whether it could."""
-        frame = np.ascontiguousarray(frame)
+        pixels = np.ascontiguousarray(frame).data
         try:
             with _opened(self._path) as descriptor:
-                entry: list[memoryview | bytes] = [frame.data, self._hash(frame, self._seed + row)]
-                return os.pwritev(descriptor, entry, row * self._stride) == self._stride
+                written = os.pwrite(descriptor, pixels, self._start + row * self._frame_bytes)
+                os.pwrite(descriptor, self._hash(pixels, self._seed + row), row * _CHECKSUM_BYTES)
         except OSError as error:
             self._cache.failure = error.strerror
             return False
+        return written == self._frame_bytes
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 """Turns a batch's references into pixels: from the cache if it has them, or else on threads."""
 
 import contextlib
+import math
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from replaybank._frames.camera import Camera
 from replaybank._frames.sources import Source, explained, frame_name
 
 _MOST_DEFAULT_THREADS = 8
+_MOST_SPARE, _BYTES_WORTH_KEEPING = 16, range(1 << 20, 128 << 20)
 
 
 class Request(NamedTuple):
@@ -31,12 +34,35 @@ class FrameReader:
 
     def __init__(self, threads: int | None = None, cache: Cache | None = None) -> None:
         self.threads, self.cache = threads, cache
+        self._spare: deque[np.ndarray] = deque(maxlen=_MOST_SPARE)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrameReader, (self.threads, self.cache)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        """A new array, in the memory of an earlier one that nothing refers to any longer.
+
+        The system takes half as long to hand out fresh pages as the cache takes to fill them.
+        """
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes not in _BYTES_WORTH_KEEPING:
+            return np.empty(shape, dtype)
+        others = []
+        try:
+            while (block := self._spare.pop()).nbytes != nbytes:
+                others.append(block)
+            self._spare.extend(others)
+        except IndexError:  # the others are let go, so that no more is kept than was once in use
+            block = np.empty(nbytes, np.uint8)
+        root = np.frombuffer(block.data, dtype)  # the base of every view, since `data` is no array
+        weakref.finalize(root, self._spare.append, block).atexit = False
+        return root.reshape(shape)
 
     def read(self, requests: Sequence[Request]) -> list[np.ndarray]:
         """Each request's array. A frame that is asked for several times is decoded once."""
         wanted: dict[tuple[Camera, Source], dict[int, np.ndarray]] = {}
         repeats: list[tuple[np.ndarray, np.ndarray]] = []
-        outs = [_output(request) for request in requests]
+        outs = [self._output(request) for request in requests]
         for request, out in zip(requests, outs, strict=True):
             refs = request.refs.ravel().tolist()
             for reference, target in zip(refs, _targets(request, out), strict=True):
@@ -60,19 +86,18 @@ class FrameReader:
             self.cache.report()
         return outs
 
-
-def _output(request: Request) -> np.ndarray:
-    camera, refs, out, rows = request
-    shape = refs.shape + camera.shape
-    if out is None:
-        return np.empty(shape, camera.dtype)
-    given = out.shape if rows is None else (len(rows), *out.shape[1:])
-    if (given, out.dtype) != (shape, camera.dtype):
-        raise InputError(
-            f"{camera.name!r} needs a {camera.dtype} array of shape {shape}, not {out.dtype} of "
-            f"shape {given}"
-        )
-    return out
+    def _output(self, request: Request) -> np.ndarray:
+        camera, refs, out, rows = request
+        shape = refs.shape + camera.shape
+        if out is None:
+            return self.empty(shape, camera.dtype)
+        given = out.shape if rows is None else (len(rows), *out.shape[1:])
+        if (given, out.dtype) != (shape, camera.dtype):
+            raise InputError(
+                f"{camera.name!r} needs a {camera.dtype} array of shape {shape}, not {out.dtype} "
+                f"of shape {given}"
+            )
+        return out
 
 
 def _targets(request: Request, out: np.ndarray) -> list[np.ndarray]:
