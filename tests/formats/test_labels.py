@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from formats.samples import rows, write_hdf5, write_npz
 from helpers import public_data
 
@@ -81,6 +82,25 @@ def test_an_instruction_is_the_task_whatever_fields_keeps(with_columns):
         assert "operator" not in label_names(buffer)
 
 
+def test_columns_can_say_which_text_is_the_task(with_columns):
+    path = with_columns(goal=BY_STEP, instruction=list("aabbbaa"))
+    assert labelled(load(path, columns={"task": "goal"}), "task") == TASKS
+
+
+def test_every_layout_of_arrays_keeps_its_text(tmp_path):
+    cube = {"obs": np.ones((3, 4, 2)), "actions": np.ones((3, 4, 2)), "rewards": np.ones((3, 4))}
+    assert labelled(load({**cube, "task": TASKS}, episodes=[2, 1]), "task") == TASKS[:0:-1]
+    flat = {"observations": np.ones(7), "actions": np.ones(7), "rewards": np.ones(7)}
+    ogbench = load({**flat, "terminals": DONES, "task": BY_STEP}, format="ogbench")
+    assert labelled(ogbench, "task") == TASKS
+    root = zarr.open_group(tmp_path, mode="w")
+    for name, values in rows(7).items():
+        root.create_array(f"data/{name}", data=values)
+    root.create_array("meta/episode_ends", data=np.array([2, 5, 7]))
+    root.create_array("data/task", shape=(7,), dtype=str)[:] = np.array(BY_STEP)
+    assert labelled(load(tmp_path), "task") == TASKS
+
+
 def test_numbers_called_task_or_source_episode_stay_fields(with_columns):
     buffer = load(with_columns(task=np.arange(7), source_episode=np.arange(7) + 5, prompt=BY_STEP))
     steps = buffer.read()
@@ -133,6 +153,7 @@ def robomimic(path):
         for number, length in ((0, 2), (2, 0), (5, 3), (10, 2)):
             demo = file.create_group(f"data/demo_{number}")
             demo.update(rows(length))
+            demo["scene"] = np.array([b"kitchen %d" % number] * length, "S10")
             demo.attrs.update(model_file="<mujoco/>", operator=f"person {number}")
         file["data/demo_5"].attrs["ep_meta"] = json.dumps({"lang": "wipe"})
         file["data"].attrs["env_args"] = '{"env_name": "Lift", "env_kwargs": {"control_freq": 20}}'
@@ -149,6 +170,7 @@ def test_robomimic_gives_tasks_splits_and_its_environment(tmp_path):
         "source_episode": [0, 2, 3],
         "task": ["lift it", "wipe", "lift it"],
         "operator": ["person 0", "person 5", "person 10"],
+        "scene": ["kitchen 0", "kitchen 5", "kitchen 10"],
         "split_train": [True, False, True],
         "split_better": [False, True, True],
     }

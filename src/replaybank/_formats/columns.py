@@ -131,8 +131,8 @@ class Columns:
         """
         for name, leaf in named_leaves(self.others):
             if isinstance(leaf, Text) and names_a_task(name):
-                self.texts[name] = leaf if options.fields is None else _incidental(leaf)
-        labels = {*labels, *(["task"] if self.texts else [])}
+                self.texts.setdefault(name, leaf if options.fields is None else _incidental(leaf))
+        labels = {*labels, *self.texts, *(["task"] if self.texts else [])}
         others = self.others
         if options.fields is not None:
             others = {}
@@ -145,7 +145,7 @@ class Columns:
         def is_per_step(name: str, leaf: Any) -> bool:
             if isinstance(leaf, Text):
                 if not (leaf.is_incidental and "." in name):  # as the settings of D4RL's policies
-                    self.texts[name] = leaf
+                    self.texts.setdefault(name, leaf)
             elif isinstance(leaf, Unreadable):
                 options.diagnostics.report("skipped", f"skipped {name!r}, which {leaf.reason}")
             return shape_of(leaf)[:1] == (steps,)
@@ -213,6 +213,10 @@ def find_columns(arrays: Fields, options: ReadOptions, names: Names | None = Non
         if not leaves(member):
             raise FormatError(f"{columns.label(role)} holds no arrays")
     _narrow_observations(columns, options)
+    for name, member in list(columns.named_extras.items()):
+        if isinstance(text := getattr(member, "text", member), Text):  # a table's column has one
+            columns.texts[name] = replace(text, is_incidental=False)
+            del columns.named_extras[name]
     for name, leaf in named_leaves({**columns.roles, **columns.named_extras}):
         if isinstance(leaf, Unreadable):
             raise leaf.refusal(columns.file_names.get(name, name))

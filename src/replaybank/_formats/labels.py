@@ -15,6 +15,7 @@ from replaybank._formats.diagnostics import Diagnostics
 from replaybank._store.labels import SOURCE_EPISODE, TABLE_FIELDS
 
 _ROWS_AT_ONCE = 1 << 14
+_RULE = f"text becomes a label if each episode has one value, of up to {LONGEST_TEXT:,} characters"
 
 
 def label_of(values: Any) -> Label:
@@ -43,7 +44,7 @@ def labels_of(
             continue
         values = _by_episode(text, columns, firsts, positions, count)
         if values is None and not text.is_incidental:
-            options.diagnostics.report("skipped", f"skipped {name!r}, which {text.reason}")
+            options.diagnostics.report("skipped", f"skipped {name!r}, which {text.reason}", _RULE)
         elif values is not None and any(values):
             taken = {*fields, *labels, *TABLE_FIELDS}
             diagnostics = Diagnostics(quiet=True) if text.is_incidental else options.diagnostics

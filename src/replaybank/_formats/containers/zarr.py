@@ -35,7 +35,7 @@ _SAFE_CODECS = frozenset(
     (
         *("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "packbits"),
         *("bytes", "transpose", "sharding_indexed", "crc32", "crc32c", "adler32", "fletcher32"),
-        *("astype", "bitround", "quantize", "fixedscaleoffset"),
+        *("astype", "bitround", "quantize", "fixedscaleoffset", "vlen-utf8"),
     )
 )
 _reading = functools.partial(reporting_damage, (Exception,))  # each codec has errors of its own
@@ -101,7 +101,7 @@ def _member(store: _Store, name: str, description: Any, chunks: int, store_bytes
         warnings.simplefilter("ignore")  # about codecs outside the specification
         version = description.get("zarr_format")
         array = zarr.open_array(store.opened, path=name, mode="r", zarr_format=version)
-    is_text = array.dtype.kind in "SU" and array.ndim == 1
+    is_text = array.dtype.kind in "SUT" and array.ndim == 1
     if array.dtype.kind not in NUMERIC_KINDS and not is_text:
         return Unreadable(f"holds {array.dtype}, not numbers")
     if not array.shape:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, Block, View, flag_on_last, shape_of
+from replaybank._formats.arrays import Array, Block, Text, View, flag_on_last, part_of, shape_of
 from replaybank._formats.columns import (
     BOUNDARIES,
     FLAGS,
@@ -157,6 +157,8 @@ def _refuse_inner_flags(columns: Columns) -> None:
 def _item(action: tuple[int, ...], at: int, length: int, array: Any) -> Any:
     """One episode's rows. An array with a row more than the actions keeps it."""
     shape = shape_of(array)
+    if isinstance(array, Text) and array.rows.shape[0] == action[0]:  # a string for each episode
+        return part_of(array, at, at + 1)
     if not shape:
         return array
     if len(shape) < 2 or shape[0] != action[0]:

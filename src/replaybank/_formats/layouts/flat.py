@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import OPEN_IT_YOURSELF, View, shape_of
+from replaybank._formats.arrays import OPEN_IT_YOURSELF, part_of, shape_of
 from replaybank._formats.columns import (
     END_ROLES,
     find_columns,
@@ -77,14 +77,18 @@ def read_ogbench(container: Container, options: ReadOptions) -> EpisodeList:
     compact = _is_compact(arrays)
     finals = arrays["valids"][:] == 0 if compact else arrays["terminals"]
     bounds = episode_bounds("terminals", finals)
-    per_row = {name: rows for name, rows in arrays.items() if shape_of(rows)[:1] == (bounds[-1],)}
+    per_row = {
+        name: member
+        for name, member in arrays.items()
+        if shape_of(getattr(member, "rows", member))[:1] == (bounds[-1],)
+    }
     if not (compact and "masks" in arrays):  # which then says how each flagged step ends
         del per_row["terminals"]
 
     def episode(at: int) -> Fields:
         start, stop = bounds[at : at + 2]
         return {
-            name: View(array, start, stop if name == "observations" else stop - 1)
+            name: part_of(array, start, stop if name == "observations" else stop - 1)
             for name, array in per_row.items()
         }
 

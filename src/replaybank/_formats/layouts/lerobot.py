@@ -308,4 +308,5 @@ def _integers(column: Any) -> np.ndarray | None:
     values = _numbers(column)
     if values is None or values.dtype.kind != "f":
         return values
-    return values if ((abs(values) < 2**53) & (values == values.round())).all() else None
+    is_whole = np.isfinite(values).all() and (values == values.round().clip(-(2**53), 2**53)).all()
+    return values if is_whole else None
