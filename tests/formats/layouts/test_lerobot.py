@@ -150,6 +150,13 @@ def test_a_video_is_read_a_few_frames_at_a_time(tmp_path, monkeypatch):
     assert_episodes(load(write(tmp_path, "v3.0", "video")), range(4), camera=True)
 
 
+@versions
+@pytest.mark.parametrize("limit", ["_MOST_VALUES_IF_SMALL", "_MOST_BYTES_OF_SMALL"])
+def test_tables_that_are_not_kept_whole_give_the_same_rows(tmp_path, monkeypatch, version, limit):
+    monkeypatch.setattr(f"replaybank._formats.containers.arrow.{limit}", 0)
+    assert_episodes(load(write(tmp_path, version), episodes=[3, 0, 2]), [3, 0, 2])
+
+
 def test_stale_file_numbers_do_not_give_another_episodes_rows(tmp_path):
     assert_episodes(load(write(tmp_path, "v3.0", stale=True), episodes=[2]), [2])
 

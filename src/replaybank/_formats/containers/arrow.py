@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, Forwards, Unparsed, Unreadable, as_text, mapped
+from replaybank._formats.arrays import (
+    Array,
+    Encoded,
+    Forwards,
+    Unparsed,
+    Unreadable,
+    as_text,
+    mapped,
+)
 from replaybank._formats.containers.files import beyond_limits, refuse_unsupported, reporting_damage
 from replaybank._formats.containers.stored_rows import Recent
 from replaybank._frames import File, ImageRows, Source
@@ -21,26 +29,71 @@ from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
 
 _BYTES_AT_ONCE, _MOST_ROWS_AT_ONCE = 4 << 20, 1 << 16
+_MOST_VALUES_IF_SMALL, _MOST_BYTES_OF_SMALL = 1 << 18, 32 << 20
 _INNER = ("", "list", "bag", "array")  # what Parquet writers call a list's inner level
 _CURSORS = Recent(4)
 _RAGGED = Unparsed("holds lists of unequal length, or empty cells")
 
 
+class SmallTables:
+    """Reads a dataset's small Parquet files whole, and keeps the last of them.
+
+    With a file for each episode, opening one for each column would take most of a load's time, and
+    keeping each one's footer most of its memory.
+    """
+
+    def __init__(self) -> None:
+        self._tables: dict[Path, Any] = {}
+        self._bytes, self._schema = 0, None
+
+    def schema_of(self, path: Path, parquet: Any) -> Any:
+        """The schema of an open file, or None unless it is small, of numbers, and sound."""
+        footer = parquet.metadata
+        groups = map(footer.row_group, range(footer.num_row_groups))
+        values = 0
+        for chunk in (group.column(at) for group in groups for at in range(group.num_columns)):
+            values += chunk.num_values
+            if values > _MOST_VALUES_IF_SMALL or "BYTE_ARRAY" in chunk.physical_type:
+                return None
+        try:
+            table = self._keep(path, parquet.read(use_threads=False))
+        except (_pyarrow().ArrowException, OSError):  # perhaps in a column that is not needed
+            return None
+        if self._schema is None or not table.schema.equals(self._schema):
+            self._schema = table.schema
+        return self._schema if table.num_rows == footer.num_rows else None
+
+    def batches(self, path: Path, opened: Callable[[], Any]) -> list[Any]:
+        if (table := self._tables.get(path)) is None:
+            with opened() as parquet:
+                table = self._keep(path, parquet.read(use_threads=False))
+        return list(table.to_batches())
+
+    def _keep(self, path: Path, table: Any) -> Any:
+        self._tables[path] = table
+        self._bytes += _weight(table)
+        while self._bytes > _MOST_BYTES_OF_SMALL:
+            self._bytes -= _weight(self._tables.pop(next(iter(self._tables))))
+        return table
+
+
+def _weight(table: Any) -> int:
+    return int(table.get_total_buffer_size() + 1024 * table.num_columns)
+
+
 class ArrowFile:
     """A file's columns, each named by a string or a path through structs. It keeps no file open."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, small: SmallTables | None = None) -> None:
         self.path, self._pa = path, _pyarrow()
-        self._metadata: Any = None  # Parquet's
+        self._small: SmallTables | None = None
+        self._metadata: Any = None  # Parquet's, unless the file is read whole
         with path.open("rb") as file:
             self._start = file.read(64)
         with self.reading():
             if self._start.startswith(b"PAR1"):
                 with self._parquet() as parquet:
-                    self._metadata, self.schema = parquet.metadata, parquet.schema_arrow
-                groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
-                self._group_starts = np.cumsum([0, *(group.num_rows for group in groups)])
-                self.rows = int(self._group_starts[-1])
+                    self._look_into(parquet, small)
             else:
                 self._refuse_unsupported()
                 with self._pa.memory_map(str(path)) as source:
@@ -87,6 +140,16 @@ class ArrowFile:
         file = File(self.path, f"{self.path.parent.name}/{self.path.name}")
         return file, self._group_starts[:-1] if self._metadata else np.zeros(1, np.int64)
 
+    def _look_into(self, parquet: Any, small: SmallTables | None) -> None:
+        footer = parquet.metadata
+        if small and (schema := small.schema_of(self.path, parquet)) is not None:
+            self._small, self.schema, self.rows = small, schema, footer.num_rows
+            return
+        self._metadata, self.schema = footer, parquet.schema_arrow
+        groups = map(footer.row_group, range(footer.num_row_groups))
+        self._group_starts = np.cumsum([0, *(group.num_rows for group in groups)])
+        self.rows = int(self._group_starts[-1])
+
     def _refuse_unsupported(self) -> None:
         try:
             refuse_unsupported(self._start)
@@ -121,6 +184,9 @@ class ArrowFile:
         return [group.column(i) for group in groups for i in exact or below]
 
     def _batches(self) -> Iterator[Any]:
+        if self._small:
+            yield from self._small.batches(self.path, self._parquet)
+            return
         with self._pa.memory_map(str(self.path)) as source:
             yield from self._ipc(source)[1]
 
@@ -152,7 +218,8 @@ class ArrowFile:
             return _RAGGED
         if refusal := beyond_limits((self.rows, *shape), dtype, self.path.stat().st_size):
             return refusal
-        column = Forwards(_Column(self, path, shape, dtype), self.nearest_start)
+        column: Array = _Column(self, path, shape, dtype)
+        column = column if self._small else Forwards(column, self.nearest_start)
         if tensor_shape and shape == (math.prod(tensor_shape),):
             return mapped(column, lambda rows: rows.reshape(len(rows), *tensor_shape))
         return column
@@ -182,6 +249,8 @@ class ArrowFile:
 
 class _Column:
     """An Array that keeps the batch it read last."""
+
+    __slots__ = ("_batch", "_batches", "_file", "_first", "_path", "dtype", "shape")
 
     def __init__(
         self, file: ArrowFile, path: tuple[str, ...], shape: tuple[int, ...], dtype: np.dtype[Any]

@@ -11,7 +11,7 @@ import numpy as np
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Array, Encoded, Unavailable, part_of, release, shape_of
 from replaybank._formats.columns import Names
-from replaybank._formats.containers.arrow import ArrowFile, release_unused_memory
+from replaybank._formats.containers.arrow import ArrowFile, SmallTables, release_unused_memory
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.images import VideoFrames, decoded, or_unavailable
 from replaybank._formats.dataset import Label, ReadOptions
@@ -93,7 +93,7 @@ class _Tables:
     """Finds rows by their own episode_index, since the metadata's file numbers can be stale."""
 
     def __init__(self, metadata: Metadata) -> None:
-        self._metadata = metadata
+        self._metadata, self._small = metadata, SmallTables()
         self._first_images: dict[str, np.ndarray] = {}
         self._opened: dict[Path, dict[int, list[_Span]]] = {}
         self._damage: FormatError | None = None
@@ -127,7 +127,9 @@ class _Tables:
 
     def _spans_in(self, path: Path) -> dict[int, list[_Span]]:
         if path not in self._opened:
-            self._opened[path] = _spans(path, self._with_images(ArrowFile(path).columns()))
+            self._opened[path] = _spans(
+                path, self._with_images(ArrowFile(path, self._small).columns())
+            )
         return self._opened[path]
 
     def _with_images(self, columns: Fields) -> Fields:
