@@ -21,9 +21,6 @@ from replaybank import (
     Sampler,
     load,
 )
-from replaybank._formats.dataset import ReadOptions
-from replaybank._formats.diagnostics import Diagnostics
-from replaybank._formats.registry import open_dataset
 
 LAYOUTS = {
     "lerobot video": lerobot,
@@ -176,13 +173,8 @@ def test_episodes_that_claim_the_same_frames_are_warned_of(tmp_path):
     assert len(load(tmp_path, episodes=[0])) + len(load(tmp_path, fields=["obs.state"])) == 19
 
 
-def test_a_short_video_is_found_without_decoding_and_fails_only_its_rows(tmp_path):
+def test_a_short_video_fails_only_its_rows(tmp_path):
     lerobot(tmp_path, shown=ALL[:-3])
-    options = ReadOptions(lazy=True, diagnostics=Diagnostics(quiet=True))
-    with open_dataset(tmp_path, options) as dataset, counting_frames() as decoded:
-        dataset.check_cameras()
-    (found,) = options.diagnostics.found
-    assert (found.kind, found.field, found.row, decoded) == ("short-video", "obs.images.top", 8, [])
     buffer = load(tmp_path, lazy=True)
     assert number_of(buffer.episodes[1].obs["images"]["top"]).tolist() == [101, 102, 103]
     with pytest.raises(FormatError, match="frame 3 of episode 2 in 'videos/top.mp4'"):

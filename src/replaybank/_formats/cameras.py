@@ -6,7 +6,7 @@ file become references, which are either handed on or decoded a chunk at a time.
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,9 @@ from replaybank._formats.arrays import (
 )
 from replaybank._formats.columns import Columns, role_of
 from replaybank._formats.dataset import ReadOptions
-from replaybank._formats.diagnostics import Diagnostic
 from replaybank._formats.episode_ends import Ends
-from replaybank._formats.episodes import listed
-from replaybank._frames import Clip, FrameReader, Size, Source, resized
+from replaybank._formats.episodes import Listing
+from replaybank._frames import FrameReader, Size, Source, resized
 from replaybank._nested import Fields, map_named, named_leaves
 from replaybank._store.cameras import Camera, Cameras
 
@@ -39,21 +38,17 @@ _ROWS_TO_SPOT_CHECK = 8
 
 
 class CameraFinder:
-    """Gives a dataset's observations and extra fields with their cameras as the options ask.
-
-    Args:
-        episodes: gives what messages call each of the episodes that `ends` has.
-    """
+    """Gives a dataset's observations and extra fields with their cameras as the options ask."""
 
     def __init__(
         self,
         ends: Ends,
         file_names: Mapping[str, str],
-        episodes: Callable[[], Sequence[Any]],
+        listing: Listing,
         options: ReadOptions,
     ) -> None:
         self._ends, self._file_names, self._options = ends, file_names, options
-        self._episodes = functools.cache(episodes)
+        self._listing = listing
         self._reader = FrameReader(options.threads, options.cache)
         self.cameras = Cameras()  # those whose frames stay in their files
         self.left_in_memory: list[str] = []  # the images that cannot stay, whatever is asked
@@ -75,20 +70,6 @@ class CameraFinder:
         if not changed:
             return roles, extras
         return map_named(changed.get, roles), map_named(changed.get, extras)
-
-    def check_videos(self) -> None:
-        """Reports the videos whose index lacks a row's frame. Nothing is decoded."""
-        for name, camera in self.cameras.items():
-            faults: dict[str, dict[Any, str]] = {}
-            for source in camera.sources:
-                if isinstance(source, Clip) and (fault := source.fault()):
-                    kind = "short-video" if "has no frame at" in fault else "damaged-video"
-                    faults.setdefault(kind, {})[source.episode] = fault
-            for kind, by_episode in faults.items():
-                episode, fault = next(iter(by_episode.items()))
-                row = int(self._ends.firsts[self._episodes().index(episode)])
-                message = f"{name!r} lacks frames in {listed(list(by_episode))}: {fault}"
-                self._options.diagnostics.add(Diagnostic(kind, message, field=name, row=row))
 
     def _sizes(self, arrays: Mapping[str, Array]) -> dict[str, Size | None]:
         """The cameras, and the size that each is to have."""
@@ -120,7 +101,7 @@ class CameraFinder:
             camera, references = self._references(name, twins, size, depth)
             if lazy:
                 self.cameras[name] = camera
-                return dict(references)
+                return references
             self.bytes_to_spare += camera.frame_bytes
             return {twin: _Decoded(rows, camera) for twin, rows in references.items()}
         if size is not None:
@@ -134,14 +115,16 @@ class CameraFinder:
 
     def _references(
         self, name: str, twins: dict[str, Array], size: Size | None, depth: bool | None
-    ) -> tuple[Camera, dict[str, np.ndarray]]:
-        camera, references = None, {}
+    ) -> tuple[Camera, dict[str, Array]]:
+        camera, references = None, dict[str, Array]()
         for twin, array in twins.items():
-            references[twin], done = np.empty(array.shape[0], np.int64), 0
+            firsts, lengths = [], []
             for source, rows in self._sources(twin, array, depth):
                 camera = camera or Camera(name, source, size, self._reader)
                 added = camera.add(source)[rows]
-                references[twin][done : done + len(added)], done = added, done + len(added)
+                firsts.append(int(added[0]))
+                lengths.append(len(added))
+            references[twin] = _Counting(firsts, lengths)
         assert camera is not None
         stored = twins[name].shape[1:]
         if size is None and not shapes_agree(stored, camera.shape):
@@ -161,7 +144,8 @@ class CameraFinder:
         if role_of(name) == "obs":
             stops += np.cumsum(self._ends.finals[stops - 1])
         bounds = [0, *stops.tolist()]
-        for episode, start, stop in zip(self._episodes(), bounds, bounds[1:], strict=False):
+        episodes = map(self._listing.ids.__getitem__, self._listing.positions.tolist())
+        for episode, start, stop in zip(episodes, bounds, bounds[1:], strict=False):
             for run in runs_of(array, start, stop):
                 yield run.array.frames(episode, run.start, run.stop, depth)
 
@@ -195,7 +179,8 @@ class CameraFinder:
             doubted = joined & ~moved if follow(name, spots).all() else joined.copy()
             joined[doubted] = follow(name, doubted)
         for name in cameras:
-            changed[f"next_{name}"][steps[joined]] = changed[name][states[joined] + 1]
+            references = changed[f"next_{name}"] = changed[f"next_{name}"][:]
+            references[steps[joined]] = changed[name][:][states[joined] + 1]
 
 
 def _is_camera(name: str, array: Array) -> bool:
@@ -230,12 +215,28 @@ def _equal(one: Array, other: Array) -> np.ndarray:
     return equal
 
 
+class _Counting:
+    """Runs of consecutive numbers, laid end to end. Millions of references take no memory so."""
+
+    dtype = np.dtype(np.int64)
+
+    def __init__(self, firsts: list[int], lengths: list[int]) -> None:
+        self._stops = np.cumsum(lengths)
+        self._shifts = np.array(firsts) - (self._stops - lengths)
+        self.shape = (int(self._stops[-1]),)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        places = np.arange(*rows.indices(self.shape[0]))
+        numbers: np.ndarray = places + self._shifts[self._stops.searchsorted(places, "right")]
+        return numbers
+
+
 class _Decoded:
     """The frames of references. It keeps the last, since going back in a video is slow."""
 
-    def __init__(self, references: np.ndarray, camera: Camera) -> None:
+    def __init__(self, references: Array, camera: Camera) -> None:
         self._references, self._camera = references, camera
-        self.shape, self.dtype = (len(references), *camera.shape), camera.dtype
+        self.shape, self.dtype = (*references.shape, *camera.shape), camera.dtype
         self._last: tuple[int, np.ndarray] | None = None
 
     def __getitem__(self, rows: slice) -> np.ndarray:

@@ -80,7 +80,6 @@ class Dataset:
     # From the first rows of all the episodes, as `resolve_ends` cuts them, to their labels.
     labels: Callable[[np.ndarray], Mapping[str, Label]] = lambda firsts: {}
     cameras: Cameras = field(default_factory=Cameras)  # whose leaves in the chunks are references
-    check_cameras: Callable[[], None] = lambda: None  # reports short and damaged videos
     images_in_memory: Sequence[str] = ()  # the leaves with images that cannot stay in their files
     lazy_bytes: int = 0  # of each step, in images that could have stayed there
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,18 @@ class EpisodeList:
     note: Any = None  # an export's JSON, unless the container has it
 
 
+class Listing(NamedTuple):
+    """Some of a file's episodes: their positions among all its `ids`, and the format's labels."""
+
+    positions: np.ndarray
+    ids: Sequence[str | int]
+    labels: Mapping[str, Label]
+
+    def take(self, rows: np.ndarray) -> "Listing":
+        labels = {name: Label(*(part[rows] for part in both)) for name, both in self.labels.items()}
+        return Listing(self.positions[rows], self.ids, labels)
+
+
 @dataclass(frozen=True)
 class StepRows:
     """A dataset whose arrays run through all its episodes, with a row for each step."""
@@ -59,8 +71,8 @@ class StepRows:
     details: Mapping[str, Any] = field(default_factory=dict)
     format: str | None = None  # a more exact name than the registry's
     note: Any = None
-    episodes: EpisodeList | None = None  # if the rows are theirs
-    positions: np.ndarray | None = None  # among those, of the outline's episodes
+    info: Mapping[str, Any] | Callable[[Names], Mapping[str, Any]] = field(default_factory=dict)
+    listing: Listing | None = None  # of the outline's episodes, if they were picked from a list
 
 
 def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
@@ -102,7 +114,9 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
     texts = {name: per_step(text) for name, text in columns.texts.items()}
     columns = replace(columns, roles=roles, others=others, place=place, texts=texts)
     outline, found = Outline(lengths[kept], finals[kept]), np.array(positions)[kept]
-    return StepRows(columns, outline, episodes.details, None, episodes.note, episodes, found)
+    labels = {name: label for name, get in episodes.labels.items() if (label := get(found))}
+    listing = Listing(found, episodes.ids, labels)
+    return StepRows(columns, outline, episodes.details, None, episodes.note, episodes.info, listing)
 
 
 def listed(episodes: Sequence[Any]) -> str:

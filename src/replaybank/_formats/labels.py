@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Collection, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import LONGEST_TEXT, Array, Taken, Text
+from replaybank._formats.arrays import LONGEST_TEXT, Array, Taken
 from replaybank._formats.columns import Columns, free_name, names_a_task
 from replaybank._formats.containers.metadata import parse_json
 from replaybank._formats.dataset import Label, ReadOptions
 from replaybank._formats.diagnostics import Diagnostics
+from replaybank._formats.episodes import Listing
 from replaybank._store.labels import SOURCE_EPISODE, TABLE_FIELDS
 
 _ROWS_AT_ONCE = 1 << 14
@@ -23,56 +25,63 @@ def label_of(values: Any) -> Label:
     return Label(np.asarray(values), np.ones(len(values), bool))
 
 
-def labels_of(
-    columns: Columns,
-    firsts: np.ndarray,
-    positions: np.ndarray,
-    count: int,
-    own: Mapping[str, Label],
-    fields: Collection[str],
-    options: ReadOptions,
-) -> dict[str, Label]:
-    """The labels of the episodes that start at these rows.
+class Note(NamedTuple):
+    """What an export wrote beside its steps, unchecked."""
 
-    They are at `positions` among the file's `count`, and `own` has the format's labels for them.
-    A name that one of the extra `fields` has stays that field's.
-    """
-    labels = {SOURCE_EPISODE: label_of(positions), **own}
-    tasks = []
-    for name, text in columns.texts.items():
-        if name in own:
-            continue
-        values = _by_episode(text, columns, firsts, positions, count)
-        if values is None and not text.is_incidental:
-            options.diagnostics.report("skipped", f"skipped {name!r}, which {text.reason}", _RULE)
-        elif values is not None and any(values):
-            taken = {*fields, *labels, *TABLE_FIELDS}
-            diagnostics = Diagnostics(quiet=True) if text.is_incidental else options.diagnostics
-            ours = free_name(name.replace(".", "_"), taken, diagnostics)
-            labels[ours] = label_of(values.astype(str))
-            tasks += [labels[ours]] if names_a_task(name) else []
-    if tasks:
-        labels.setdefault("task", tasks[0])
-    return {name: label for name, label in labels.items() if name not in fields}
+    labels: dict[str, Any]
+    info: Any
 
 
-def _by_episode(
-    text: Text, columns: Columns, firsts: np.ndarray, positions: np.ndarray, count: int
-) -> np.ndarray | None:
-    """Each episode's string, or None unless each has one that is short enough."""
-    rows, origin = text.rows, columns.origin
-    if rows.shape[0] == 1:
-        values = np.repeat(rows[:], len(firsts))
-    elif rows.shape[0] == columns.rows_in_file:
-        values = _constants(rows if origin is None else Taken(rows, origin), firsts)
-    elif rows.shape[0] == count:
-        values = rows[:][positions]
-    else:
-        return None
-    return None if values is None or max(map(len, values)) > LONGEST_TEXT else values
+@dataclass
+class Labeller:
+    """Gives the labels of the episodes that were read. An extra field keeps its name to itself."""
+
+    columns: Columns
+    starts: np.ndarray | None  # the first rows of the listed episodes; None if only jumps end them
+    listing: Listing
+    note: Note
+    extras: Collection[str]
+    options: ReadOptions
+
+    def labels(self, firsts: np.ndarray) -> dict[str, Label]:
+        """Dataset.labels. Jumps may have cut a listed episode into several."""
+        if self.starts is None:
+            listing = Listing(np.arange(len(firsts)), range(len(firsts)), {})
+        else:
+            listing = self.listing.take(np.searchsorted(self.starts, firsts, "right") - 1)
+        labels = {SOURCE_EPISODE: label_of(listing.positions), **listing.labels}
+        labels |= _noted_labels(self.note, listing, self.options.diagnostics)
+        stated = labels.keys() - {SOURCE_EPISODE}
+        texts = {name: text for name, text in self.columns.texts.items() if name not in stated}
+        tasks = []
+        for name, text in texts.items():
+            diagnostics = (
+                Diagnostics(quiet=True) if text.is_incidental else self.options.diagnostics
+            )
+            values = self._by_episode(text.rows, firsts, listing)
+            if values is None or max(map(len, values)) > LONGEST_TEXT:
+                diagnostics.report("skipped", f"skipped {name!r}, which {text.reason}", _RULE)
+            elif any(values):
+                taken = {*self.extras, *labels, *TABLE_FIELDS}
+                ours = free_name(name.replace(".", "_"), taken, diagnostics)
+                labels[ours] = label_of(values.astype(str))
+                tasks += [labels[ours]] if names_a_task(name) else []
+        if tasks:
+            labels.setdefault("task", tasks[0])
+        return {name: label for name, label in labels.items() if name not in self.extras}
+
+    def _by_episode(self, rows: Array, firsts: np.ndarray, listing: Listing) -> np.ndarray | None:
+        """Each episode's string, given one for the file, each step or each episode."""
+        if rows.shape[0] == 1:
+            return np.repeat(rows[:], len(firsts))
+        if rows.shape[0] == self.columns.rows_in_file:
+            origin = self.columns.origin
+            return _constants(rows if origin is None else Taken(rows, origin), firsts)
+        return rows[:][listing.positions] if rows.shape[0] == len(listing.ids) else None
 
 
-def _constants(rows: Array, firsts: np.ndarray) -> Any:
+def _constants(rows: Array, firsts: np.ndarray) -> np.ndarray | None:
+    """The value of each episode, or None if any has several."""
     values = np.empty(len(firsts), object)
     for start in range(0, rows.shape[0], _ROWS_AT_ONCE):
         part = rows[start : start + _ROWS_AT_ONCE]
@@ -84,30 +93,27 @@ def _constants(rows: Array, firsts: np.ndarray) -> Any:
     return values
 
 
-def read_note(text: Any, diagnostics: Diagnostics) -> dict[str, Any]:
+def read_note(text: Any, diagnostics: Diagnostics) -> Note:
     """An export's note, whose damage is no reason to refuse the steps."""
     try:
-        return {} if text is None else parse_json("its note of labels", text)
+        note = {} if text is None else parse_json("its note of labels", text)
     except FormatError as error:
+        note = {}
         diagnostics.report("skipped", f"skipped the labels and info, since {error}")
-        return {}
+    labels = note.get("labels")
+    return Note(labels if isinstance(labels, dict) else {}, note.get("info"))
 
 
-def noted_labels(
-    note: Mapping[str, Any], positions: np.ndarray, count: int, diagnostics: Diagnostics
-) -> dict[str, Label]:
-    """The labels that an export of `count` episodes noted, for those at these positions."""
+def _noted_labels(note: Note, listing: Listing, diagnostics: Diagnostics) -> dict[str, Label]:
     labels: dict[str, Label] = {}
-    noted = note.get("labels")
-    for name, entry in noted.items() if isinstance(noted, dict) else ():
+    for name, entry in note.labels.items():
         try:
-            label = _noted_label(entry, positions, count)
-        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            label = _noted_label(entry, listing.positions, len(listing.ids))
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
             diagnostics.report("skipped", f"skipped the label {name!r}, since {error}")
             continue
         if label.present.any():
-            taken = {*labels, *TABLE_FIELDS, SOURCE_EPISODE}
-            labels[free_name(name, taken, diagnostics)] = label
+            labels[free_name(name, {*labels, *TABLE_FIELDS, SOURCE_EPISODE}, diagnostics)] = label
     return labels
 
 

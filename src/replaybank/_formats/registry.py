@@ -72,8 +72,7 @@ def open_dataset(source: Path | Mapping[str, Any], options: ReadOptions) -> Iter
         with ExitStack() as stack:
             container = Container(source, stack, options.diagnostics)
             format = _format_of(container, options)
-            contents = format.read(container, options)
-            yield read_steps(format.name, contents, options, container.note)
+            yield read_steps(format.name, format.read(container, options), options, container.note)
     except FormatError as error:
         raise FormatError(f"cannot load {name}: {error}") from error.__cause__
     except ReplayError:

@@ -8,11 +8,11 @@ import numpy as np
 from replaybank._formats import episode_ends
 from replaybank._formats.arrays import chunk_slices, rows_of, taken
 from replaybank._formats.cameras import CameraFinder
-from replaybank._formats.columns import role_of
-from replaybank._formats.dataset import Dataset, Label, ReadOptions, StepChunk, picked
+from replaybank._formats.columns import Columns, role_of
+from replaybank._formats.dataset import Dataset, ReadOptions, StepChunk, picked
 from replaybank._formats.episode_ends import Ends
-from replaybank._formats.episodes import EpisodeList, StepRows, line_up
-from replaybank._formats.labels import as_info, labels_of, noted_labels, read_note
+from replaybank._formats.episodes import EpisodeList, Listing, StepRows, line_up
+from replaybank._formats.labels import Labeller, as_info, read_note
 from replaybank._formats.load_checks import report_overlooked
 from replaybank._nested import Fields, Nested, find_path, map_leaves
 from replaybank._store.labels import SOURCE_EPISODE
@@ -25,58 +25,38 @@ def read_steps(
     pick = options.episodes
     if isinstance(contents, EpisodeList):
         contents, pick = line_up(contents, options), None
-    columns, episodes = contents.columns, contents.episodes
+    columns, outline, listing = contents.columns, contents.outline, contents.listing
     note = read_note(contents.note or note, options.diagnostics)
-    own_labels, info = (episodes.labels, episodes.info) if episodes else ({}, {})
-    ends = episode_ends.find_ends(columns, contents.outline, options)
+    ends = episode_ends.find_ends(columns, outline, options)
     report_overlooked(columns, ends, options)
     if options.after_action:
         columns, ends = episode_ends.drop_first_rows(columns, ends, options)
-    label_names = (
-        SOURCE_EPISODE,
-        *own_labels,
-        *(noted if isinstance(noted := note.get("labels"), dict) else ()),
-    )
+    label_names = (SOURCE_EPISODE, *(listing.labels if listing else ()), *note.labels)
     extras, extra_names = columns.extras(len(ends.ending), options, label_names)
     ends, next_known = episode_ends.cut_at_unknown_successors(columns, ends)
-    if pick is not None and contents.outline is None:
+    if pick is not None and outline is None:
         ends = episode_ends.cut_at_jumps(columns, ends)
     stops = np.flatnonzero(ends.last) + 1
-    count, chosen = len(stops), np.arange(len(stops))
+    if listing and outline:
+        rows = ends.firsts if columns.origin is None else columns.origin[ends.firsts]
+        listing = listing.take(np.searchsorted(np.cumsum(outline.lengths), rows, "right"))
+    else:
+        listing = Listing(np.arange(len(stops)), range(len(stops)), {})
     if pick is not None:
-        chosen = np.array(picked(pick, count, {}))
-        steps, states = _picked_rows(chosen, stops, ends)
+        listing = listing.take(np.array(picked(pick, len(stops), {})))
+        steps, states = _picked_rows(listing.positions, stops, ends)
         columns, extras = columns.take(steps, states), taken(extras, steps, len(next_known))
         ends, next_known = Ends(ends.ending[steps], ends.finals[steps]), next_known[steps]
-
-    def positions_of(firsts: np.ndarray) -> tuple[np.ndarray, int]:
-        """Where `episodes=` finds the episodes that start at these rows, and among how many."""
-        if episodes and contents.outline and contents.positions is not None:
-            rows = firsts if columns.origin is None else columns.origin[firsts]
-            among = np.searchsorted(np.cumsum(contents.outline.lengths), rows, "right")
-            return contents.positions[among], len(episodes.ids)
-        if count == 1 and pick is None and contents.outline is None:  # only jumps end them
-            return np.arange(len(firsts)), len(firsts)
-        return chosen[np.searchsorted(np.flatnonzero(ends.last), firsts)], count
-
-    def labels(firsts: np.ndarray) -> dict[str, Label]:
-        positions, among = positions_of(firsts)
-        own = {name: label for name, get in own_labels.items() if (label := get(positions))}
-        own |= noted_labels(note, positions, among, options.diagnostics)
-        return labels_of(columns, firsts, positions, among, own, extras, options)
-
-    def episode_names() -> list[Any]:
-        positions = positions_of(ends.firsts)[0].tolist()
-        return [episodes.ids[at] for at in positions] if episodes else list(positions)
-
-    def is_read(name: str) -> bool:
-        return role_of(name) != "obs" or find_path(columns.roles, name) is not None
-
     file_names = {**columns.file_names, **extra_names}
-    finder = CameraFinder(ends, file_names, episode_names, options)
+    finder = CameraFinder(ends, file_names, listing, options)
     chunks = _chunks(*finder.arrays(columns, extras), ends, next_known)
-    if callable(info):
-        info = info({ours: theirs for ours, theirs in file_names.items() if is_read(ours)})
+    info = (
+        contents.info(_of_fields_read(file_names, columns))
+        if callable(contents.info)
+        else contents.info
+    )
+    by_jumps = len(stops) == 1 and pick is None and outline is None
+    labeller = Labeller(columns, None if by_jumps else ends.firsts, listing, note, extras, options)
     return Dataset(
         contents.format or format,
         len(next_known),
@@ -84,13 +64,21 @@ def read_steps(
         contents.details,
         file_names,
         columns.place,
-        as_info(note["info"]) if "info" in note else as_info(info, only_known=True),
-        labels,
+        as_info(info, only_known=True) if note.info is None else as_info(note.info),
+        labeller.labels,
         finder.cameras,
-        finder.check_videos,
         finder.left_in_memory,
         finder.bytes_to_spare,
     )
+
+
+def _of_fields_read(file_names: dict[str, str], columns: Columns) -> dict[str, str]:
+    """The names, less those of the parts of the observations that were left out."""
+    return {
+        ours: theirs
+        for ours, theirs in file_names.items()
+        if role_of(ours) != "obs" or find_path(columns.roles, ours) is not None
+    }
 
 
 def _picked_rows(

@@ -69,6 +69,12 @@ class SmallTables:
                 table = self._keep(path, parquet.read(use_threads=False))
         return list(table.to_batches())
 
+    def close(self) -> None:
+        """Arrow would otherwise keep tens of megabytes for as long as the program runs."""
+        self._tables, self._bytes = {}, 0
+        if (pyarrow := sys.modules.get("pyarrow")) is not None:
+            pyarrow.default_memory_pool().release_unused()
+
     def _keep(self, path: Path, table: Any) -> Any:
         self._tables[path] = table
         self._bytes += _weight(table)
@@ -108,7 +114,8 @@ class ArrowFile:
 
     def columns(self) -> Fields:
         with self.reading():
-            return {field.name: self._member((field.name,), field.type) for field in self.schema}
+            pairs = zip(map(sys.intern, self.schema.names), self.schema.types, strict=True)
+            return {name: self._member((name,), kind) for name, kind in pairs}
 
     def batches(self, column: str | tuple[str, ...]) -> Iterator[Any]:
         """The column's values, as Arrow arrays."""
@@ -317,12 +324,6 @@ class _BytesLater:
     def __call__(self, rows: np.ndarray) -> list[Any]:
         with _CURSORS.borrowed(self, lambda: _Bytes(ArrowFile(self.file), self.path)) as column:
             return [column[row : row + 1][0] for row in rows.tolist()]
-
-
-def release_unused_memory() -> None:
-    """Arrow would otherwise keep tens of megabytes, in each process that is forked too."""
-    if (pyarrow := sys.modules.get("pyarrow")) is not None:
-        pyarrow.default_memory_pool().release_unused()
 
 
 def _pyarrow() -> Any:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Collection
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Array, Encoded, Unavailable, part_of, release, shape_of
 from replaybank._formats.columns import Names
-from replaybank._formats.containers.arrow import ArrowFile, SmallTables, release_unused_memory
+from replaybank._formats.containers.arrow import ArrowFile, SmallTables
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.images import VideoFrames, decoded, or_unavailable
 from replaybank._formats.dataset import Label, ReadOptions
@@ -49,8 +50,8 @@ def matches(container: Container, options: ReadOptions) -> bool:
 def read(container: Container, options: ReadOptions) -> EpisodeList:
     assert container.folder is not None
     metadata = Metadata(container.folder, options.diagnostics)
-    container.stack.callback(release_unused_memory)
-    reader, splits = _Reader(metadata, options.diagnostics), metadata.splits()
+    tables = _Tables(metadata, container.stack.enter_context(closing(SmallTables())))
+    reader, splits = _Reader(metadata, tables, options.diagnostics), metadata.splits()
     return EpisodeList(
         [entry["episode_index"] for entry in metadata.entries],
         lambda at: reader.arrays(metadata.entries[at]),
@@ -92,8 +93,8 @@ def _nested_under(part: str, prefix: str, names: list[str]) -> dict[str, str]:
 class _Tables:
     """Finds rows by their own episode_index, since the metadata's file numbers can be stale."""
 
-    def __init__(self, metadata: Metadata) -> None:
-        self._metadata, self._small = metadata, SmallTables()
+    def __init__(self, metadata: Metadata, small: SmallTables) -> None:
+        self._metadata, self._small = metadata, small
         self._first_images: dict[str, np.ndarray] = {}
         self._opened: dict[Path, dict[int, list[_Span]]] = {}
         self._damage: FormatError | None = None
@@ -153,9 +154,8 @@ class _Tables:
 class _Reader:
     """Gives each episode's rows and cameras as lazy arrays."""
 
-    def __init__(self, metadata: Metadata, diagnostics: Diagnostics) -> None:
-        self._metadata, self._diagnostics = metadata, diagnostics
-        self._tables = _Tables(metadata)
+    def __init__(self, metadata: Metadata, tables: _Tables, diagnostics: Diagnostics) -> None:
+        self._metadata, self._tables, self._diagnostics = metadata, tables, diagnostics
         self._videos = {
             name: _Videos(metadata, name, diagnostics)
             for name, kind in metadata.cameras.items()
@@ -220,10 +220,10 @@ class _Videos:
     def __init__(self, metadata: Metadata, name: str, diagnostics: Diagnostics) -> None:
         self._metadata, self._name, self._diagnostics = metadata, name, diagnostics
         self._paths = {e["episode_index"]: metadata.video(e, name) for e in metadata.entries}
-        self._entries: dict[Path | None, list[Entry]] = {}
+        self._entries: dict[str | None, list[Entry]] = {}
         for entry, path in zip(metadata.entries, self._paths.values(), strict=True):
             self._entries.setdefault(path, []).append(entry)
-        self._files: dict[Path | None, Any] = {}
+        self._files: dict[str | None, Any] = {}
         self._camera: Any = None
         self._overlapping: set[int | str] = set()
         self._read: list[int] = []
@@ -259,10 +259,10 @@ class _Videos:
         start, stop = (entry.get(f"videos/{self._name}/{end}_timestamp") for end in ("from", "to"))
         return start if is_seconds(start) else None, stop if is_seconds(stop) else None
 
-    def _video(self, path: Path | None) -> VideoFile | Unavailable:
-        if path is None:
+    def _video(self, name: str | None) -> VideoFile | Unavailable:
+        if name is None:
             return Unavailable("lacks its video, which the metadata does not name", "missing-video")
-        name, entries = path.relative_to(self._metadata.folder).as_posix(), self._entries[path]
+        path, entries = self._metadata.folder / name, self._entries[name]
         if not path.is_file() or path.stat().st_size < _SMALLEST_VIDEO_BYTES:
             return Unavailable(f"lacks its video {name!r}", "missing-video")
         spans = {entry["episode_index"]: self._span(entry) for entry in entries}

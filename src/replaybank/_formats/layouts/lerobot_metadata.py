@@ -6,7 +6,9 @@ A flaw here stops only what depends on it.
 import dataclasses
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -48,6 +50,7 @@ class Metadata:
             raise FormatError(f"its info.json gives fps as {fps!r}; correct it")
         self.fps = float(fps or 30)
         self.entries = self._entries()
+        self._inside = functools.lru_cache(64)(functools.partial(inside, folder))
 
     def splits(self) -> Splits:
         named = self.info.get("splits")
@@ -63,13 +66,15 @@ class Metadata:
 
     def table(self, entry: Entry) -> Path | None:
         """The file that is said to have the episode's rows, if any is."""
-        return self._path("data_path", entry, "data/", {})
+        name = self._name("data_path", entry, "data/", {})
+        return None if name is None else self._inside(name)
 
-    def video(self, entry: Entry, camera: str) -> Path | None:
-        try:
-            return self._path("video_path", entry, f"videos/{camera}/", {"video_key": camera})
-        except FormatError:  # a path that leads out of the folder names none of its files
-            return None
+    def video(self, entry: Entry, camera: str) -> str | None:
+        """The same for a camera's frames, as a name within the folder."""
+        name = self._name("video_path", entry, f"videos/{camera}/", {"video_key": camera})
+        with suppress(FormatError):  # a path that leads out of the folder names none of its files
+            return name if self._inside(name) else None
+        return None
 
     def dimensions(self, feature: str) -> Any:
         """The names of a feature's dimensions, if it has any."""
@@ -153,7 +158,7 @@ class Metadata:
             at for at, entry in enumerate(self.entries) if first <= entry["episode_index"] < stop
         ]
 
-    def _path(self, template: str, entry: Entry, prefix: str, values: Entry) -> Path | None:
+    def _name(self, template: str, entry: Entry, prefix: str, values: Entry) -> str | None:
         """Fills in a path template, or gives None if the entry lacks a part of it."""
         pattern, size = self.info.get(template), whole(self.info.get("chunks_size"))
         if not isinstance(pattern, str):
@@ -170,11 +175,7 @@ class Metadata:
             if value is None:
                 return None
             pieces[at : at + 2] = str(whole(value)).zfill(int(width or 0)), ""
-        return self._inside("".join(pieces))
-
-    @functools.cached_property
-    def _inside(self) -> Callable[[str], Path]:
-        return functools.cache(functools.partial(inside, self.folder))
+        return sys.intern("".join(pieces))
 
 
 def whole(value: Any) -> Any:
