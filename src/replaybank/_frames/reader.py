@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from replaybank._frames.cache import Cache, CacheFile
 from replaybank._frames.camera import Camera
 from replaybank._frames.sources import Source, explained, frame_name
 
-_MOST_DEFAULT_THREADS = 8
+_MOST_DEFAULT_THREADS, _SOURCES_A_THREAD = 8, 8
 _MOST_SPARE, _BYTES_WORTH_KEEPING = 16, range(1 << 20, 128 << 20)
+
+Task: TypeAlias = Iterator[None]  # work, which may be stopped at each yield
 
 
 class Request(NamedTuple):
@@ -77,9 +79,10 @@ class FrameReader:
 
         readings = [_Reading(camera, source, frames) for (camera, source), frames in wanted.items()]
         threads = self.threads or min(_cores(), _MOST_DEFAULT_THREADS)
-        decodes: list[Iterator[None]] = []
-        _run([reading.look_up(self.cache, decodes) for reading in readings], threads)
-        _run(decodes, threads)
+        # With sources enough for all threads, each is decoded at once, while its index is at hand.
+        later: list[Task] | None = [] if len(readings) < _SOURCES_A_THREAD * threads else None
+        _run([reading.look_up(self.cache, later) for reading in readings], threads)
+        _run(later or [], threads)
         for target, first in repeats:
             target[...] = first
         if self.cache is not None:
@@ -114,8 +117,8 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _run(tasks: list[Iterator[None]], threads: int) -> None:
-    """Runs generators to their ends, on this thread and others. An error stops all at a yield."""
+def _run(tasks: list[Task], threads: int) -> None:
+    """Runs the tasks on this thread and others. An error stops them all."""
     waiting = deque(tasks)
     errors: list[BaseException] = []
 
@@ -161,8 +164,8 @@ class _Reading:
         self._camera, self._source, self._frames = camera, source, frames
         self._cached: CacheFile | None = None
 
-    def look_up(self, cache: Cache | None, decodes: list[Iterator[None]]) -> Iterator[None]:
-        """Reads what the cache has, and adds to `decodes` a task for each group of the rest."""
+    def look_up(self, cache: Cache | None, later: list[Task] | None) -> Task:
+        """Reads what the cache has, and decodes the rest, or leaves its groups for `later`."""
         camera, source, rows = self._camera, self._source, list(self._frames)
         try:
             stamp = source.file.stamp()
@@ -174,10 +177,14 @@ class _Reading:
         except Exception as error:
             raise explained(frame_name(source, min(rows)), error) from error
         lacking = set(rows)
-        decodes += [self._decode(group, lacking.intersection(group)) for group in groups]
-        yield
+        for group in groups:
+            task = self._decode(group, lacking.intersection(group))
+            if later is None:
+                yield from task
+            else:
+                later.append(task)
 
-    def _decode(self, group: list[int], lacking: set[int]) -> Iterator[None]:
+    def _decode(self, group: list[int], lacking: set[int]) -> Task:
         """Decodes the group's rows that are lacking, and the others that the cache has room for."""
         room = self._cached.room() if self._cached else 0
         rows = [row for row in group if row in lacking or row < room]
