@@ -19,7 +19,7 @@ LEROBOT_PYTHON := HF_HUB_OFFLINE=1 $(LEROBOT_ENV)/bin/python
 demo: .venv-demo/.built
 	.venv-demo/bin/python examples/quickstart.py $(ARGS)
 
-test: .venv/.built
+test: .venv/.built .venv/.pusht
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest $(PARALLEL) $(ARGS)
 
 lint: .venv/.built
@@ -28,7 +28,7 @@ lint: .venv/.built
 	.venv/bin/mypy
 	.venv/bin/clang-format --dry-run --Werror $(filter native/%,$(NATIVE))
 
-sanitize: .venv/.built
+sanitize: .venv/.built .venv/.pusht
 	.ci/sanitize thread $(THREADED)
 	.ci/sanitize address,undefined $(WITHOUT_RAY) $(PARALLEL) $(ARGS)
 
@@ -54,6 +54,11 @@ release-check:
 
 clean:
 	rm -rf .venv .venv-demo .venv-bench .venv-lerobot build quickstart-output
+
+# Its own requirements would overwrite the files of pygame-ce and opencv-python-headless.
+.venv/.pusht: .venv/.ready
+	.venv/bin/python -m pip install --quiet --no-deps gym-pusht==0.1.8
+	touch $@
 
 .venv/.ready: requirements/dev.txt
 .venv-demo/.ready: requirements/demo.txt

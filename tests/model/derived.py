@@ -103,5 +103,6 @@ def check_subset(world, indices, where, count):
     names = (*STORED, "next_known", "t", "stream")
     assert_steps(subset.read(fields=names), steps, names, ignore=("id",))
     assert marks(subset) == [step["action"] if step["id"] in marked else None for step in steps]
-    actions, stats = [step["action"] for step in steps], subset.stats("action")
+    actions, stats = [step["action"] for step in steps], subset.stats("action", quantiles=[0.3])
+    assert stats.quantile(0.3) == np.quantile(actions, 0.3)
     np.testing.assert_allclose((stats.mean, stats.std), (np.mean(actions), np.std(actions)))

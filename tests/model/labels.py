@@ -4,8 +4,9 @@ import numpy as np
 
 from model.checks import check_masses
 from model.rows import STORED
+from model.targets import model_return
 from model.world import assert_steps
-from replaybank import Buffer, InputError
+from replaybank import Buffer, InputError, returns
 
 NAMES = ("task", "score", "context")
 
@@ -60,6 +61,13 @@ def check(world):
         if None not in values:
             expected[name] = values
     assert {name: column.tolist() for name, column in table.items()} == expected
+    if scored := [step for step in model.held if model.value(step, "score") is not None]:
+        ids, scores = [step["id"] for step in scored], [model.value(s, "score") for s in scored]
+        assert real.stats("score", quantiles=[0.5], ids=ids).quantile(0.5) == np.median(scores)
+        found = returns(real, 0.9, value=lambda obs, score: score, fields=["score"], ids=ids)
+        pairs = zip(scored, scores, strict=True)
+        expected = [model_return(model, step, 0.9, lambda _, v=score: v) for step, score in pairs]
+        np.testing.assert_allclose(found, expected, atol=1e-4)
     assert list(world.writer.open_streams) == list(model.open)
     if whole:
         subset = real.subset()
@@ -78,10 +86,12 @@ def copy_an_episode(world, step_id):
     other.add_episode(episode)
     assert_steps(other.episodes[0], steps, (*STORED, "next_known"), ignore=("id",))
     lacking = {name: values for name, values in episode.items() if name != "bonus"}
+    lacking["action"] = np.array([next(world.numbers) for _ in steps])  # which tell steps apart
     ids = world.writer.add_episode(lacking, bonus=2.0)
-    for step, new_id in zip(steps, ids, strict=True):
+    for step, action, new_id in zip(steps, lacking["action"], ids, strict=True):
         given = {name: step[name] for name in STORED}
-        given.update(bonus=2.0, next_obs=step["next_obs"] if step["next_known"] else None)
+        given.update(action=action, bonus=2.0)
+        given.update(next_obs=step["next_obs"] if step["next_known"] else None)
         assert model.add(**given, stream="added episodes") == new_id
 
 
