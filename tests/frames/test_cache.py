@@ -194,9 +194,9 @@ def test_killing_two_writers_leaves_no_wrong_frame(tmp_path, folder):
     (tmp_path / "job").write_bytes(pickle.dumps((camera, refs, reader)))
     command = [sys.executable, "-c", WRITERS, tmp_path / "job", tmp_path / "expected.npy"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    rng, partly_filled = np.random.default_rng(0), 0
+    rng, kills = np.random.default_rng(0), 0
     with subprocess.Popen(command, **pipes) as one, subprocess.Popen(command, **pipes) as other:
-        for _ in range(KILLS):
+        for _ in range(50 * KILLS):  # a kill counts only if the cache was not yet full
             shutil.rmtree(folder, ignore_errors=True)
             for parent in (one, other):
                 print(file=parent.stdin, flush=True)
@@ -209,9 +209,10 @@ def test_killing_two_writers_leaves_no_wrong_frame(tmp_path, folder):
             for writer in writers:
                 os.kill(writer, signal.SIGKILL)
             assert [int(parent.stdout.readline()) for parent in (one, other)] == [-9, -9]
-            with counting_packets() as packets:  # `out`, since spare memory may hold the frames
-                out = np.zeros_like(expected)
-                assert np.array_equal(reader.read([Request(camera, refs, out)])[0], expected)
-            partly_filled += 0 < len(packets) < 40
-    print(f"{partly_filled} of {KILLS} kills left the cache partly filled")
-    assert partly_filled
+            (path,) = folder.glob("*.frames")
+            kills += not np.fromfile(path, np.uint64, len(refs)).all()  # the checksums
+            out = np.zeros_like(expected)  # since a reader's spare memory may hold the frames
+            assert np.array_equal(reader.read([Request(camera, refs, out)])[0], expected)
+            if kills == KILLS:
+                break
+    assert kills == KILLS
