@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from formats import footage
 from formats.footage import ALL, LAST, counting_frames, encoded, images, lerobot
+from formats.samples import write_hdf5
 from frames.videos import decode_all, number_of, write_depth_video
 from helpers import public_data
 
@@ -107,6 +108,20 @@ def test_images_among_the_extras_stay_in_the_file_too(tmp_path):
     assert number_of(lazy.read().view).tolist() == ALL.tolist()
     with pytest.raises(InputError, match="cannot be updated"):
         lazy.update([0], view=images([1]))
+
+
+@pytest.mark.parametrize("shape", [(9, 32, 40), (32, 40, 9), (2, 32, 40, 3)])
+def test_stacks_of_images_stay_in_the_file_too(tmp_path, shape):
+    obs = np.random.default_rng(0).integers(256, size=(len(ALL), *shape), dtype=np.uint8)
+    path = write_hdf5(tmp_path, {**footage.steps(ALL), "timeouts": LAST, "obs": obs})
+    with counting_frames() as decoded:
+        np.testing.assert_array_equal(load(path, lazy=True).read([3, 1], ["obs"]).obs, obs[[3, 1]])
+    assert len(decoded) == 2
+    if len(shape) == 3:
+        assert sorted(load(path, image_size=(8, 10)).read().obs.shape[1:]) == [8, 9, 10]
+    else:
+        with pytest.raises(FormatError, match="cannot resize"):
+            load(path, image_size=(8, 10))
 
 
 def test_jpegs_that_opencv_wrote_for_aloha_keep_their_colours(tmp_path):

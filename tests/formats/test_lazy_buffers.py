@@ -13,6 +13,8 @@ from formats.footage import ALL, counting_frames, lerobot
 from frames.videos import number_of, write_video
 
 import replaybank as rb
+from replaybank._frames import FrameReader
+from replaybank._store.buffer import store_of
 
 TOP = "obs.images.top"
 
@@ -101,6 +103,15 @@ def test_calls_that_need_no_frame_decode_none(lazy, tmp_path):
         rb.save(part, tmp_path), copy.deepcopy(lazy)
     assert decoded == []
     assert number_of(part.read().obs["images"]["top"]).tolist() == ALL[5:].tolist()
+
+
+def test_frames_are_decoded_with_the_lock_free(lazy, monkeypatch):
+    locked, read = [], FrameReader.read
+    note = lambda *given: locked.append(store_of(lazy).locked_here) or read(*given)  # noqa: E731
+    monkeypatch.setattr(FrameReader, "read", note)
+    rb.Sampler(lazy, reward=seen).sample(2), rb.Mix({"a": rb.Sampler(lazy)}).sample(2)
+    lazy.read([0]), lazy.episodes[0], next(iter(lazy.episodes)), lazy.episode_of(0)
+    assert len(locked) >= 6 and not any(locked)
 
 
 def test_other_calls_give_the_pixels(lazy, eager, tmp_path):

@@ -47,6 +47,8 @@ class BufferReader:
             self._info = dict(entry.get("info", {}).items())
             frames = entry.get("frames", {"cameras": {}, "dataset": None})
             self.cameras, self.dataset = dict(frames["cameras"].items()), frames["dataset"]
+            if "frames" in entry and not self.cameras:
+                raise ValueError("it has references to frames, but no cameras")
             self.compress, self._open_part = bool(entry["compress"]), entry["open_episodes"]
             self.frame_stack = _frame_stack_from(entry["frame_stacks"], self.schema)
             self.chunks = [_chunk_from(chunk) for chunk in entry["chunks"]]

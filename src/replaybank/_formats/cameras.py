@@ -29,11 +29,12 @@ from replaybank._formats.episode_ends import Ends
 from replaybank._formats.episodes import Listing
 from replaybank._frames import FrameReader, Size, Source, resized
 from replaybank._nested import Fields, map_named, named_leaves
-from replaybank._store.cameras import Camera, Cameras
+from replaybank._store.cameras import REFERENCE, Camera, Cameras
 
 _NEVER_BLENDED = re.compile("depth|seg", re.I)
 _PIXEL_TYPES = ("uint8", "uint16", "float16", "float32", "float64")
 _SHORTEST_SIDE, _MOST_CHANNELS = 8, 4
+_SHORTEST_SIDE_OF_STACKS = 32  # which have any number of channels, as small grids of flags do too
 _ROWS_TO_SPOT_CHECK = 8
 
 
@@ -41,11 +42,7 @@ class CameraFinder:
     """Gives a dataset's observations and extra fields with their cameras as the options ask."""
 
     def __init__(
-        self,
-        ends: Ends,
-        file_names: Mapping[str, str],
-        listing: Listing,
-        options: ReadOptions,
+        self, ends: Ends, file_names: Mapping[str, str], listing: Listing, options: ReadOptions
     ) -> None:
         self._ends, self._file_names, self._options = ends, file_names, options
         self._listing = listing
@@ -96,6 +93,7 @@ class CameraFinder:
         lazy, depth = self._options.lazy, True if _NEVER_BLENDED.search(name) else None
         whole = [run for array in twins.values() for run in runs_of(array, 0, array.shape[0])]
         is_traced = all(hasattr(run.array, "frames") for run in whole)
+        is_traced &= twins[name].dtype != REFERENCE.dtype
         is_encoded = is_traced and all(map(_is_encoded, whole))
         if is_encoded or (is_traced and lazy is True):
             camera, references = self._references(name, twins, size, depth)
@@ -186,15 +184,17 @@ class CameraFinder:
 def _is_camera(name: str, array: Array) -> bool:
     """Whether its rows are encoded as images, or are shaped and typed as images are."""
     shape = array.shape[1:]
-    if len(shape) not in (2, 3) or not array.shape[0]:
+    if len(shape) not in (2, 3, 4) or not array.shape[0]:
         return False
     if _is_encoded(next(runs_of(array, 0, 1))):
+        return True
+    if array.dtype == np.uint8 and sorted(shape)[-2] >= _SHORTEST_SIDE_OF_STACKS:
         return True
     if array.dtype.name not in _PIXEL_TYPES or sorted(shape)[-2] < _SHORTEST_SIDE:
         return False
     if len(shape) == 3:
         return 0 < min(shape[0], shape[2]) <= _MOST_CHANNELS
-    return array.dtype.kind == "u" or "depth" in name.lower()
+    return len(shape) == 2 and (array.dtype.kind == "u" or "depth" in name.lower())
 
 
 def _is_encoded(run: Run) -> bool:

@@ -198,10 +198,9 @@ def _reopened(asked: ReadOptions, origin: Any, described: dict[str, Any]) -> Cam
         shapes = {name: tuple(map(count, camera["shape"])) for name, camera in described.items()}
     quiet = Diagnostics(quiet=True)
     options = replace(options, image_size=checked_image_size(size), lazy=True, diagnostics=quiet)
+    options = replace(options, cache=asked.cache, threads=asked.threads)
     try:
-        with open_dataset(
-            path, replace(options, cache=asked.cache, threads=asked.threads)
-        ) as found:
+        with open_dataset(path, options) as found:
             fit_shapes(found.cameras, shapes)
             found.cameras.origin = origin
             return found.cameras
@@ -284,9 +283,8 @@ def _describe(buffer: Buffer, dataset: Dataset, lengths: np.ndarray) -> None:
 def _fill(store: Store, dataset: Dataset, options: ReadOptions, action_space: Nested) -> np.ndarray:
     """Writes the steps, and returns the lengths of their episodes."""
     checks, lengths = StepChecks(options.time_limit, action_space), []
-    chunks = resolve_ends(
-        conformed(dataset.chunks, store.schema, dataset.cameras), options.time_limit
-    )
+    cast = conformed(dataset.chunks, store.schema, dataset.cameras)
+    chunks = resolve_ends(cast, options.time_limit)
     # A chunk is written while the next is read. The last is not, so a small file starts no thread.
     with ThreadPoolExecutor(1) as writer:
         pending = None

@@ -39,9 +39,7 @@ class Cameras(dict[str, Camera]):
     `origin` has the JSON values with which `load` can find them again.
     """
 
-    def __init__(self, cameras: Mapping[str, Camera] | None = None, origin: Any = None) -> None:
-        super().__init__(cameras or {})
-        self.origin = origin
+    origin: Any = None
 
     @property
     def cache_bytes(self) -> int:
@@ -80,7 +78,8 @@ class Cameras(dict[str, Camera]):
             camera = self.of(leaf)
             if camera is None or only not in (None, camera) or values.dtype != REFERENCE.dtype:
                 return values
-            out, rows = into.array(leaf, (*values.shape, *camera.shape), camera.dtype)
+            shape = (*values.shape, *camera.shape)
+            out, rows = into.array(leaf, shape, camera.dtype, camera.reader.empty)
             requests.append(Request(camera, values, out, rows))
             return out
 

@@ -25,18 +25,24 @@ class Placement(NamedTuple):
     apart: Callable[[str], bool] | None = None
     prefix: str = ""
 
-    def array(self, name: str, shape: tuple[int, ...], dtype: Any) -> tuple[np.ndarray, Ids]:
+    def array(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: Any,
+        empty: Callable[..., np.ndarray] = np.empty,
+    ) -> tuple[np.ndarray, Ids]:
         """An uninitialised array for a leaf of this shape, and the place in it of each row.
 
-        It is a new array of that very shape if the leaf cannot share one.
+        It is a new array of that very shape if the leaf cannot share one. `empty` makes arrays.
         """
         name, whole = self.prefix + name, (self.size, *shape[1:])
         if 0 < shape[0] == len(self.rows) and not (self.apart and self.apart(name)):
             if name not in self.arrays:
-                self.arrays[name] = np.empty(whole, dtype)
+                self.arrays[name] = empty(whole, dtype)
             if (shared := self.arrays[name]).shape == whole and shared.dtype == dtype:
                 return shared, self.rows
-        return np.empty(shape, dtype), np.arange(shape[0], dtype=np.int64)
+        return empty(shape, dtype), np.arange(shape[0], dtype=np.int64)
 
     def within(self, field: str) -> "Placement":
         """The same, for leaves that the batch has under `field`."""
