@@ -53,6 +53,13 @@ def command(capsys):
 
 
 @pytest.fixture
+def no_plots(monkeypatch):
+    """Leaves the report's plots blank, since drawing them is slow."""
+    for name in ("by_ending", "in_order", "distribution"):
+        monkeypatch.setattr(f"replaybank._cli.plots.{name}", lambda *_: "")
+
+
+@pytest.fixture
 def as_json(command):
     def run(*arguments):
         status, out, err = command(*arguments, "--json")

@@ -57,9 +57,9 @@ def long_video(folder, monkeypatch, size=SIZE):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.usefixtures("no_plots")
 def test_only_the_frames_shown_are_decoded(as_json, tmp_path, monkeypatch, layout):
     monkeypatch.setattr(source, "_MOST_PLAIN_BYTES", 1000)
-    monkeypatch.setattr("replaybank._cli.plots._drawn", lambda _: "")  # the plots are slow
     path = LAYOUTS[layout](tmp_path)
     for arguments, count in (
         ("inspect", 0),
@@ -113,6 +113,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.usefixtures("no_plots")
 def test_flaws_in_videos_are_errors_that_list_the_episodes(check, command, tmp_path, damage):
     kind, episodes, spoil = DAMAGE[damage]
     path = footage.lerobot(tmp_path / "set")

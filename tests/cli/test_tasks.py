@@ -8,9 +8,8 @@ import replaybank as rb
 
 
 @pytest.fixture
-def labelled(tmp_path, monkeypatch):
+def labelled(tmp_path, no_plots):
     """Writes episodes of 2, 3, 4, 2... steps with these tasks, where None is no task."""
-    monkeypatch.setattr("replaybank._cli.plots._drawn", lambda _: "")  # the plots are slow
 
     def write(tasks, name="data.npz", /, **info):
         buffer = buffer_of(*(2 + number % 3 for number in range(len(tasks))))

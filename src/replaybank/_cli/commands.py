@@ -119,7 +119,7 @@ def convert(args: argparse.Namespace, options: Options) -> int:
         buffers = {source: load(source, directory=scratch, **options) for source in args.sources}
         request = Request(target, format, options.get("like"), args.drop_unknown, progress=True)
         steps, episodes = export_merged(buffers, request)
-    print(f"wrote {steps:,} steps in {episodes:,} episodes as {format}")
+    print(f"wrote {counted(steps, 'step')} in {counted(episodes, 'episode')} as {format}")
     return 0
 
 

@@ -104,7 +104,7 @@ def overview_rows(summary: Summary, longest_info: int) -> list[tuple[str, str]]:
 
 def _duration(summary: Summary) -> str:
     fps = summary["info"].get("fps")
-    if not isinstance(fps, int | float) or not 1e-6 <= fps < 1e9:
+    if not isinstance(fps, int | float) or not 1e-3 <= fps < 1e9:
         return ""
     return f" ({timedelta(seconds=round(summary['steps'] / fps))} at {fps:g} a second)"
 
