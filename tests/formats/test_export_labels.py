@@ -1,11 +1,15 @@
 """Labels and info go through an export and come back, or the difference is warned of."""
 
+import base64
 import json
+import zipfile
+import zlib
 
 import h5py
 import minari
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 from formats.test_export import DTYPES, every_format, exported, one_episode
 from helpers import buffer_of
 
@@ -81,7 +85,7 @@ def test_a_loaded_buffer_exports_without_a_warning_or_a_note(tmp_path, format):
         rb.load(tmp_path / "first.npz", episodes=[2, 0]), tmp_path / "out", format
     )
     assert not warned and loaded.episodes.table().source_episode.tolist() == [0, 1]
-    assert format != "npz" or "replaybank.json" not in np.load(tmp_path / "out")
+    assert format != "npz" or not zipfile.ZipFile(tmp_path / "out").comment
 
 
 def test_labelled_files_open_in_their_own_readers(tmp_path):
@@ -96,10 +100,11 @@ def test_labelled_files_open_in_their_own_readers(tmp_path):
     )
     assert table.num_rows == 5 and [len(episode) for episode in dataset] == [2, 3]
     with h5py.File(tmp_path / "a.hdf5") as hdf5, np.load(tmp_path / "a.npz") as npz:
-        assert all(len(hdf5[name][:]) == len(dict(npz)[name]) == 5 for name in hdf5)
+        assert sorted(npz) == sorted(hdf5) and len(hdf5) == 6  # only the arrays of steps
+        assert all(len(hdf5[name][:]) == len(npz[name]) == 5 for name in hdf5)
         texts = [
             hdf5.attrs["replaybank"],
-            npz["replaybank.json"],
+            zlib.decompress(base64.b85decode(npz.zip.comment.removeprefix(b"replaybank "))),
             table.schema.metadata[b"replaybank"],
         ]
     for kept in (*map(json.loads, texts), dataset.storage.metadata["replaybank"]):
@@ -125,4 +130,17 @@ def test_what_json_cannot_hold_is_converted_or_skipped_with_a_warning(
     assert table.label_extra_done == "mine" and loaded.read().extra_done.all()
     buffer.info["history"] = "x" * 2000
     loaded, warned = exported(buffer, tmp_path / "again", format)
-    assert "skipped info, since" in warned and loaded.episodes.table().small == 1
+    assert "skipped info['history'], since" in warned and loaded.info == {"fps": 10}
+    assert loaded.episodes.table().small == 1
+
+
+def test_an_npz_keeps_what_fits_in_its_comment_and_survives_damage_there(tmp_path):
+    buffer, path = one_episode(1.0), tmp_path / "out.npz"
+    buffer.label(0, z=np.random.default_rng(0).normal(size=10_000), task="x" * 100_000)
+    loaded, warned = exported(buffer, path, "npz")
+    assert warned == "skipped the label 'z', for which this format has no room; HDF5 has"
+    assert loaded.episodes.table().task == "x" * 100_000
+    assert not exported(buffer, tmp_path / "out.h5", "d4rl")[1]
+    path.write_bytes(path.read_bytes()[:-9] + b"0" * 9)
+    with pytest.warns(rb.ReplayWarning, match="skipped the labels and info"):
+        assert len(rb.load(path)) == 3

@@ -1,5 +1,6 @@
 """NumPy's .npy, and .npz, a zip of them, each read as a stream. Pickled ones are never opened."""
 
+import base64
 import functools
 import lzma
 import math
@@ -19,6 +20,7 @@ from replaybank._errors import FormatError
 from replaybank._formats.arrays import OPEN_IT_YOURSELF, Forwards, Unreadable, as_text
 from replaybank._formats.containers.files import (
     MOST_METADATA_BYTES,
+    NOTE,
     beyond_limits,
     nest_by_slashes,
     reporting_damage,
@@ -31,6 +33,7 @@ _DAMAGE = (
     RuntimeError,  # an encrypted member, or a compression method that is not available
 )
 _reading = functools.partial(reporting_damage, _DAMAGE)
+_BEFORE_A_NOTE = f"{NOTE} ".encode()
 
 
 class _Member:
@@ -84,9 +87,19 @@ def open_npy(path: Path) -> Iterator[Fields]:
         yield {"array": member}
 
 
+def as_comment(note: str) -> bytes:
+    """An export's note as a zip's comment, where NumPy does not take it for an array."""
+    return _BEFORE_A_NOTE + base64.b85encode(zlib.compress(note.encode()))
+
+
 def npz_note(path: Path, name: str) -> bytes | None:
-    """A member that is not an array, if there is one."""
-    with _reading(f"the member {name!r}"), zipfile.ZipFile(path) as archive:
+    """The note in the zip's comment, or else in the member of this name, if there is one."""
+    with _reading("the zip file"), zipfile.ZipFile(path) as archive:
+        if archive.comment.startswith(_BEFORE_A_NOTE):
+            try:
+                return zlib.decompress(base64.b85decode(archive.comment[len(_BEFORE_A_NOTE) :]))
+            except (ValueError, zlib.error):
+                return archive.comment  # no JSON, so it is reported and the steps still load
         if name not in archive.namelist():
             return None
         with archive.open(name) as member:

@@ -12,6 +12,7 @@ from replaybank._arguments import instance_of, one_of, truth_value
 from replaybank._errors import InputError, warn
 from replaybank._formats.writers import minari
 from replaybank._formats.writers.flat import (
+    NPZ_RULES,
     PARQUET_RULES,
     require_pyarrow,
     write_d4rl,
@@ -30,7 +31,7 @@ from replaybank._store.store import Store
 _FLAT_WRITERS = {
     "d4rl": (Rules(), write_d4rl),
     "hdf5": (Rules(), write_d4rl),
-    "npz": (Rules(), write_npz),
+    "npz": (NPZ_RULES, write_npz),
     "parquet": (PARQUET_RULES, write_parquet),
 }
 FORMATS = ("minari", *_FLAT_WRITERS)
@@ -117,7 +118,7 @@ def _write(
         rules, write = _FLAT_WRITERS[request.format]
         steps = ExportedSteps(sources, request.drop_unknown, request.progress, losses)
         layout = lay_out(fields, rules, losses)
-        note = note_of(stores, steps, layout.extras, losses)
+        note = note_of(stores, steps, layout.extras, rules, losses)
         write(path, steps, layout, json.dumps(note) if note else "")
         return steps
     if request.like is not None:
@@ -131,6 +132,6 @@ def _write(
             "and integers cannot be NaN; their last steps were left out. Other formats keep them"
         )
     name = minari.dataset_id(request.target.real_path)
-    note = note_of(stores, steps, layout.extras, losses)
+    note = note_of(stores, steps, layout.extras, minari.MINARI_RULES, losses)
     minari.write_minari(path, steps, layout, note, name, request.like, losses)
     return steps

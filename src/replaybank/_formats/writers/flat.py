@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from replaybank._formats.containers.files import NOTE
+from replaybank._formats.containers.npz import as_comment
 from replaybank._formats.tables import names
 from replaybank._formats.writers.hdf5 import create_datasets, most_bytes, new_hdf5, put_rows
 from replaybank._formats.writers.layout import (
@@ -54,7 +55,10 @@ def write_npz(path: Path, steps: ExportedSteps, layout: Layout, note: str) -> No
                 for rows in steps.read(column):
                     member.write(rows.reshape(-1).view(np.uint8).data)
         if note:
-            archive.writestr(zipfile.ZipInfo(f"{NOTE}.json"), note)
+            archive.comment = as_comment(note)
+
+
+NPZ_RULES = Rules(note_fits=lambda note: len(as_comment(note)) < 1 << 16)
 
 
 def write_parquet(path: Path, steps: ExportedSteps, layout: Layout, note: str) -> None:

@@ -32,6 +32,7 @@ class Rules(NamedTuple):
     # From a field's path and Spec to the Spec in which it is written, or None if there is none.
     fit: Callable[[tuple[Any, ...], Spec], Spec | None] = lambda path, spec: spec
     extra_name: Callable[[str], str] = str  # one that the format's reader will leave alone
+    note_fits: Callable[[str], bool] = lambda note: True  # of the JSON with labels and info
 
 
 class Layout(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaybank._casting import Ids
 from replaybank._formats.dataset import Label
-from replaybank._formats.writers.layout import as_plain_numbers, renamed
+from replaybank._formats.writers.layout import Rules, as_plain_numbers, renamed
 from replaybank._formats.writers.steps import ExportedSteps, OutputArray, widest
 from replaybank._nested import Fields
 from replaybank._store.labels import SOURCE_EPISODE
@@ -19,27 +19,50 @@ from replaybank._store.store import Store
 
 _MOST_BYTES = 64 << 20  # Arrow also keeps it in base64, and opens no file with 100 MB of that
 _FEWEST_BYTES_A_VALUE = 3
+_TOO_LARGE = "since labels and info may take 64 MB of JSON; a checkpoint holds more, with save"
 
 
 def note_of(
-    stores: Mapping[str, Store], steps: ExportedSteps, extras: Collection[str], losses: list[str]
+    stores: Mapping[str, Store],
+    steps: ExportedSteps,
+    extras: Collection[str],
+    rules: Rules,
+    losses: list[str],
 ) -> Fields:
-    """The note, empty if there is nothing to keep. `extras` are the file's extra fields."""
-    info, labels = _common_info(stores, losses), _merged_labels(steps, losses)
-    room = _MOST_BYTES - len(json.dumps(info))
-    if room < 0:
-        losses.append(_too_large("info"))
-        info, room = {}, _MOST_BYTES
-    entries = {}
-    for name, label in sorted(labels.items(), key=lambda item: item[1].values.size):
-        entry = _entry(label) if label.values.size * _FEWEST_BYTES_A_VALUE <= room else None
-        if entry is None or (size := len(json.dumps(entry))) > room:
-            losses.append(_too_large(f"the label {name!r}"))
+    """The note, empty if there is nothing to keep. `extras` are the file's extra fields.
+
+    If not all fits, the smallest labels and entries of `info` are kept.
+    """
+    labels = _merged_labels(steps, losses)
+    labels = renamed(labels, {name: _free_name(name, extras) for name in labels}, losses)
+    parts = {("info", key): value for key, value in _common_info(stores, losses).items()}
+    for name, label in labels.items():
+        if label.values.size * _FEWEST_BYTES_A_VALUE > _MOST_BYTES:
+            losses.append(f"skipped the label {name!r}, {_TOO_LARGE}")
         else:
-            entries[name], room = entry, room - size
-    entries = {name: entries[name] for name in labels if name in entries}
-    entries = renamed(entries, {name: _free_name(name, extras) for name in entries}, losses)
-    return {key: part for key, part in (("info", info), ("labels", entries)) if part}
+            parts["labels", name] = _entry(label)
+
+    def note(places: Collection[tuple[str, str]]) -> Fields:
+        grouped: Fields = {}
+        for group, key in filter(places.__contains__, parts):
+            grouped.setdefault(group, {})[key] = parts[group, key]
+        return grouped
+
+    def obstacle(places: Collection[tuple[str, str]]) -> str | None:
+        if len(text := json.dumps(note(places))) > _MOST_BYTES:
+            return _TOO_LARGE
+        return None if rules.note_fits(text) else "for which this format has no room; HDF5 has"
+
+    if obstacle(parts) is None:
+        return note(parts)
+    kept: set[tuple[str, str]] = set()
+    for group, key in sorted(parts, key=lambda place: len(json.dumps(parts[place]))):
+        if why := obstacle({*kept, (group, key)}):
+            what = f"info[{key!r}]" if group == "info" else f"the label {key!r}"
+            losses.append(f"skipped {what}, {why}")
+        else:
+            kept.add((group, key))
+    return note(kept)
 
 
 def labels_at(store: Store, ids: Ids) -> dict[str, Label]:
@@ -104,13 +127,6 @@ def _free_name(name: str, extras: Collection[str]) -> str:
     while name in extras:  # a field that had to be renamed has taken it
         name = f"label_{name}"
     return name
-
-
-def _too_large(what: str) -> str:
-    return (
-        f"skipped {what}, since labels and info may take {_MOST_BYTES >> 20} MB of JSON together; "
-        "a checkpoint can hold it, with save"
-    )
 
 
 def _common_info(stores: Mapping[str, Store], losses: list[str]) -> Fields:
