@@ -14,6 +14,7 @@ from formats.samples import rows, write_hdf5, write_npz
 from helpers import public_data
 
 from replaybank import Buffer, InputError, ReplayWarning, Sampler, load, restore, save
+from replaybank._formats.containers.npz import as_comment
 
 DONES = np.array([0, 1, 0, 0, 1, 0, 1])
 TASKS = ["lift the cup", "öffne (die) Tür, bitte", "=1+1"]
@@ -191,20 +192,19 @@ def test_minari_gives_its_metadata():
 def noted(folder, note):
     path = write_npz(folder, **rows(7, terminated=DONES))
     with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr("replaybank.json", note if isinstance(note, str) else json.dumps(note))
+        archive.comment = as_comment(note if isinstance(note, str) else json.dumps(note))
     return path
 
 
 def test_an_exports_note_gives_labels_and_info(tmp_path):
     z = {"dtype": "float16", "values": [[1, 2], None, [5, 6]]}
     path = noted(tmp_path, {"info": {"fps": 5}, "labels": {"z": z}})
-    for source in (path, np.load(path)):
-        buffer = load(source, episodes=[2, 1])
-        assert buffer.info == {"fps": 5}
-        z = buffer.read([0], ["z"]).z
-        assert (z.tolist(), z.dtype) == ([[5, 6]], np.float16)
-        with pytest.raises(InputError, match="z"):
-            buffer.read([2], ["z"])
+    buffer = load(path, episodes=[2, 1])
+    assert buffer.info == {"fps": 5}
+    z = buffer.read([0], ["z"]).z
+    assert (z.tolist(), z.dtype) == ([[5, 6]], np.float16)
+    with pytest.raises(InputError, match="z"):
+        buffer.read([2], ["z"])
 
 
 @pytest.mark.parametrize(

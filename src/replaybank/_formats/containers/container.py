@@ -20,8 +20,6 @@ from replaybank._formats.diagnostics import Diagnostics
 from replaybank._nested import Fields, Nested, children, dotted
 from replaybank._store.schema import MOST_NESTING
 
-_NOTE_MEMBER = f"{NOTE}.json"
-
 
 class Container:
     """What a layout is shown. Nothing is opened until asked for, and then it stays open on `stack`.
@@ -73,10 +71,8 @@ class Container:
     @property
     def note(self) -> Any:
         """The JSON in which an export to HDF5 or .npz keeps its labels and info, or None."""
-        if not isinstance(self._source, Path):
-            return self._source[_NOTE_MEMBER] if _NOTE_MEMBER in self._source.keys() else None  # noqa: SIM118
-        if self.kind == "npz":
-            return npz_note(self._source, _NOTE_MEMBER)
+        if isinstance(self._source, Path) and self.kind == "npz":
+            return npz_note(self._source)
         return attribute(self.members, NOTE) if self.kind == "hdf5" else None
 
 
@@ -108,7 +104,7 @@ def _arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
             return Unreadable("holds pickled objects, which are never loaded")
         return convert(str(key), value, 1)
 
-    return {str(key): member(key) for key in data.keys() if key != _NOTE_MEMBER}  # noqa: SIM118, a TensorDict
+    return {str(key): member(key) for key in data.keys()}  # noqa: SIM118, a TensorDict
 
 
 def _strings(value: Any) -> Unreadable | None:

@@ -19,7 +19,6 @@ from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import OPEN_IT_YOURSELF, Forwards, Unreadable, as_text
 from replaybank._formats.containers.files import (
-    MOST_METADATA_BYTES,
     NOTE,
     beyond_limits,
     nest_by_slashes,
@@ -92,18 +91,15 @@ def as_comment(note: str) -> bytes:
     return _BEFORE_A_NOTE + base64.b85encode(zlib.compress(note.encode()))
 
 
-def npz_note(path: Path, name: str) -> bytes | None:
-    """The note in the zip's comment, or else in the member of this name, if there is one."""
+def npz_note(path: Path) -> bytes | None:
+    """The note in the zip's comment, if there is one."""
     with _reading("the zip file"), zipfile.ZipFile(path) as archive:
         if archive.comment.startswith(_BEFORE_A_NOTE):
             try:
                 return zlib.decompress(base64.b85decode(archive.comment[len(_BEFORE_A_NOTE) :]))
             except (ValueError, zlib.error):
                 return archive.comment  # no JSON, so it is reported and the steps still load
-        if name not in archive.namelist():
-            return None
-        with archive.open(name) as member:
-            return member.read(MOST_METADATA_BYTES)
+    return None
 
 
 def _check_directory(archive: zipfile.ZipFile) -> None:
