@@ -29,7 +29,7 @@ import torch
 import torchcodec.decoders  # noqa: F401
 from lerobot.datasets import LeRobotDataset
 from lerobot.datasets.video_utils import decode_video_frames
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2 import Resize
 
 import replaybank as rb
@@ -94,10 +94,10 @@ def draws(source: rb.Sampler | rb.Mix) -> Iterator[dict[str, Any]]:
     return (to_lerobot(source.sample(BATCH), return_uint8=True) for _ in count())
 
 
-def peer_batches(root: Path, workers: int = 0) -> Iterator[dict[str, Any]]:
+def peer_dataset(root: Path) -> Dataset:
     info = described(root)
     cameras = [key for key, own in info["features"].items() if own["dtype"] in ("video", "image")]
-    dataset = LeRobotDataset(
+    return LeRobotDataset(
         "local/benchmark",
         root=root,
         delta_timestamps=delta_timestamps(cameras, info["fps"]),
@@ -105,6 +105,9 @@ def peer_batches(root: Path, workers: int = 0) -> Iterator[dict[str, Any]]:
         video_backend="torchcodec",
         return_uint8=True,
     )
+
+
+def peer_batches(dataset: Dataset, workers: int = 0) -> Iterator[dict[str, Any]]:
     context = "fork" if workers else None
     options = {"num_workers": workers, "multiprocessing_context": context}
     loader = DataLoader(dataset, BATCH, shuffle=True, persistent_workers=bool(workers), **options)
@@ -124,10 +127,11 @@ def steady(batches: Iterator[dict[str, Any]], timed: int, untimed: int = 1) -> C
     return cost_of(islice(batches, timed))
 
 
-def peer(root: Path) -> Cost:
+def peer(root: Path, opened: Callable[[Path], Dataset] = peer_dataset) -> Cost:
     """The processor time without workers, which spares it their copies, and the clock with them."""
-    clock = steady(peer_batches(root, THREADS), 3 * THREADS, THREADS).clock
-    return Cost(steady(peer_batches(root), 3).processor, clock)
+    dataset = opened(root)
+    clock = steady(peer_batches(dataset, THREADS), 3 * THREADS, THREADS).clock
+    return Cost(steady(peer_batches(dataset), 3).processor, clock)
 
 
 def lazy(root: Path) -> Cost:
@@ -169,27 +173,31 @@ def bare_decoder(root: Path, samples: int = 3 * BATCH) -> Cost:
     return Cost(total, total / THREADS)
 
 
-def peer_decoder(root: Path) -> Cost:
+class PeerFrames(Dataset):
     """LeRobot's decoding and resizing alone, for a dataset that is too old for it to open."""
-    fps, rng, resize = described(root)["fps"], np.random.default_rng(), Resize(SIZE)
-    videos = []
-    for path in sorted(root.rglob("*.mp4")):
-        with av.open(str(path)) as file:
-            videos.append((path, file.streams.video[0].frames))
 
-    def item() -> dict[str, Any]:
-        path, frames = videos[rng.integers(len(videos))]
-        at = int(rng.integers(1, frames))
-        pair = decode_video_frames(path, [(at - 1) / fps, at / fps], 1e-4, "torchcodec", True)
-        return {"index": at, "frames": resize(pair)}
+    def __init__(self, root: Path) -> None:
+        self.fps, self.resize, self.rows = described(root)["fps"], Resize(SIZE), []
+        for path in sorted(root.rglob("*.mp4")):
+            with av.open(str(path)) as file:
+                self.rows += [(path, at) for at in range(file.streams.video[0].frames)]
 
-    alone = steady((default_collate([item() for _ in range(BATCH)]) for _ in count()), 2)
-    return Cost(alone.processor, alone.processor / THREADS)  # as if two workers lost nothing
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        path, at = self.rows[index]
+        times = [max(at - 1, 0) / self.fps, at / self.fps]
+        pair = decode_video_frames(path, times, 1e-4, "torchcodec", return_uint8=True)
+        return {"index": index, "frames": self.resize(pair)}
 
 
 def first_batch(root: Path, ours: bool) -> Cost:
     def batches() -> Iterator[dict[str, Any]]:
-        yield next(draws(sampler_of(load(root, lazy=True))) if ours else peer_batches(root))
+        if ours:
+            yield next(draws(sampler_of(load(root, lazy=True))))
+        else:
+            yield next(peer_batches(peer_dataset(root)))
 
     return Cost(*(BATCH * taken for taken in cost_of(batches())))
 
@@ -304,7 +312,7 @@ def long_intervals(options: argparse.Namespace) -> Iterator[tuple[str, bool]]:
         print(f"  not run: there is no {root}; name a dataset with --long-intervals")
         return
     ours = partial(first_epoch, root, options.scratch)
-    costs = in_turn({"peer": partial(peer_decoder, root), "ours": ours}, options.rounds)
+    costs = in_turn({"peer": partial(peer, root, PeerFrames), "ours": ours}, options.rounds)
     yield "long-intervals", faster("long-intervals", costs["ours"], costs["peer"])
 
 
