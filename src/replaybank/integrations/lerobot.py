@@ -53,8 +53,7 @@ class LeRobotView(View):
         drop_n_last_frames: this many last steps of each episode are not drawn.
 
     >>> from replaybank.integrations.lerobot import LeRobotView
-    >>> demos = load({"obs": [0, 1, 2], "actions": [5, 6, 7], "rewards": [0, 0, 1],
-    ...               "terminated": [0, 0, 1]})
+    >>> demos = load({"obs": [0, 1, 2], "acts": [5, 6, 7], "rews": [0, 0, 1], "dones": [0, 0, 1]})
     >>> row = Sampler(demos, view=LeRobotView({"action": [0, 0.1, 0.2]}, fps=10)).read([1])
     >>> row["action"], row["action_is_pad"]
     (array([[6, 7, 7]]), array([[False, False,  True]]))
