@@ -38,8 +38,11 @@ nb::object merge_arrays(const std::vector<nb::object>& parts, const Places& plac
     if (!part || !are_alike(first, part)) return {};
     if (PyArray_DIM(part, 0) != rows) {
       if (PyArray_DIM(part, 0) != std::ssize(places[source])) return {};
-    } else if (rows > 0 && PyArray_CHKFLAGS(part, NPY_ARRAY_OWNDATA | NPY_ARRAY_WRITEABLE)) {
-      merged = parts[source];
+    } else if (rows > 0 && PyArray_ISWRITEABLE(part)) {
+      // One that two sources share was made for this batch, even if in reused memory.
+      const auto is_same = [&](const nb::object& other) { return other.is(parts[source]); };
+      const bool is_shared = std::ranges::count_if(parts, is_same) > 1;
+      if (is_shared || PyArray_CHKFLAGS(part, NPY_ARRAY_OWNDATA)) merged = parts[source];
     }
   }
   if (!merged.is_valid()) {

@@ -167,6 +167,13 @@ def test_a_camera_that_only_one_sampler_asks_for_is_not_left_out(lazy):
         mix.sample(2)
 
 
+def test_lazy_sources_decode_straight_into_the_batch(lazy):
+    mix = Mix({name: Sampler(lazy, fields=["obs.top"]) for name in "ab"})
+    batch = mix.sample(512)
+    assert not batch.obs["top"].flags.owndata  # it is the reader's reused memory, and no copy
+    assert_sources_own(mix, batch)
+
+
 def test_without_a_lazy_source_a_camera_is_left_out_as_in_the_first_release():
     buffers = {"a": filmed(0), "b": filmed(100, cameras={"top": (FRAME, "u1")})}
     with pytest.warns(match="not every source of this Mix has 'obs.wrist'"):

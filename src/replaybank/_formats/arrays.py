@@ -190,17 +190,17 @@ class View:
             return runs_of(self._array, self._start + start, self._start + stop)
         return iter([Run(self, start, stop)])
 
-    def followed_by(self, other: Array) -> "View | None":
-        """One view of both, if the other goes on where this one stops."""
-        stop = self._start + self.shape[0]
-        if not isinstance(other, View) or other._array is not self._array or other._start != stop:
-            return None
-        is_alike = other._function is self._function
+    def leads_to(self, other: Array) -> bool:
+        """Whether the other is a view that goes on where this one stops."""
         return (
-            View(self._array, self._start, stop + other.shape[0], self._function)
-            if is_alike
-            else None
+            isinstance(other, View)
+            and other._array is self._array
+            and other._start == self._start + self.shape[0]
+            and other._function is self._function
         )
+
+    def lengthened(self, rows: int) -> "View":
+        return View(self._array, self._start, self._start + rows, self._function)
 
 
 class Block:
@@ -262,14 +262,14 @@ class Joined:
     @functools.cached_property
     def _merged(self) -> tuple[list[Array], list[int]]:
         """The parts and their first rows, with views that follow each other in an array as one."""
-        parts: list[Array] = []
-        for part in self.parts:
-            before = parts[-1] if parts else None
-            if isinstance(before, View) and (both := before.followed_by(part)):
-                parts[-1] = both
-            else:
-                parts.append(part)
-        return parts, [0, *itertools.accumulate(part.shape[0] for part in parts)]
+        pairs = enumerate(itertools.pairwise(self.parts), 1)
+        firsts = [0, *(at for at, (a, b) in pairs if not (isinstance(a, View) and a.leads_to(b)))]
+        starts = [*(self._starts[at] for at in firsts), self._starts[-1]]
+        parts: list[Any] = [self.parts[at] for at in firsts]
+        return [
+            part if part.shape[0] == stop - start else part.lengthened(stop - start)
+            for part, (start, stop) in zip(parts, itertools.pairwise(starts), strict=True)
+        ], starts
 
     def _turn_to(self, part: Array) -> Array:
         source = getattr(part, "source", part)

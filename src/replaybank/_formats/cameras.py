@@ -226,8 +226,12 @@ class _Counting:
         self.shape = (int(self._stops[-1]),)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        places = np.arange(*rows.indices(self.shape[0]))
-        numbers: np.ndarray = places + self._shifts[self._stops.searchsorted(places, "right")]
+        start, stop, _ = rows.indices(self.shape[0])
+        first, last = self._stops.searchsorted([start, stop], "right")
+        lengths = np.diff(self._stops[first : last + 1].clip(start, stop), prepend=start)
+        numbers: np.ndarray = np.arange(start, stop) + self._shifts[first : last + 1].repeat(
+            lengths
+        )
         return numbers
 
 

@@ -1,6 +1,7 @@
 """`load`: opens demonstrations and offline data, and writes their steps to a buffer."""
 
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -133,7 +134,7 @@ def load(
     else:
         action_space = None if like is None or isinstance(like, Buffer) else spaces_of(like)[1]
         options = replace(options, time_limit=options.time_limit or time_limit_of(like))
-        with open_dataset(source, options) as dataset:
+        with _collector_paused(bool(options.lazy)), open_dataset(source, options) as dataset:
             if constants:
                 dataset = replace(dataset, chunks=_with_constants(dataset.chunks, constants))
             if dataset.cameras and isinstance(source, Path):
@@ -147,6 +148,19 @@ def load(
     if store.cameras and options.cache:
         announce_cache(store.cameras, options.cache, progress)
     return buffer
+
+
+@contextmanager
+def _collector_paused(wanted: bool) -> Iterator[None]:
+    """A lazy load is brief, and each collection would visit its dozen objects an episode."""
+    if not (wanted and gc.isenabled()):
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _buffer_for(

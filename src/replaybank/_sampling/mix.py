@@ -27,7 +27,7 @@ from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, s
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import USUAL_ROWS, BaseSampler, checked_batch_size, source_of
 from replaybank._sampling.source import FEWER_ROWS, RowSource
-from replaybank._store.placement import Placement
+from replaybank._store.placement import Placement, Shared
 
 SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
 
@@ -201,12 +201,13 @@ class Mix:
     def _epoch_rows(self, plan: Plan, batch: int) -> Fields | None:
         wanted = [plan.ids(index, batch) for index in range(len(self._sources))]
         sources = spread([len(ids) for ids in wanted])
-        arrays: dict[str, np.ndarray] = {}
+        arrays = Shared()
         parts: list[Fields | None] = [None] * len(wanted)
         for index, (source, ids) in enumerate(zip(self._sources, wanted, strict=True)):
             if len(ids):
                 into = _placement(arrays, sources, index) if source.places_rows else None
                 parts[index] = plan.read(source, index, batch, ids, into)
+        arrays.read_frames()
         return {**self._merged(parts, sources), "weight": np.ones(len(sources), np.float32)}
 
     def _draw_parts(
@@ -217,7 +218,7 @@ class Mix:
             return None
         sources, counts = assigned
         parts: list[Fields | None] = [None] * len(counts)
-        arrays: dict[str, np.ndarray] = {}
+        arrays = Shared()
         leasts = {}
         try:
             for index, count in enumerate(counts):
@@ -229,6 +230,8 @@ class Mix:
             if self._sources[index].poll() > 0:
                 raise
             return None  # it was emptied meanwhile, and now yields its share
+        if arrays:
+            arrays.read_frames()
         return sources, parts, leasts
 
     def _await_steps(self) -> None:
@@ -435,7 +438,7 @@ class Mixer:
                 raise InputError(f'shares="priority" needs one {setting}, but they are {values}')
 
 
-def _placement(arrays: dict[str, np.ndarray], sources: Ids, index: int) -> Placement:
+def _placement(arrays: Shared, sources: Ids, index: int) -> Placement:
     return Placement(arrays, len(sources), (sources == index).nonzero()[0])
 
 

@@ -80,7 +80,10 @@ class Cameras(dict[str, Camera]):
                 return values
             shape = (*values.shape, *camera.shape)
             out, rows = into.array(leaf, shape, camera.dtype, camera.reader.empty)
-            requests.append(Request(camera, values, out, rows))
+            if rows is into.rows:  # it is shared, and will be read with the other sources' frames
+                into.arrays.owed += ((camera.reader, Request(camera, values, out, rows)),)
+            else:
+                requests.append(Request(camera, values, out, rows))
             return out
 
         fields.update(map_named(place, fields))

@@ -6,10 +6,26 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from replaybank._casting import Ids
+from replaybank._frames import FrameReader, Request
 
 _Any = TypeVar("_Any")
 
 LARGE_BYTES = 4096  # of one step's leaf; a smaller one is copied sooner than it is placed
+
+
+class Shared(dict[str, np.ndarray]):
+    """The arrays that a batch's readers share, by dotted name, and the frames owed to them."""
+
+    owed: tuple[tuple[FrameReader, Request], ...] = ()
+
+    def read_frames(self) -> None:
+        """Read those frames: in one call, and so on one set of threads, for readers that agree."""
+        groups: dict[Any, tuple[FrameReader, list[Request]]] = {}
+        for reader, request in self.owed:
+            cache = reader.cache and (reader.cache.folder, reader.cache.limit)
+            groups.setdefault((reader.threads, cache), (reader, []))[1].append(request)
+        for reader, requests in groups.values():
+            reader.read(requests)
 
 
 class Placement(NamedTuple):
@@ -19,7 +35,7 @@ class Placement(NamedTuple):
     So nothing may read it before the parts are merged, and `apart` says which leaves will be read.
     """
 
-    arrays: dict[str, np.ndarray]  # by dotted name, shared by the batch's readers
+    arrays: Shared
     size: int
     rows: Ids
     apart: Callable[[str], bool] | None = None
@@ -49,7 +65,7 @@ class Placement(NamedTuple):
         return self._replace(prefix=f"{self.prefix}{field}.")
 
 
-ALONE = Placement({}, 0, np.empty(0, np.int64))  # gives every leaf a new array
+ALONE = Placement(Shared(), 0, np.empty(0, np.int64))  # gives every leaf a new array
 
 
 def copy_with(original: _Any, **attributes: Any) -> _Any:

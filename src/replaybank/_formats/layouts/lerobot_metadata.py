@@ -6,7 +6,6 @@ A flaw here stops only what depends on it.
 import dataclasses
 import functools
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -168,14 +167,26 @@ class Metadata:
         values |= {"episode_index": number, "episode_chunk": chunk}
         if not self._in_shards:  # some version 2 sets have version 3's names
             values |= {"chunk_index": chunk, "file_index": number}
-        pieces = _PLACEHOLDER.split(pattern)  # str.format would let a file's text reach attributes
-        for at in range(1, len(pieces), 3):
-            key, width = pieces[at : at + 2]
-            value = values.get(key, entry.get(prefix + key, entry.get(f"{prefix[:-1]}_{key}")))
-            if value is None:
+        found = []
+        for key in _pieces(pattern)[1::3]:
+            value = values[key] if key in values else entry.get(prefix + key)
+            if (value := entry.get(f"{prefix[:-1]}_{key}") if value is None else value) is None:
                 return None
-            pieces[at : at + 2] = str(whole(value)).zfill(int(width or 0)), ""
-        return sys.intern("".join(pieces))
+            found.append(str(whole(value)))
+        return _filled(pattern, *found)
+
+
+@functools.lru_cache(8)
+def _pieces(pattern: str) -> list[str]:
+    """Text, a key and its width, in turn. str.format would let a file's text reach attributes."""
+    return _PLACEHOLDER.split(pattern)
+
+
+@functools.lru_cache(64)  # neighbouring episodes mostly share their files
+def _filled(pattern: str, *values: str) -> str:
+    pieces = _pieces(pattern)
+    parts = zip(values, pieces[2::3], pieces[3::3], strict=True)
+    return pieces[0] + "".join(value.zfill(int(width or 0)) + text for value, width, text in parts)
 
 
 def whole(value: Any) -> Any:
