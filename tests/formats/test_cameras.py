@@ -1,16 +1,18 @@
 """Cameras in every layout: the right frame for each row, the same with and without `lazy`."""
 
 import json
+import os
 import pickle
 from functools import partial
 
 import h5py
 import numpy as np
 import pytest
+import zarr
 from formats import footage
 from formats.footage import ALL, LAST, counting_frames, encoded, images, lerobot
 from formats.samples import write_hdf5
-from frames.videos import decode_all, number_of, write_depth_video
+from frames.videos import decode_all, number_of, write_depth_video, write_lossless, write_video
 from helpers import public_data
 
 from replaybank import (
@@ -81,6 +83,29 @@ def test_a_zarr_chunk_that_goes_missing_is_never_black(tmp_path):
         assert load(path, lazy=True).read() == load(path).read()
 
 
+@pytest.mark.parametrize("change", ["edited", "replaced", "chunk written", "folder swapped"])
+def test_a_changed_source_is_an_error_and_leaves_nothing_in_the_cache(tmp_path, change):
+    is_hdf5 = change in ("edited", "replaced")
+    write = partial(footage.flat, how="chunked") if is_hdf5 else footage.diffusion_policy
+    (tmp_path / "other").mkdir()
+    other, path = write(tmp_path / "other"), write(tmp_path)
+    os.utime(path, (1, 1))
+    cached = partial(load, path, cache=tmp_path / "cache", progress=False)
+    buffer = cached()
+    buffer.read([0], ["obs"])
+    target = path if change in ("edited", "chunk written") else other
+    if is_hdf5:
+        with h5py.File(target, "r+") as file:
+            file["obs/images/top"][9] = images([999])[0]
+    else:
+        zarr.open_array(target / "data/obs/images/top")[9] = images([999])[0]
+    if target == other:
+        path.rename(tmp_path / "away"), other.rename(path)
+    with pytest.raises(FormatError, match="frame 1 of episode 2 .* has changed"):
+        buffer.read([9], ["obs"])
+    assert shown(cached()) == [*ALL[:9], 999, *ALL[10:]]
+
+
 @pytest.mark.parametrize("with_state", [False, True])
 def test_a_stored_next_obs_that_jumps_ends_the_episode(tmp_path, with_state):
     path = footage.robomimic(tmp_path, "plain", with_state)
@@ -117,11 +142,26 @@ def test_stacks_of_images_stay_in_the_file_too(tmp_path, shape):
     with counting_frames() as decoded:
         np.testing.assert_array_equal(load(path, lazy=True).read([3, 1], ["obs"]).obs, obs[[3, 1]])
     assert len(decoded) == 2
-    if len(shape) == 3:
-        assert sorted(load(path, image_size=(8, 10)).read().obs.shape[1:]) == [8, 9, 10]
-    else:
-        with pytest.raises(FormatError, match="cannot resize"):
-            load(path, image_size=(8, 10))
+    small = load(path, image_size={"obs": (8, 10)}).read().obs
+    assert small.shape[1:] == tuple({32: 8, 40: 10}.get(length, length) for length in shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 48, 64, 3), "u1"), ((32, 32, 32), "u1"), ((16, 16), "u2")]
+)
+def test_one_size_for_all_leaves_what_may_be_no_image_and_says_so(shape, dtype):
+    obs = {"top": images(ALL), "grid": np.ones((len(ALL), *shape), dtype)}
+    with pytest.warns(ReplayWarning, match="leaves 'obs.grid' as stored.* a dict"):
+        small = load({**footage.steps(ALL), "timeouts": LAST, "obs": obs}, image_size=(8, 12))
+    assert [leaf.shape for leaf in small.read([0]).obs.values()] == [(1, 8, 12, 3), (1, *shape)]
+
+
+@pytest.mark.parametrize("dtype", ["i2", "i4", "i8"])
+def test_depth_and_segmentation_of_any_integers_are_resized(dtype):
+    obs = {"depth": images(ALL)[..., 1].astype(dtype), "seg": images(ALL)[..., 1:2].astype(dtype)}
+    steps = {**footage.steps(ALL), "timeouts": LAST, "obs": obs}
+    for leaf in load(steps, image_size=(7, 9)).read().obs.values():
+        assert (leaf.shape[1:3], leaf.dtype, set(leaf.flat)) == ((7, 9), dtype, {30, 220})
 
 
 def test_jpegs_that_opencv_wrote_for_aloha_keep_their_colours(tmp_path):
@@ -194,6 +234,62 @@ def test_a_short_video_fails_only_its_rows(tmp_path):
     assert number_of(buffer.episodes[1].obs["images"]["top"]).tolist() == [101, 102, 103]
     with pytest.raises(FormatError, match="frame 3 of episode 2 in 'videos/top.mp4'"):
         buffer.episodes[2]
+
+
+@pytest.mark.parametrize("camera", ["video", "png"])
+def test_a_bad_first_frame_fails_only_its_own_rows(tmp_path, camera):
+    if camera == "video":
+        lerobot(tmp_path, None, entries=[(None, None)] * 3)
+        info = tmp_path / "meta/info.json"
+        info.write_text(info.read_text().replace("top.mp4", "{episode_index}.mp4"))
+        for episode in range(3):
+            write_video(tmp_path / f"videos/{episode}.mp4", footage.numbers(episode), fps=10)
+        os.truncate(tmp_path / "videos/0.mp4", 900)
+    else:
+        lerobot(tmp_path, [None, *map(encoded, images(ALL[1:]))])
+    assert shown(load(tmp_path, episodes=[1, 2])) == ALL[5:].tolist()
+    buffer = load(tmp_path, lazy=True)
+    assert number_of(buffer.episodes[1].obs["images"]["top"]).tolist() == [101, 102, 103]
+    with pytest.raises(FormatError, match="frame 0 of episode 0"):
+        buffer.episodes[0]
+
+
+@lazily
+def test_an_empty_cell_is_reported_at_its_own_frame(tmp_path, lazy):
+    lerobot(tmp_path, [None if n == 103 else encoded(images([n])[0]) for n in ALL])
+    with pytest.raises(FormatError, match="frame 2 of episode 1"):
+        load(tmp_path, lazy=lazy).read()
+
+
+@pytest.mark.parametrize("key", ["top", "obs.images.top", footage.CAMERA])
+def test_a_size_for_a_camera_without_its_video_names_the_video(tmp_path, key):
+    with pytest.raises(FormatError, match="lacks its video 'videos/top.mp4'"):
+        load(lerobot(tmp_path, None), image_size={key: (8, 8)})
+
+
+@pytest.mark.parametrize("encoder", ["png", "qtrle"])
+def test_lossless_videos_give_their_pixels(tmp_path, encoder):
+    write_lossless(tmp_path / "videos/top.mp4", images(ALL), encoder, "rgb24", fps=10)
+    buffer = load(lerobot(tmp_path, None), lazy=True)
+    for rows in (buffer.ids, [13], [5], [2, 9]):
+        np.testing.assert_array_equal(buffer.read(rows).obs["images"]["top"], images(ALL[rows]))
+
+
+@pytest.mark.parametrize("is_depth", [False, True])
+def test_grey_video_of_10_bits_is_a_picture_unless_it_is_depth(tmp_path, is_depth):
+    codes = images(ALL)[..., 1].astype(np.uint16) * 4
+    video = write_lossless(tmp_path / "videos/top.mp4", codes, "libx265", "gray10le", fps=10)
+    buffer = load(lerobot(tmp_path, None, is_depth_map=is_depth, pix_fmt="gray10le"))
+    expected = codes[..., None] if is_depth else decode_all(video)
+    np.testing.assert_array_equal(buffer.read().obs["images"]["top"], expected, strict=True)
+
+
+@pytest.mark.parametrize("name", ["top", "seg"])
+def test_codes_of_8_bits_are_not_blended_and_have_no_unit(tmp_path, name):
+    write_lossless(tmp_path / "videos/top.mp4", images(ALL)[..., 1], "libx265", "gray", fps=10)
+    lerobot(tmp_path, None, is_depth_map=name == "top", pix_fmt="gray")
+    buffer = load(tmp_path, columns={f"obs.{name}": footage.CAMERA}, image_size=(7, 9))
+    assert set(buffer.read().obs[name].flat) == {30, 220} and "depth_units" not in buffer.info
 
 
 @lazily

@@ -182,12 +182,12 @@ def test_other_processes_read_the_frames(dataset, tmp_path, method):
     assert [buffer.read() for buffer in buffers] == before
 
 
-def test_a_cache_serves_a_later_run_and_says_its_size_once(dataset, eager, tmp_path, capsys):
+def test_a_cache_serves_a_later_run_and_says_its_size(dataset, eager, tmp_path, capsys):
     assert rb.load(dataset, cache=tmp_path).read() == eager.read()
     assert "takes 0.1 MB" in capsys.readouterr().err
     with counting_frames() as decoded:
         assert rb.load(dataset, cache=tmp_path, cache_limit=1e9).read() == eager.read()
-    assert (decoded, capsys.readouterr().err) == ([], "")
+    assert decoded == [] and "takes 0.1 MB" in capsys.readouterr().err
 
 
 def test_a_checkpoint_has_references_and_follows_a_dataset_that_moves(dataset, tmp_path):

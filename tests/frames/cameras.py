@@ -9,7 +9,7 @@ import numpy as np
 from replaybank._frames import Camera, File, FrameReader, Request, VideoFile
 
 
-def clip_of(path, rows, fps=30, depth=None):
+def clip_of(path, rows, fps=30, depth=False):
     """The clip of an episode 7 that has the video to itself. `rows` is a count, or their times."""
     times = np.arange(rows) / fps if isinstance(rows, int) else np.asarray(rows)
     return VideoFile(File(path), {7: (None, None)}, depth).clip(7, times)

@@ -81,11 +81,13 @@ def test_a_video_that_is_cut_off(tmp_path, muxer):
     ("content", "cause"),
     [
         (b"", "empty"),
+        (b"\x1a\x45\xdf\xa3" + bytes(40), "only MP4 and MOV"),
+        (b"RIFF\0\0\0\0AVI LIST", "only MP4 and MOV"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"ffconcat version 1.0\nfile sound.mp4\n", "damaged"),
         (b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nsound.mp4\n#EXT-X-ENDLIST\n", "damaged"),
     ],
-    ids=["empty", "pointer", "list", "playlist"],
+    ids=["empty", "mkv", "avi", "pointer", "list", "playlist"],
 )
 def test_a_file_that_is_no_video(tmp_path, content, cause):
     write_video(tmp_path / "sound.mp4", range(3))
@@ -106,9 +108,9 @@ def test_a_video_that_goes_and_comes_back(tmp_path):
     paths = [write_video(tmp_path / f"{n}.mp4", range(n, n + 5)) for n in (0, 5)]
     camera, refs = camera_of(*(clip_of(path, 5) for path in paths))
     read(camera, refs)
-    sound = paths[1].read_bytes()
+    sound, away = paths[1].read_bytes(), paths[1].rename(tmp_path / "away")
     for harm, message in [
-        (paths[1].unlink, "missing"),
+        (lambda: None, "missing"),
         (lambda: paths[1].write_bytes(sound[:-1]), "changed since it was loaded"),
         (lambda: paths[1].write_bytes(sound[:900] + b"?!" + sound[902:]), "changed since"),
     ]:
@@ -116,20 +118,30 @@ def test_a_video_that_goes_and_comes_back(tmp_path):
         with pytest.raises(ReplayError, match=f"frame 2 of episode 7 in '5.mp4' .*{message}"):
             read(camera, refs[[0, 7]])
         assert number_of(read(camera, refs[:5])).tolist() == list(range(5))
-    paths[1].write_bytes(sound)
+    away.replace(paths[1]).chmod(0o600)
     assert number_of(read(camera, refs)).tolist() == list(range(10))
 
 
-def test_a_video_that_is_damaged_before_its_first_read_can_be_mended(tmp_path):
+def test_a_video_that_is_rewritten_before_its_first_read_must_be_loaded_again(tmp_path):
     paths = [write_video(tmp_path / f"{n}.mp4", range(n, n + 5)) for n in (10, 15)]
     os.utime(paths[1], (1, 1))
     camera, refs = camera_of(*(clip_of(path, 5) for path in paths))
-    sound = paths[1].read_bytes()
-    paths[1].write_bytes(harmed(paths[1], 0, HARMS["zeroed"]).read_bytes())
-    with pytest.raises(FormatError, match="damaged"):
+    paths[1].write_bytes(paths[1].read_bytes())
+    with pytest.raises(FormatError, match="has changed"):
         read(camera, refs)
-    paths[1].write_bytes(sound)
-    assert number_of(read(camera, refs)).tolist() == list(range(10, 20))
+    assert number_of(read(camera, camera.add(clip_of(paths[1], 5)))).tolist() == [*range(15, 20)]
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+def test_no_zeroed_block_gives_a_wrong_frame(tmp_path, codec):
+    path = write_video(tmp_path / "v.mp4", range(6), codec, gop=3, size=(96, 128))
+    camera, plain = Camera("top", clip_of(path, 6)), decode_all(path)
+    index, sound = mp4.read_index(path), path.read_bytes()
+    for start in range(index.offsets[3], index.offsets[-1] + index.sizes[-1] - 32, 32):
+        (path := tmp_path / f"{start}.mp4").write_bytes(
+            sound[:start] + bytes(32) + sound[start + 32 :]
+        )
+        assert unreadable_rows(camera, camera.add(clip_of(path, 6)), plain)
 
 
 @pytest.mark.parametrize("codec", ["av1", "h264", "hevc", "mpeg4"])

@@ -191,7 +191,7 @@ def test_depth_is_never_blended(rows_of, dtype, shape, depth):
 
 def test_rows_that_are_not_images_cannot_be_resized(rows_of):
     with pytest.raises(FormatError, match="cannot resize"):
-        camera_of(rows_of([np.zeros((2, 8, 8, 3), np.uint8)]), size=(4, 4))
+        camera_of(rows_of([np.zeros((2, 2, 8, 8, 3), np.uint8)]), size=(4, 4))
 
 
 def test_a_depth_video_gives_millimetres(tmp_path):

@@ -66,15 +66,28 @@ def test_a_row_never_shows_another_episodes_frame(sixty):
     assert shown(video.clip(1, [-0.04, 0.5, 0.99])) == [20, 30, 39]
     assert shown(video.clip(1, [1.0, 1.5])) == [20, 30]  # on the file's clock
     camera, refs = camera_of(clip := video.clip(1, np.arange(22) / 20))
-    assert number_of(read(camera, refs[:21])).tolist() == [*range(20, 40), 39]
-    message = (
-        "frame 21 of episode 1 in 'v.mp4' .* no frame at 1.050 s, and 20 frames for .* 22 rows"
-    )
+    assert number_of(read(camera, refs[:20])).tolist() == [*range(20, 40)]
+    message = "frame 20 of episode 1 in 'v.mp4' .* no frame at 1.000 s, and 20 frames .* 22 rows"
     with pytest.raises(FormatError, match=message):
         read(camera, refs)
     assert "no frame at 1.000 s" in clip.fault()
     assert "0 frames for the episode's 2 rows" in video.clip(3, [0, 0.05]).fault()
     assert "frame 1 of" in video.clip(1, [0, np.nan]).fault()
+
+
+def test_a_span_may_end_at_its_last_frame_unless_that_is_the_next_episodes(sixty):
+    video = VideoFile(File(sixty), {0: (0, 0.45), 1: (0.5, 0.95), 2: (0.95, 1.4)})
+    first, short, last = (video.clip(episode, np.arange(10) / 20) for episode in range(3))
+    assert shown(first, last) == [*range(10), *range(19, 29)] and first.fault() is None
+    with pytest.raises(FormatError, match="frame 9 of episode 1 .* 9 frames") as raised:
+        shown(short)
+    assert short.fault() == str(raised.value)
+
+
+@pytest.mark.parametrize("times", [np.zeros(20), np.float32(1.7e9 + np.arange(20) / 20)])
+def test_times_that_stand_still_choose_no_frame(sixty, times):
+    with pytest.raises(FormatError, match="do not advance, and there are 60 frames"):
+        shown(clip_of(sixty, times))
 
 
 def test_the_last_frame_of_a_file_lasts_for_its_period_or_half_a_row(sixty):

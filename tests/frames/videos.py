@@ -70,9 +70,17 @@ def write_depth_video(path, codes, fps=30):
     return _write(path, frames, "libx265", options, fps, codes.shape[1:], "gray12le", None, None)
 
 
-def _write(path, frames, encoder, options, fps, size, pix_fmt, ticks, muxer):
+def write_lossless(path, images, encoder, pix_fmt, fps=30):
+    """A MOV of these images, which are in `pix_fmt`."""
+    frames = (av.VideoFrame.from_ndarray(image, format=pix_fmt) for image in images)
+    options = {"x265-params": "lossless=1:log-level=none:pools=none"} if "265" in encoder else {}
+    size = images[0].shape[:2]
+    return _write(path, frames, encoder, options, fps, size, pix_fmt, None, None, "mov")
+
+
+def _write(path, frames, encoder, options, fps, size, pix_fmt, ticks, muxer, kind="mp4"):
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w", format="mp4", container_options=muxer or {}) as file:
+    with av.open(str(path), "w", format=kind, container_options=muxer or {}) as file:
         stream = file.add_stream(encoder, fps, options=options)
         (stream.height, stream.width), stream.pix_fmt, stream.thread_count = size, pix_fmt, 1
         for at, frame in enumerate(frames):

@@ -380,3 +380,15 @@ def test_the_example_learns_and_resumes_with_the_same_batches(tmp_path):
     assert "the next 50 batches were the same" in result.stdout
     (curve,) = json.loads((tmp_path / "c").read_text()).values()
     assert curve["100"] < curve["0"] / 2
+
+
+def test_a_grey_camera_has_one_channel():
+    pixels = np.arange(3 * 8 * 12, dtype=np.uint8).reshape(3, 8, 12)
+    steps = {"obs": {"images": {"top": pixels}}, "acts": [5, 6, 7], "rews": [0, 0, 1]}
+    buffer = rb.load({**steps, "dones": [0, 0, 1]})
+    for offsets, expected in (({}, pixels[[1], None]), ({TOP: [-1, 0]}, pixels[None, :2, None])):
+        batch = to_lerobot(rb.Sampler(buffer, view=view_of(offsets)).read([1]))
+        np.testing.assert_array_equal(batch[TOP], np.float32(expected) / 255, strict=True)
+    meta = Metadata(buffer)
+    assert (meta.camera_keys, meta.features[TOP]["shape"]) == ([TOP], (8, 12, 1))
+    np.testing.assert_allclose(meta.stats[TOP]["mean"], [[[pixels.mean() / 255]]], strict=True)

@@ -55,7 +55,7 @@ class Frames:
         for episode, reference in enumerate(firsts.tolist()):
             source, _ = self.cameras[name].locate(reference)
             if isinstance(source, Clip) and (fault := source.fault()):
-                kind = "short-video" if "has no frame at" in fault else "damaged-video"
+                kind = "short-video" if "frames for the episode" in fault else "damaged-video"
                 self.flaws[name][episode] = Flaw(kind, fault)
 
     def at(self, name: str, rows: np.ndarray, last_rows: np.ndarray) -> Pieces:

@@ -1,10 +1,8 @@
 """The arguments of `load` that bear on cameras, and what `load` checks and says because of them."""
 
-import os
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from replaybank._arguments import as_list, truth_value, whole_number
@@ -87,11 +85,10 @@ def warn_of_images_in_memory(dataset: Dataset) -> None:
 
 
 def announce_cache(cameras: Cameras, cache: Cache, aloud: bool) -> None:
-    """Says how large a new cache will be, and warns if any will not fit on its disk."""
-    size, folder = cameras.cache_bytes, Path(cache.folder)
-    is_new = not os.path.isdir(folder) or next(folder.glob("*"), None) is None
+    """Says how much of the cache these cameras will take, and warns if its disk lacks the room."""
+    size, folder = cameras.cache_bytes, cache.folder
     cache.expect(size)
-    if aloud and is_new and sys.stderr is not None:
+    if aloud and sys.stderr is not None:
         is_capped = cache.limit is not None and cache.limit < size
         capped = f", of which cache_limit= allows {in_units(cache.limit or 0)}" * is_capped
         print(

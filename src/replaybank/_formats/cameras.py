@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._errors import FormatError, InputError
+from replaybank._errors import FormatError, InputError, warn
 from replaybank._formats.arrays import (
     Array,
     Run,
@@ -24,6 +24,7 @@ from replaybank._formats.arrays import (
     shapes_agree,
 )
 from replaybank._formats.columns import Columns, role_of
+from replaybank._formats.containers.images import first_sound
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.episode_ends import Ends
 from replaybank._formats.episodes import Listing
@@ -73,14 +74,20 @@ class CameraFinder:
         asked = self._options.image_size
         cameras = [name for name, array in arrays.items() if _is_camera(name, array)]
         if not isinstance(asked, dict):
-            return dict.fromkeys(cameras, asked)
+            unclear = [name for name in cameras if asked and not _is_picture(name, arrays[name])]
+            if unclear:
+                warn(
+                    f"image_size= leaves {', '.join(map(repr, unclear))} as stored, since such "
+                    "arrays need not be images; give it a dict that names all those to resize"
+                )
+            return {name: None if name in unclear else asked for name in cameras}
         sizes: dict[str, Size | None] = dict.fromkeys(cameras)
         for key, size in asked.items():
             named = [
                 name
                 for name, array in arrays.items()
                 if (f".{name}".endswith(f".{key}") or self._file_names.get(name) == key)
-                and len(array.shape) in (3, 4)
+                and len(array.shape) in (3, 4, 5)
             ]
             if not named:
                 known = ", ".join(map(repr, cameras)) or "none"
@@ -114,16 +121,18 @@ class CameraFinder:
     def _references(
         self, name: str, twins: dict[str, Array], size: Size | None, depth: bool | None
     ) -> tuple[Camera, dict[str, Array]]:
-        camera, references = None, dict[str, Array]()
+        references = dict[str, Array]()
+        camera = first_sound(
+            lambda source: Camera(name, source, size, self._reader),
+            (source for source, _ in self._sources(name, twins[name], depth)),
+        )
         for twin, array in twins.items():
             firsts, lengths = [], []
             for source, rows in self._sources(twin, array, depth):
-                camera = camera or Camera(name, source, size, self._reader)
                 added = camera.add(source)[rows]
                 firsts.append(int(added[0]))
                 lengths.append(len(added))
             references[twin] = _Counting(firsts, lengths)
-        assert camera is not None
         stored = twins[name].shape[1:]
         if size is None and not shapes_agree(stored, camera.shape):
             raise FormatError(
@@ -182,19 +191,29 @@ class CameraFinder:
 
 
 def _is_camera(name: str, array: Array) -> bool:
-    """Whether its rows are encoded as images, or are shaped and typed as images are."""
+    """Whether its rows are images, or are shaped and typed as images or stacks of them may be."""
     shape = array.shape[1:]
     if len(shape) not in (2, 3, 4) or not array.shape[0]:
         return False
+    side = sorted(shape)[-2]
+    return (
+        _is_picture(name, array)
+        or (array.dtype == np.uint8 and side >= _SHORTEST_SIDE_OF_STACKS)
+        or (len(shape) == 2 and array.dtype.name in ("uint8", "uint16") and side >= _SHORTEST_SIDE)
+    )
+
+
+def _is_picture(name: str, array: Array) -> bool:
+    """Whether each row is plainly one image, and no grid of voxels or tokens."""
     if _is_encoded(next(runs_of(array, 0, 1))):
         return True
-    if array.dtype == np.uint8 and sorted(shape)[-2] >= _SHORTEST_SIDE_OF_STACKS:
-        return True
-    if array.dtype.name not in _PIXEL_TYPES or sorted(shape)[-2] < _SHORTEST_SIDE:
+    shape, side = array.shape[1:], sorted(array.shape[1:])[-2]
+    is_named = bool(_NEVER_BLENDED.search(name)) and array.dtype.kind in "uif"
+    if side < _SHORTEST_SIDE or not (is_named or array.dtype.name in _PIXEL_TYPES):
         return False
-    if len(shape) == 3:
-        return 0 < min(shape[0], shape[2]) <= _MOST_CHANNELS
-    return len(shape) == 2 and (array.dtype.kind == "u" or "depth" in name.lower())
+    if len(shape) == 2:
+        return is_named or (array.dtype == np.uint8 and side >= _SHORTEST_SIDE_OF_STACKS)
+    return len(shape) == 3 and 0 < min(shape[0], shape[2]) <= _MOST_CHANNELS
 
 
 def _is_encoded(run: Run) -> bool:

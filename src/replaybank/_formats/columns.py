@@ -329,7 +329,11 @@ def _narrow_observations(columns: Columns, options: ReadOptions) -> None:
     unreadable = {name: leaf for name, leaf in chosen.items() if isinstance(leaf, Unreadable)}
     if len(unreadable) < len(chosen):  # otherwise the caller raises
         for name, leaf in unreadable.items():
-            if isinstance(leaf, Unavailable) and f"obs.{name}" in (*fields, *options.columns):
+            is_named = f"obs.{name}" in (*fields, *options.columns) or any(
+                f".obs.{name}".endswith(f".{key.removeprefix('observation.')}")
+                for key in (options.image_size if isinstance(options.image_size, dict) else ())
+            )
+            if isinstance(leaf, Unavailable) and is_named:
                 raise leaf.refusal(f"obs.{name}")
             if isinstance(leaf, Text):
                 columns.texts[name] = _incidental(leaf)

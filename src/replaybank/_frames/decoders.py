@@ -15,6 +15,7 @@ _MOST_INDEX_BYTES = 32 << 20
 _LEAST_IDLE, _MOST_IDLE, _MOST_IDLE_PIXELS = 4, 16, 6 * 1280 * 720
 _FRAMES_WORTH_KEEPING = 4  # that a pass has decoded, and would have to again
 _KEYS_TO_GO_BACK = (0, 1, 2, 8, 64, 512)
+_HIDE_HOLES = ("h264", "hevc")
 _DAMAGED = "the video is damaged there; fetch it again"
 
 
@@ -27,6 +28,7 @@ class Pass:
 
     def __init__(self, index: Index, key: int, context: Any, may_end: bool) -> None:
         self.index, self._context, self._may_end = index, context, may_end
+        self._codec = context.name
         self.first = self._expected = int(index.firsts[key])
         self._start = self._packet = int(index.keys[key])
         self._next_key, self._highest, self._is_drained = key + 1, -1, False
@@ -51,10 +53,12 @@ class Pass:
 
     def _feed(self, descriptor: int) -> list[Any]:
         index, at = self.index, self._packet
-        if self._may_end and self._next_key < len(index.keys) and at == index.keys[self._next_key]:
+        is_key = self._next_key < len(index.keys) and at == index.keys[self._next_key]
+        if is_key:
             # In an open group, some frames before a key frame are stored after it.
             fed_until = self._expected + len(self._inside)
-            self._is_drained = self._highest + 1 == fed_until == index.firsts[self._next_key]
+            is_whole = self._highest + 1 == fed_until == index.firsts[self._next_key]
+            self._is_drained = self._may_end and is_whole
             self._next_key += 1
         if self._is_drained or at == len(index.sizes):
             self._is_drained = True
@@ -66,9 +70,11 @@ class Pass:
         packet = pyav().Packet(size)
         if os.preadv(descriptor, [packet], offset) < size:
             raise FormatError("the video is cut off there; fetch it again")
-        if self._context.name == "hevc" and _has_hole(os.pread(descriptor, size + 4, offset), size):
+        if self._codec in _HIDE_HOLES and _has_hole(os.pread(descriptor, size + 4, offset), size):
             raise FormatError(_DAMAGED)
         packet.pts = at  # comes out on its frame
+        if is_key or at == self._start:
+            packet.is_keyframe = True  # or PNG's decoder adds the picture to the last
         self._packet += 1
         if index.numbers[at] >= self.first:
             self._inside.add(at)
@@ -79,7 +85,7 @@ class Pass:
         number = self.index.numbers[frame.pts]
         if 0 <= number < self.first:  # it needs frames from before the key frame
             return
-        if frame.is_corrupt or (frame.pts == self._start and not _is_intra(frame)):
+        if frame.is_corrupt or (frame.pts == self._start and not _is_intra(frame, self._codec)):
             raise FormatError(_DAMAGED)
         if number >= 0:
             if number != self._expected:
@@ -95,12 +101,14 @@ class Pass:
 def _has_hole(data: bytes, size: int) -> bool:
     """Whether zeros, as a broken download leaves, lie in the packet of `size` that `data` begins.
 
-    HEVC has no such runs but as padding, and its decoder makes a picture of any bytes.
+    H.264 and HEVC have no such runs but as padding, and their decoders make pictures of them.
     """
     return bytes(16) in data[:size].rstrip(b"\0") or data[size - 1 :] == bytes(5)
 
 
-def _is_intra(frame: Any) -> bool:
+def _is_intra(frame: Any, codec: str) -> bool:
+    if codec == "qtrle":  # its decoder does not say
+        return True
     return bool(frame.key_frame or frame.pict_type == pyav().video.frame.PictureType.I)
 
 

@@ -3,7 +3,7 @@
 import functools
 import io
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class ImageRows:
         self,
         file: File,
         episode: int | str,
-        read: Callable[[np.ndarray], Sequence[Any] | np.ndarray],
+        read: Callable[[np.ndarray], Iterable[Any]],
         start: int,
         stop: int,
         *,
@@ -46,10 +46,6 @@ class ImageRows:
         self.file, self.episode, self.length = file, episode, int(stop - start)
         self._read, self._start, self._member, self._chunk = read, int(start), member, chunk
         self._encoded, self._bgr, self._depth = encoded, bgr, depth
-        try:
-            file.remember()  # now, since raw images of any content have the same size
-        except OSError as error:
-            raise explained(repr(file.name), error) from error
 
     def settings(self) -> str:
         return repr((self._member, self._start, self.length, self._bgr, self._depth))

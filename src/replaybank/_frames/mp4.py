@@ -43,12 +43,13 @@ class Codec:
     size: tuple[int, int]
     pix_fmt: str | None
     colours: tuple[int, int]  # for frames that do not state their own
+    bits: int  # of a stored pixel
 
     def open(self, delay: int) -> Any:
         """A decoder that holds back `delay` frames to put them in order."""
         context = pyav().CodecContext.create(self.name, "r")
         context.extradata, context.thread_count = self.extradata, 1
-        context.width, context.height = self.size
+        (context.width, context.height), context.bits_per_coded_sample = self.size, self.bits
         if self.pix_fmt:
             context.pix_fmt = self.pix_fmt
         context.colorspace, context.color_range = self.colours
@@ -120,6 +121,8 @@ def read_index(path: str) -> Index:
             raise FormatError("the file is empty; fetch it again")
         if start == b"version https://git-lfs":
             raise FormatError("it is a Git LFS pointer and not the video; run git lfs pull")
+        if start.startswith((b"\x1a\x45\xdf\xa3", b"RIFF")):
+            raise FormatError("it is MKV, WebM or AVI, but only MP4 and MOV are read; convert it")
         try:
             packets = from_tables(file)
         except FormatError:
@@ -159,7 +162,8 @@ def _opened(file: BinaryIO) -> Iterator[Any]:
 def _codec_of(stream: Any) -> Codec:
     context = stream.codec_context
     size, colours = (context.width, context.height), (context.colorspace, context.color_range)
-    return Codec(context.name, context.extradata, size, context.pix_fmt, colours)
+    bits = context.bits_per_coded_sample
+    return Codec(context.name, context.extradata, size, context.pix_fmt, colours, bits)
 
 
 def from_tables(file: BinaryIO) -> Packets | None:

@@ -56,14 +56,19 @@ class Converter:
         # From version 17, PyAV converts on threads of its own unless it is told not to.
         self._options = {"threads": 1} if int(pyav().__version__.split(".")[0]) >= 17 else {}
 
-    def pixels(self, frame: Any, size: Size | None, depth: Depth | None) -> np.ndarray:
-        if depth is not None or frame.format.name.startswith("gray1"):
+    def pixels(
+        self, frame: Any, size: Size | None, depth: Depth | bool, blends: bool
+    ) -> np.ndarray:
+        """`depth` is what the codes stand for, or else only whether they are depths."""
+        if isinstance(depth, Depth):
             return _depths(frame, size, depth)
+        if frame.format.name.startswith("gray1" if depth else "gray12"):
+            return _depths(frame, size, None)
         if (colours := (frame.colorspace, frame.color_range)) != self._colours:
             # In older versions, a reformatter keeps the last unusual colours that it was given.
             self._reformatter, self._colours = pyav().video.reformatter.VideoReformatter(), colours
         rgb = self._reformatter.reformat(frame, format="rgb24", **self._options)
-        return resized(_plane(rgb, "u1", 3), size, is_depth=False)
+        return resized(_plane(rgb, "u1", 3), size, is_depth=depth or not blends)
 
 
 def _plane(frame: Any, dtype: str, channels: int) -> np.ndarray:
@@ -87,6 +92,8 @@ def resized(image: np.ndarray, size: Size | None, is_depth: bool | None) -> np.n
         return image
     if image.ndim == 2:
         return resized(image[..., None], size, is_depth)[..., 0]
+    if image.ndim == 4 and image.size:
+        return np.stack([resized(one, size, is_depth) for one in image])
     if image.ndim != 3 or not image.size or image.dtype.kind not in "buif":
         raise FormatError(f"image_size= cannot resize {image.dtype} rows of shape {image.shape}")
     if image.shape[0] < min(image.shape[1:]) and image.shape[2] > 4:

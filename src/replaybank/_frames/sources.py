@@ -13,11 +13,13 @@ import numpy as np
 from replaybank._errors import FileAccessError, FormatError, MissingExtraError, MissingFileError
 
 Size: TypeAlias = tuple[int, int]  # height and width
-Stamp: TypeAlias = tuple[int, ...]
+Stamp: TypeAlias = tuple[int, ...]  # size, time of modification, inode and time of change
+_INODE, _CTIME = 2, 3
 
 MOST_PIXELS = 1 << 26
 _BAD_DATA = (None, errno.EINVAL)  # a library's own OSError, and a seek to an impossible place
 _PIECES, _PIECE_BYTES = 8, 8 << 10
+_CHANGED = "the file has changed since it was loaded; load it again"
 
 
 class Source(Protocol):
@@ -44,12 +46,11 @@ class Source(Protocol):
 class File:
     """A file that holds frames, or a zarr array's folder, as it was when the dataset was loaded."""
 
-    __slots__ = ("_fingerprint", "_is_folder", "_is_rewritten", "_stamp", "name", "path")
+    __slots__ = ("_fingerprint", "_is_folder", "_stamp", "name", "path")
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path, self.name = os.path.abspath(path), name or path.name
         self._fingerprint: str | None = None
-        self._is_rewritten = False
         try:
             status = os.stat(self.path)
             self._is_folder = stat.S_ISDIR(status.st_mode)
@@ -59,33 +60,30 @@ class File:
         if not self._is_folder and not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{self.name!r} is not a regular file")
 
-    @property
-    def size(self) -> int:
-        return self._stamp[0]
-
     def stamp(self) -> Stamp:
         """Numbers that any write to the file changes. It raises if the file is now another.
 
-        A folder's stamp is the one that it had when loaded.
+        Only the time of change may move, as chmod moves it. A folder keeps the stamp that it had
+        when loaded, so whoever reads a file in it must call `check_part`.
         """
         now = _stamp(os.stat(self.path))
-        if now != self._stamp and not self._is_folder:
-            known = self._fingerprint
-            if now[0] != self.size or (known is not None and known != _fingerprint(self.path)):
-                raise FormatError("the file has changed since it was loaded; load it again")
-            self._is_rewritten |= now[1] != self._stamp[1]
-            self._stamp = now
-        return self._stamp
+        if self._is_folder:
+            now = (*self._stamp[:_INODE], now[_INODE], self._stamp[_CTIME])
+        if now[:_CTIME] != self._stamp[:_CTIME]:
+            raise FormatError(_CHANGED)
+        return now
 
-    def remember(self) -> None:
-        """Notes the contents if they are still those loaded, so that `stamp` sees them change."""
-        if not self._is_rewritten:
-            self.fingerprint()
+    def check_part(self, name: str) -> None:
+        """Raises if that file in a folder is missing, or has changed since the load."""
+        if self._is_folder and os.stat(f"{self.path}/{name}").st_ctime_ns > self._stamp[_CTIME]:
+            raise FormatError(_CHANGED)
 
     def fingerprint(self) -> str:
         """A digest of the size and of samples of the contents, which a copy shares."""
         if self._fingerprint is None:
             self.stamp()
+            if self._is_folder and _folder_stamp(self.path) != self._stamp:
+                raise FormatError(_CHANGED)
             of = _folder_fingerprint if self._is_folder else _fingerprint
             self._fingerprint = of(self.path)
         return self._fingerprint
@@ -97,7 +95,7 @@ def digest(data: bytes) -> str:
 
 def _stamp(status: os.stat_result) -> Stamp:
     # Tools that copy files set the time of modification back, but none can set that of change.
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
 def _fingerprint(path: str) -> str:
@@ -115,8 +113,10 @@ def _files_in(folder: str) -> list[str]:
 
 
 def _folder_stamp(folder: str) -> Stamp:
+    """As a file's, with a digest of its files' stamps, and the last time that any changed."""
     stamps = [_stamp(os.stat(path)) for path in _files_in(folder)]
-    return sum(stamp[0] for stamp in stamps), int(digest(repr(stamps).encode()), 16)
+    newest = max((stamp[_CTIME] for stamp in stamps), default=0)
+    return len(stamps), int(digest(repr(stamps).encode()), 16), os.stat(folder).st_ino, newest
 
 
 def _folder_fingerprint(folder: str) -> str:

@@ -259,7 +259,12 @@ def _usual_key(name: str) -> str:
 
 
 def _channel_axis(key: str, shape: tuple[int, ...], is_uint8: bool) -> int | None:
-    """-1 or -3 if one step's value is a camera's frame, and otherwise None."""
+    """-1 or -3 if one step's value is a camera's frame, and otherwise None.
+
+    A grey frame of two axes is given a last one.
+    """
+    if len(shape) == 2 and (".images." in key or key.endswith(("image", "depth"))):
+        return -1
     if len(shape) == 3 and (is_uint8 or "image" in key or "depth" in key):
         return next((axis for axis in (-1, -3) if shape[axis] in (1, 3, 4)), None)
     return None
@@ -283,7 +288,7 @@ def to_lerobot(batch: Batch, device: Any = None, *, return_uint8: bool = False) 
             continue
         step = value.shape[2 if f"{key}_is_pad" in batch else 1 :]
         if channels := _channel_axis(key, step, value.dtype == torch.uint8):
-            value = value.movedim(channels, -3)
+            value = (value[..., None] if len(step) == 2 else value).movedim(channels, -3)
             if value.ndim == 5:
                 value = value.squeeze(1)  # LeRobot gives a camera with one offset no time axis
             if value.dtype != torch.uint8:
@@ -343,7 +348,7 @@ class Metadata:
             if channels := self._channels[name]:
                 axes = ["height", "width"]
                 axes.insert(channels % 3, "channels")
-                features[key].update(dtype="video", names=axes)
+                features[key].update(dtype="video", shape=(*shape, 1)[:3], names=axes)
         return features
 
     @property
@@ -362,6 +367,7 @@ class Metadata:
         for name, key in self._keys.items():
             spec, channels = self._specs[name], self._channels[name]
             camera: Any = channels is not None and ("last" if channels == -1 else "first")
+            camera = camera and ("single" if len(spec.shape) == 2 else camera)
             chosen = np.sort(few) if camera else ids
             stats = self._buffer.stats(name, quantiles=_QUANTILES, per_channel=camera, ids=chosen)
             values = {kind: getattr(stats, kind) for kind in ("mean", "std", "min", "max")}

@@ -266,9 +266,13 @@ def test_a_video_that_is_too_short_is_refused_unless_left_out(tmp_path):
     with pytest.raises(FormatError, match="no frame at 0.400 s"):
         load(tmp_path)
     videos[0].write_bytes(b"#EXTM3U\n" + b"not a video\n" * 40)
+    with pytest.raises(FormatError, match="episode 0 .* damaged"):
+        load(tmp_path)
+    assert set(load(tmp_path, fields=["obs.state"]).read().obs) == {"state"}
+    for video in videos[1:]:
+        shutil.copy(videos[0], video)
     with pytest.warns(ReplayWarning, match="damaged"):
         assert_episodes(load(tmp_path), range(4))
-    assert set(load(tmp_path, fields=["obs.state"]).read().obs) == {"state"}
 
 
 @versions

@@ -321,9 +321,16 @@ class _BytesLater:
     file: Path
     path: tuple[str, ...]
 
-    def __call__(self, rows: np.ndarray) -> list[Any]:
-        with _CURSORS.borrowed(self, lambda: _Bytes(ArrowFile(self.file), self.path)) as column:
-            return [column[row : row + 1][0] for row in rows.tolist()]
+    def __call__(self, rows: np.ndarray) -> Iterator[Any]:
+        cells = []
+        try:
+            with _CURSORS.borrowed(self, lambda: _Bytes(ArrowFile(self.file), self.path)) as column:
+                for row in rows.tolist():
+                    cells.append(column[row : row + 1][0])
+        except FormatError:
+            yield from cells  # so that the error comes at its own row
+            raise
+        yield from cells
 
 
 def _pyarrow() -> Any:

@@ -1,8 +1,8 @@
 """Rows of JPEG, PNG or TIFF bytes, and episodes of videos, as lazy arrays of pixels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,12 +12,15 @@ from replaybank._formats.arrays import (
     Encoded,
     RowDecoder,
     Unavailable,
-    Unreadable,
     mapped,
     release,
     shapes_agree,
 )
 from replaybank._frames import Camera, Clip, FrameReader, Request, Source, decode_image, is_image
+
+_Given = TypeVar("_Given")
+_Made = TypeVar("_Made")
+_ROWS_TO_FIND_AN_IMAGE = 1000
 
 
 def starts_with_image(encoded: Array) -> bool:
@@ -46,12 +49,24 @@ def or_unavailable(make: Callable[[], Any], kind: str = "skipped-observation") -
         return Unavailable(f"cannot be read, since {error}", kind)
 
 
-def decoded(name: str, encoded: Array, like: np.ndarray | None = None) -> Array | Unreadable:
-    """Rows of bytes as images of the shape and dtype of `like`, or else of the first of them."""
+def first_sound(make: Callable[[_Given], _Made], candidates: Iterable[_Given]) -> _Made:
+    """What `make` gives for the first candidate that is not damaged, or else the first error."""
+    failure = None
+    for candidate in candidates:
+        try:
+            return make(candidate)
+        except FormatError as error:
+            failure = failure or error
+    raise failure or FormatError("it is empty")
+
+
+def decoded(name: str, encoded: Array, like: np.ndarray | None = None) -> Array:
+    """Rows of bytes as images of the shape and dtype of `like`, or else of the first sound one."""
     if like is None:
-        if not starts_with_image(encoded):
-            return Unreadable("holds bytes that are not JPEG, PNG or TIFF images")
-        like = decode_image(encoded[:1][0], f"the first image in {name!r}")
+        like = first_sound(
+            lambda row: decode_image(encoded[row : row + 1][0], f"the first image in {name!r}"),
+            range(min(encoded.shape[0], _ROWS_TO_FIND_AN_IMAGE)),
+        )
         release(encoded)
     return mapped(encoded, _Images(name, like.shape, like.dtype))
 
@@ -89,4 +104,4 @@ class VideoFrames:
         return FrameReader().read([Request(self._like, self._like.add(self._clip)[rows])])[0]
 
     def frames(self, episode: Any, start: int, stop: int, depth: Any) -> tuple[Source, slice]:
-        return self._clip, slice(start, stop)
+        return self._clip.unblended() if depth else self._clip, slice(start, stop)

@@ -3,7 +3,6 @@
 These pickle, open their file when first called in each process, and are safe in any thread.
 """
 
-import errno
 import itertools
 import math
 import os
@@ -17,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank._frames import File
 from replaybank._optional import require
 from replaybank._process import mend_after_fork
 
@@ -106,16 +106,22 @@ class Hdf5File:
 class ZarrRows:
     """An array in a folder or a zip. Only the chunks in `absent` may be missing."""
 
-    def __init__(self, path: Path, name: str, version: int, absent: Collection[str]) -> None:
-        self._path, self._name, self._version, self._absent = path, name, version, absent
+    def __init__(
+        self, path: Path, name: str, version: int, file: File, absent: Collection[str]
+    ) -> None:
+        self._path, self._name, self._version = path, name, version
+        self._file, self._absent = file, absent
         self._array = Recent(1)
 
     def __call__(self, rows: np.ndarray) -> Any:
         array = self._array.get(None, self._open)
         values = array[rows[0] : rows[-1] + 1]
-        for key in chunk_keys(array, rows[0], rows[-1] + 1) if self._path.is_dir() else ():
-            if key not in self._absent and not (self._path / self._name / key).exists():
-                raise FileNotFoundError(errno.ENOENT, "zarr would give its fill value", key)
+        for key in chunk_keys(array, rows[0], rows[-1] + 1):
+            try:
+                self._file.check_part(key)
+            except FileNotFoundError:  # zarr has given its fill value
+                if key not in self._absent:
+                    raise
         return values[rows - rows[0]]
 
     def _open(self) -> Any:

@@ -158,7 +158,7 @@ class _Array:
         keys = chunk_keys(array, 0, self.shape[0])
         absent = frozenset(key for key in keys if f"{name}/{key}" not in self._store.sizes)
         file = File(path / name, name) if path.is_dir() else File(path)
-        return file, ZarrRows(path, name, array.metadata.zarr_format, absent)
+        return file, ZarrRows(path, name, array.metadata.zarr_format, file, absent)
 
     def _report_missing(self) -> None:
         if self._missing > 0:

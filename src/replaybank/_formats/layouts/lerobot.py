@@ -14,7 +14,7 @@ from replaybank._formats.arrays import Array, Encoded, Unavailable, part_of, rel
 from replaybank._formats.columns import Names
 from replaybank._formats.containers.arrow import ArrowFile, SmallTables
 from replaybank._formats.containers.container import Container
-from replaybank._formats.containers.images import VideoFrames, decoded, or_unavailable
+from replaybank._formats.containers.images import VideoFrames, decoded, first_sound, or_unavailable
 from replaybank._formats.dataset import Label, ReadOptions
 from replaybank._formats.diagnostics import Diagnostic, Diagnostics
 from replaybank._formats.episodes import EpisodeList, listed
@@ -143,9 +143,8 @@ class _Tables:
     def _images(self, name: str, encoded: Array) -> Any:
         """The images of one file. Only the first file's are looked at for their shape."""
         if name not in self._first_images:
-            images: Any = decoded(name, encoded)
-            if not (shape := shape_of(images)[1:]):
-                return images
+            images = decoded(name, encoded)
+            shape = images.shape[1:]
             channel = (1,) if len(shape) == 2 and self._metadata.is_depth(name) else ()
             self._first_images[name] = np.empty(shape + channel, images.dtype)
         return decoded(name, encoded, self._first_images[name])
@@ -184,9 +183,10 @@ class _Reader:
                 dimensions[ours] = names
             if theirs in self._videos:
                 self._videos[theirs].report_overlaps(ours)
-            if metadata.is_depth(theirs):
-                stored = metadata.settings(theirs).get("depth_unit")
-                units[ours] = "mm" if theirs in self._videos else stored
+            if metadata.is_depth(theirs) and theirs not in self._videos:
+                units[ours] = metadata.settings(theirs).get("depth_unit")
+            elif metadata.depth(theirs):  # other videos of depth give their codes
+                units[ours] = "mm"
         return {
             **{key: metadata.info.get(key) for key in ("fps", "robot_type")},
             "tasks": metadata.tasks or None,
@@ -215,7 +215,7 @@ class _Reader:
 
 
 class _Videos:
-    """One camera's videos. Only the first is opened, for the shape of its frames."""
+    """One camera's videos. Only the first sound one is opened, for the shape of its frames."""
 
     def __init__(self, metadata: Metadata, name: str, diagnostics: Diagnostics) -> None:
         self._metadata, self._name, self._diagnostics = metadata, name, diagnostics
@@ -229,8 +229,23 @@ class _Videos:
         self._read: list[int] = []
 
     def frames(self, entry: Entry, times: np.ndarray) -> Any:
+        if isinstance(video := self._video_of(entry), Unavailable):
+            return video
         number = entry["episode_index"]
-        path = self._paths[number]
+        self._camera = self._camera or or_unavailable(
+            lambda: first_sound(self._camera_at, [entry, *self._metadata.entries]), "damaged-video"
+        )
+        self._read.append(number)
+        is_readable = isinstance(self._camera, Camera)
+        return VideoFrames(video.clip(number, times), self._camera) if is_readable else self._camera
+
+    def _camera_at(self, entry: Entry) -> Camera:
+        if isinstance(video := self._video_of(entry), Unavailable):
+            raise FormatError(video.reason)
+        return Camera(self._name, video.clip(entry["episode_index"], np.zeros(1)))
+
+    def _video_of(self, entry: Entry) -> Any:
+        path = self._paths[entry["episode_index"]]
         if path not in self._files:
             self._files[path] = or_unavailable(lambda: self._video(path), "damaged-video")
         if isinstance(video := self._files[path], Unavailable):
@@ -238,13 +253,7 @@ class _Videos:
         if len(self._entries[path]) > 1 and self._span(entry)[0] is None:
             reason = f"has no from_timestamp to find it in {video.file.name!r}"
             return Unavailable(reason, "missing-video")
-        clip = video.clip(number, times)
-        self._camera = self._camera or or_unavailable(
-            lambda: Camera(self._name, clip), "damaged-video"
-        )
-        self._read.append(number)
-        is_readable = isinstance(self._camera, Camera)
-        return VideoFrames(clip, self._camera) if is_readable else self._camera
+        return video
 
     def report_overlaps(self, field: str) -> None:
         if found := [number for number in self._read if number in self._overlapping]:
@@ -268,7 +277,8 @@ class _Videos:
         spans = {entry["episode_index"]: self._span(entry) for entry in entries}
         if len(spans) > 1:
             spans = {number: span for number, span in spans.items() if span[0] is not None}
-        video = VideoFile(File(path, name), spans, self._metadata.depth(self._name))
+        depth = self._metadata.depth(self._name) or self._metadata.is_depth(self._name)
+        video = VideoFile(File(path, name), spans, depth)
         self._overlapping.update(*video.overlaps())
         return video
 
