@@ -128,6 +128,9 @@ def listed(episodes: Sequence[Any]) -> str:
 
 def _joined(members: list[Any], ids: list[str]) -> Nested:
     """One member of every episode as one; None stands for an episode that lacks it."""
+    shapes = set(map(shape_of, members))
+    if all(shape and shape[0] for shape in shapes) and len({shape[1:] for shape in shapes}) == 1:
+        return Joined(members)  # the usual case, in one pass over what can be many episodes
     if all(isinstance(member, Mapping) for member in members):
         keys = dict.fromkeys(key for member in members for key in member)
         return {key: _joined([member.get(key) for member in members], ids) for key in keys}
