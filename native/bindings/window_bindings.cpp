@@ -64,6 +64,17 @@ nb::tuple fold_stored(Ring& ring, nb::handle start_ids, double gamma, size_t mos
   });
 }
 
+nb::tuple fold_following(Ring& ring, nb::handle start_ids, double gamma, size_t most,
+                         nb::handle step_ids) {
+  const Array<int64_t> starts(start_ids), ids(writable(step_ids));
+  require(most > 0 && ids.size() / most == starts.size(), "the ids do not match the windows");
+  return folded(starts.size(), [&](const Folded& out) {
+    const Locked locked(ring.store);
+    ring.store.require_held(starts.span());
+    fold(ring.store, {starts.span(), most, true}, gamma, out, ids.data());
+  });
+}
+
 nb::object episode_starts(EpisodeIndex& self, nb::handle episode_positions) {
   const Array<int64_t> positions(episode_positions), found(positions.shape());
   const Locked locked(self.store);
@@ -134,6 +145,7 @@ void bind_windows(nb::module_& module, nb::class_<Ring>& ring) {
   ring.def("follow", follow_steps)
       .def("windows", windows_from)
       .def("fold", fold_stored)
+      .def("fold", fold_following)
       .def("scan", scan, any, any, any, any, any, any, any, any, any)
       .def("timeline", [](Ring& self) { return new Timeline(self.store); }, nb::keep_alive<0, 1>());
   nb::class_<EpisodeIndex>(module, "EpisodeIndex")

@@ -212,6 +212,23 @@ class Gatherer {
   Head first_heads_[kBlockRows], last_heads_[kBlockRows];
 };
 
+// One field's own values, such as a chunk's actions, need neither heads nor successors.
+void gather_values(const Store& store, const Output& output, std::span<const int64_t> ids) {
+  const Field& field = store.layout().fields[output.field];
+  const Store::Rows rows = store.rows();
+  const size_t bytes = field.bytes, stride = field.stride;
+  const std::byte* column = store.value(field, 0);
+  with_copier(bytes, [&, to = output.data](auto copy) {
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (ids[i] == kPadding) [[unlikely]] {
+        std::memset(to + i * bytes, 0, bytes);
+      } else {
+        copy(to + i * bytes, column + rows.slot_of(ids[i]) * stride);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 size_t output_bytes(const Layout& layout, Quantity quantity, size_t field) {
@@ -236,11 +253,19 @@ size_t output_bytes(const Layout& layout, Quantity quantity, size_t field) {
 
 void gather(const Store& store, std::span<const Output> outputs, std::span<const int64_t> firsts,
             std::span<const int64_t> lasts) {
-  Gatherer gatherer(store, outputs, firsts.data(), lasts.data());
   // The steps of windows have just been walked, and so are mostly in the cache.
   const bool walked =
       firsts.data() != lasts.data() || (firsts.size() > 1 && firsts[0] != kPadding &&
                                         firsts[1] == firsts[0] + store.head(firsts[0]).link);
+  const auto is_plain_value = [&](const Output& output) {
+    return output.quantity == Quantity::Value && !output.places &&
+           !store.layout().fields[output.field].indirect();
+  };
+  if (walked && firsts.data() == lasts.data() && std::ranges::all_of(outputs, is_plain_value)) {
+    for (const Output& output : outputs) gather_values(store, output, firsts);
+    return;
+  }
+  Gatherer gatherer(store, outputs, firsts.data(), lasts.data());
   walked ? gatherer.run<16>(firsts.size()) : gatherer.run<2>(firsts.size());
 }
 

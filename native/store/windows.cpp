@@ -79,6 +79,21 @@ struct Sum {
   }
 };
 
+template <class Visit>
+void fold_visiting(const Store& store, const Walk& walk, double gamma, const Folded& folded,
+                   Visit visit) {
+  for (size_t first = 0; first < walk.starts.size(); first += kRowsAtOnce) {
+    Sum sums[kRowsAtOnce];
+    visit_some(store, walk, first,
+               [&sums, first, gamma, visit](size_t row, size_t column, int64_t id, Head head) {
+                 sums[row - first].take(id, head.reward, stops_at(head), gamma);
+                 visit(row, column, id);
+               });
+    const size_t count = std::min(kRowsAtOnce, walk.starts.size() - first);
+    for (size_t i = 0; i < count; ++i) sums[i].write(folded, first + i);
+  }
+}
+
 }  // namespace
 
 void follow(const Store& store, const Walk& walk, int64_t* ids) {
@@ -118,15 +133,15 @@ void fold(const Windows& windows, double gamma, size_t most, const Folded& folde
 }
 
 void fold(const Store& store, const Walk& walk, double gamma, const Folded& folded) {
-  for (size_t first = 0; first < walk.starts.size(); first += kRowsAtOnce) {
-    Sum sums[kRowsAtOnce];
-    visit_some(store, walk, first,
-               [&sums, first, gamma](size_t row, size_t, int64_t id, Head head) {
-                 sums[row - first].take(id, head.reward, stops_at(head), gamma);
-               });
-    const size_t count = std::min(kRowsAtOnce, walk.starts.size() - first);
-    for (size_t i = 0; i < count; ++i) sums[i].write(folded, first + i);
-  }
+  fold_visiting(store, walk, gamma, folded, [](size_t, size_t, int64_t) {});
+}
+
+void fold(const Store& store, const Walk& walk, double gamma, const Folded& folded, int64_t* ids) {
+  std::fill_n(ids, walk.starts.size() * walk.most, kPadding);
+  fold_visiting(store, walk, gamma, folded,
+                [ids, width = walk.most](size_t row, size_t column, int64_t id) {
+                  ids[row * width + column] = id;
+                });
 }
 
 }  // namespace replaybank

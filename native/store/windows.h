@@ -41,5 +41,7 @@ void fill_windows(const Store& store, const Walk& walk, const Windows& windows);
 void fold(const Windows& windows, double gamma, size_t most, const Folded& folded);
 // The same for the stored rewards, keeping nothing of the steps on the way.
 void fold(const Store& store, const Walk& walk, double gamma, const Folded& folded);
+// The same, and fills `ids` as follow() does.
+void fold(const Store& store, const Walk& walk, double gamma, const Folded& folded, int64_t* ids);
 
 }  // namespace replaybank

@@ -10,11 +10,13 @@ import numpy as np
 
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError, InputTypeError, ReplayError
-from replaybank._nested import Fields, is_mapping, map_named, named_leaves
+from replaybank._nested import Fields, dotted, is_mapping, map_named, named_leaves
 from replaybank._optional import require
 
 # These only ever come back to replaybank. JAX would cut ids to 32 bits, and names can be strings.
 _STAY_NUMPY = frozenset(("id", "step_id", "stream"))
+# The key of `batch.next` until a Batch is made, which tells it from a stored field called "next".
+NEXT = "_next"
 _ARRAY = np.ndarray
 _TEXT = "OSUT"  # kinds of dtype
 _MOVING = np.empty(0)  # holds the place of an array that is on its way to JAX
@@ -86,7 +88,7 @@ class Batch(Mapping[str, Any]):
         if isinstance(key, list | range) or hasattr(key, "detach"):
             key = as_numbers("an index of rows", key)
             key = key if key.size else key.astype(np.int64)
-        return adopt(map_named(functools.partial(_rows_of, key), self))
+        return _mapped(functools.partial(_rows_of, key), self)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.__dict__)
@@ -136,7 +138,7 @@ class Batch(Mapping[str, Any]):
             return converted(self, lambda array: from_numpy(array).to(device))
         except (TypeError, ValueError, RuntimeError, AssertionError):  # all of these are PyTorch's
             require_device(torch, device)
-            return adopt(map_named(functools.partial(_as_tensor, torch, device), self))
+            return _mapped(functools.partial(_as_tensor, torch, device), self)
 
     def to_jax(self) -> "Batch":
         """Copies of the fields as JAX arrays, in JAX's default precision. Ids stay NumPy."""
@@ -189,9 +191,23 @@ def adopt(fields: Fields) -> Batch:
         _register_pytree()
     batch = Batch.__new__(Batch)
     if "one_step" in fields:
-        fields["one_step"] = Batch(fields["one_step"])
+        fields["one_step"] = adopt(dict(fields["one_step"]))
+    if NEXT in fields:
+        fields["next"] = Batch(fields.pop(NEXT))
     batch.__dict__ = fields
     return batch
+
+
+def _mapped(function: Callable[[str, Any], Any], batch: Batch, name: str = "") -> Batch:
+    """As `map_named`, but the batches within a batch stay batches."""
+    return adopt(
+        {
+            key: (_mapped if type(value) is Batch else map_named)(
+                function, value, dotted(name, key)
+            )
+            for key, value in batch.__dict__.items()
+        }
+    )
 
 
 def _convert(convert: Callable[[np.ndarray], Any], value: Any) -> Any:

@@ -210,8 +210,13 @@ class Ring:
         self, starts: _Ids, most: int, for_targets: bool, /
     ) -> tuple[_Ids, _Ids, _Floats, _Flags]:
         """The bounds, ids, rewards and stops of windows laid end to end; see windows.h."""
-    def fold(self, starts: _Ids, gamma: float, most: int, /) -> tuple[_Ids, _Floats, _Floats]:
-        """`windows` and `fold` in one call: each window's last id, reward and discount."""
+    def fold(
+        self, starts: _Ids, gamma: float, most: int, steps: _Ids = ..., /
+    ) -> tuple[_Ids, _Floats, _Floats]:
+        """`windows` and `fold` in one call: each window's last id, reward and discount.
+
+        `steps` is (rows, most), and is filled with the windows' ids, and -1 for padding.
+        """
     def scan(
         self,
         first_id: int,

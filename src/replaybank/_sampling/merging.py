@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from replaybank._batch import NEXT
 from replaybank._casting import FLOAT32, Ids
 from replaybank._errors import InputError, warn
 from replaybank._native import interleave
 from replaybank._nested import Fields, Nested, children, dotted, map_leaves, map_named, named_leaves
 from replaybank._sampling.source import Template
+from replaybank._sampling.views import Episode, View
 from replaybank._store.schema import Spec
 
 _PER_ROW = ("id", "weight", "relabeled")
@@ -19,6 +21,20 @@ _CURE = (
     "leave it out with fields="
 )
 _SHORTEST_SIDE = 32  # of an image, unless its dtype and channels show it to be one
+
+
+def require_same_layout(views: Mapping[str, View]) -> None:
+    """Raise if the views of a Mix's sources give one field different meanings."""
+    layouts = {name: view._layout() for name, view in views.items()}
+    for setting in dict.fromkeys(chain(*layouts.values())):
+        values = {name: layout.get(setting) for name, layout in layouts.items()}
+        if len(set(values.values())) > 1:
+            raise InputError(
+                f"the sources differ in {setting}, {values}, so their rows would not be alike"
+            )
+    lengths = {name: view.length for name, view in views.items() if isinstance(view, Episode)}
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"the sources differ in the length of Episode, {lengths}")
 
 
 def stand_in(template: Template, real: Fields) -> Fields:
@@ -118,11 +134,12 @@ class Merger:
         self, name: str, parts: list[Any], sources: Ids, left_out: list[str], merged: Fields
     ) -> Fields:
         for key in {key: None for part in parts for key in part if key not in merged}:
+            field = dotted(name, "next" if key == NEXT else key)
             if all(key in part for part in parts):
                 values = [part[key] for part in parts]
-                merged[key] = self._merge_field(dotted(name, key), values, sources, left_out)
+                merged[key] = self._merge_field(field, values, sources, left_out)
             else:
-                left_out.append(dotted(name, key))
+                left_out.append(field)
         return merged
 
     def _merge_field(

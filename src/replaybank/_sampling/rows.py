@@ -10,6 +10,7 @@ import numpy as np
 from replaybank._batch import Batch
 from replaybank._callbacks import finite_numbers
 from replaybank._casting import Ids
+from replaybank._errors import InputError
 from replaybank._native import Random, Timeline
 from replaybank._nested import Fields, get_at, leaves, map_leaves, take_rows
 from replaybank._sampling.hindsight import Goals, Relabeller
@@ -48,6 +49,16 @@ class RowOptions:
         return tuple(name for name in store.expanded(names, *usual) if name not in labels)
 
 
+def require_free(options: RowOptions, *added: str, by: str) -> None:
+    """Raise if the rows would have a stored field or label with a name that an option adds."""
+    wanted = {name.partition(".")[0] for name in (*options.names, *options.labels)}
+    for name in added:
+        if name in wanted and name in options.store.columns:
+            raise InputError(
+                f"{by} would write over the stored field {name!r}; leave that out with fields="
+            )
+
+
 class Rows(ABC):
     """A view's rows, for one version of the store's fields.
 
@@ -58,15 +69,18 @@ class Rows(ABC):
     Args:
         reader: the stored fields that the rows have.
         drawn: the drawn step's position among a row's steps.
+        looks_ahead: whether the rows have fields of the step after their last, beside `reader`'s.
     """
 
-    def __init__(self, options: RowOptions, reader: Reader, drawn: int = 0) -> None:
+    def __init__(
+        self, options: RowOptions, reader: Reader, drawn: int = 0, looks_ahead: bool = False
+    ) -> None:
         self.store, self.reader = options.store, reader
         self.labels = self.store.reader(options.labels) if options.labels else None
         self.override = reward_override(options.store, options.reward)
         self.copier = None
         if callable(options.reward) or options.goals is not None:
-            self.copier = _Copier(options, drawn, "next_action" in reader.specs)
+            self.copier = _Copier(options, drawn, "next_action" in reader.specs, looks_ahead)
         # Otherwise `finish` does nothing.
         self.unfinished = bool(self.copier or reader.unfinished or reader.cameras)
 
@@ -124,6 +138,7 @@ class Copies:
     rewards: np.ndarray | None = None  # of `steps`, from a constant or a field
     relabeled: np.ndarray | None = None  # by row
     goals: Fields | None = None  # by row, as fetched
+    following: Fields | None = None  # by step, the `next_fields` of its successor
 
     def read(self, reader: Reader, firsts: Ids, lasts: Ids) -> Fields:
         if firsts is lasts is self.places and firsts.ndim == 1:  # every step, already in order
@@ -141,7 +156,9 @@ class Copies:
 class _Copier:
     """Copies out the rows' steps, and applies hindsight and a reward function to the copies."""
 
-    def __init__(self, options: RowOptions, drawn: int, next_action: bool) -> None:
+    def __init__(
+        self, options: RowOptions, drawn: int, next_action: bool, looks_ahead: bool
+    ) -> None:
         self._store = store = options.store
         assert store.schema is not None
         # Callbacks see the whole step, whatever the batch is to hold.
@@ -150,6 +167,7 @@ class _Copier:
         self._reward, self._override = options.reward, reward_override(store, options.reward)
         self._wants_annotations = callable(self._reward) and bool(store.annotations)
         self._goals, self._drawn, self._next_action = options.goals, drawn, next_action
+        self._looks_ahead = looks_ahead or next_action
         if self._goals:
             hindsight = self._goals.hindsight
             self._relabeller = Relabeller(hindsight, store.schema)
@@ -202,7 +220,7 @@ class _Copier:
         steps = copies.steps
         if len(steps["id"]) == len(relabeled):  # each row is one step
             relabeled &= steps["next_known"]
-            if self._next_action and self._recomputes_ends:
+            if self._looks_ahead and self._recomputes_ends:
                 relabeled &= ~steps["terminated"]
             rows = relabeled.nonzero()[0]
             self._give_goals(steps, rows, goals.take(rows, axis=0))
@@ -215,8 +233,8 @@ class _Copier:
         # What a step with an unknown outcome would earn for another goal cannot be known.
         relabeled &= steps["next_known"][drawn]
         kept = steps["next_known"] | ~relabeled[row_of]
-        if self._next_action and self._recomputes_ends:
-            # No action followed a stored termination, and another goal could need one.
+        if self._looks_ahead and self._recomputes_ends:
+            # No step followed a stored termination, and another goal could need one.
             relabeled[row_of[steps["terminated"] & kept]] = False
         chosen = (kept & relabeled[row_of]).nonzero()[0]
         self._give_goals(steps, chosen, goals.take(row_of[chosen], axis=0))

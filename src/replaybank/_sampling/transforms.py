@@ -1,11 +1,12 @@
 """A sampler's `transform=`: functions applied to finished rows."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaybank._batch import Batch, adopt
+from replaybank._batch import NEXT, Batch, adopt
 from replaybank._callbacks import call_back
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError, InputTypeError, warn
@@ -30,6 +31,9 @@ _COVERS = {
     "action": ("next_action",),
     "reward": ("one_step.reward",),
 }
+# An extra field's function also serves the field of its name under these.
+_EXTRAS_WITHIN = (NEXT, "one_step", f"one_step.{NEXT}")
+_UNDER_NEXT = re.compile(r"^(one_step\.)?next(?=\.|$)")
 _ONE_A_STEP = ("reward", "discount", "terminated", "truncated")
 _NOT_DATA = ("id", "step_id", "weight")
 
@@ -57,6 +61,8 @@ class Transforms:
         for name in sorted(functions, key=lambda name: name.startswith("next_obs")):
             self._givers.update(dict.fromkeys(_twins(name), name))
         self._givers.update({name: name for name in functions})
+        for target in [target for target in self._givers if _internal(target) != target]:
+            self._givers.pop(_internal(target), None)  # "next.legal" has a function of its own
 
     @property
     def may_add_fields(self) -> bool:
@@ -65,7 +71,8 @@ class Transforms:
     def touches(self, field: str) -> bool:
         if self._of_batch is not None:
             return field not in _NOT_DATA
-        return any(field in (target, target.partition(".")[0]) for target in self._givers)
+        targets = (*self._givers, *map(_internal, self._givers))
+        return any(field in (target, target.partition(".")[0]) for target in targets)
 
     def sees(self, leaf: str) -> bool:
         """Whether a function is given the array of this dotted name."""
@@ -114,12 +121,13 @@ class Transforms:
 
     def _warn_of_twins(self, changed: Fields, fields: Fields) -> None:
         for name in changed.keys() - self._warned:
-            for twin in _twins(name):
+            for target in _twins(name):
+                twin = _public(target)
                 named = any(
                     f"{twin}.".startswith(f"{other}.") or other.startswith(f"{twin}.")
                     for other in changed
                 )
-                if not named and _path_of(fields, twin):
+                if not named and _path_of(fields, target):
                     self._warned.add(name)
                     warn(
                         f"the transform changes {name!r} but not {twin!r}. Return that too, even "
@@ -130,15 +138,31 @@ class Transforms:
 def _twins(name: str) -> list[str]:
     """The fields that hold the same kind of value as this one, which may be dotted."""
     field, dot, rest = name.partition(".")
+    if not is_reserved(field):
+        return [f"{outer}.{name}" for outer in _EXTRAS_WITHIN]
     return [twin + dot + rest for twin in _COVERS.get(field, ())]
 
 
+def _internal(name: str) -> str:
+    """The name by which rows have a part of `batch.next`; any other name as it is."""
+    return _UNDER_NEXT.sub(rf"\1{NEXT}", name)
+
+
+def _public(name: str) -> str:
+    return ".".join("next" if key == NEXT else key for key in name.split("."))
+
+
 def _path_of(fields: Fields, name: str) -> tuple[Any, ...] | None:
-    return (name,) if name in fields else find_path(fields, name)
+    if name in fields:
+        return (name,)
+    return find_path(fields, name) or (
+        find_path(fields, _internal(name)) if NEXT in fields else None
+    )
 
 
 def _no_such_field(name: str, fields: Fields) -> InputError:
-    return InputError(f"transform names {name!r}, but the batch has {', '.join(fields)}")
+    names = ", ".join(map(_public, fields))
+    return InputError(f"transform names {name!r}, but the batch has {names}")
 
 
 def _with_result(fields: Fields, name: str, path: tuple[Any, ...], result: Nested) -> Fields:

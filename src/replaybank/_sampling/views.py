@@ -2,27 +2,49 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
-from replaybank._arguments import one_of, real_number, truth_value, whole_number
+from replaybank._arguments import as_list, one_of, real_number, truth_value, whole_number
+from replaybank._batch import NEXT
 from replaybank._casting import Ids
-from replaybank._errors import InputError
+from replaybank._errors import InputError, InputTypeError
 from replaybank._native import UNLIMITED, End, Random, fold
-from replaybank._nested import Fields
-from replaybank._sampling.rows import Copies, Read, RowOptions, Rows
+from replaybank._nested import (
+    Fields,
+    find_path,
+    get_at,
+    leaves,
+    map_leaves,
+    take_rows,
+    with_value_at,
+)
+from replaybank._sampling.rows import Copies, Read, RowOptions, Rows, require_free
 from replaybank._sampling.selectors import Rule
 from replaybank._store.placement import Placement, copy_with
 from replaybank._store.reading import Reader
+from replaybank._store.schema import is_reserved
+
+_TERMINATIONS = (End.TERMINATED, End.TERMINATED_NEXT_UNKNOWN)
 
 
 class View(ABC):
     """The protocol of views: a frozen dataclass with these methods."""
 
-    _ragged: ClassVar[bool] = False  # whether the time axis varies in length from batch to batch
+    @property
+    def _ragged(self) -> bool:
+        """Whether the time axis varies in length from batch to batch."""
+        return False
+
+    def _layout(self) -> dict[str, Any]:
+        """The settings in which the sources of a Mix must agree; a missing one counts as None."""
+        return {}
+
+    def _check(self, options: RowOptions) -> None:  # noqa: B027
+        """Raise if it cannot combine with these options, or with the fields stored so far."""
 
     @abstractmethod
     def _rule(self) -> Rule:
@@ -52,6 +74,12 @@ class Transition(View):
         one_step: add `batch.one_step`, with the 1-step reward, next_obs, terminated and discount.
         require_next: if false, also draw steps whose successor is unknown. Their `next_known` is
             false and their `discount` is 0.
+        chunk: `action` is `(batch, n_step, ...)`, with zeros after the `k` steps taken, which
+            `chunk_mask` marks.
+        fold: extra fields or annotations to discount and sum like the reward.
+        next_fields: extra fields or annotations to give as `batch.next.NAME`, of the step that
+            starts at `next_obs`. Zeros and eligibility are as for `next_action`.
+        timeouts: with "terminate", truncations count as terminations.
     """
 
     n_step: int = 1
@@ -59,6 +87,10 @@ class Transition(View):
     next_action: bool = False
     one_step: bool = False
     require_next: bool = True
+    chunk: bool = False
+    fold: Collection[str] = ()
+    next_fields: Collection[str] = ()
+    timeouts: Literal["bootstrap", "terminate"] = "bootstrap"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_step", whole_number("n_step", self.n_step))
@@ -66,22 +98,69 @@ class Transition(View):
             object.__setattr__(self, "gamma", real_number("gamma", self.gamma, 0, 1))
         elif self.n_step > 1:
             raise InputError(f"n_step={self.n_step} needs gamma, to discount the rewards it sums")
-        for name in ("next_action", "one_step", "require_next"):
+        for name in ("next_action", "one_step", "require_next", "chunk"):
             object.__setattr__(self, name, truth_value(name, getattr(self, name)))
+        for name in ("fold", "next_fields"):
+            object.__setattr__(self, name, _extra_names(name, getattr(self, name)))
+        one_of("timeouts", self.timeouts, ("bootstrap", "terminate"))
 
     def _rule(self) -> Rule:
-        if self.next_action:
-            waits = {End.OPEN: self.n_step, End.TRUNCATED: self.n_step}
-            return Rule({**waits, End.TRUNCATED_NEXT_UNKNOWN: 1})
+        waits = self.n_step if self.next_action or self.next_fields else 0
+        if self.timeouts == "terminate":
+            return Rule({End.OPEN: waits})
+        if waits:
+            return Rule({End.OPEN: waits, End.TRUNCATED: waits, End.TRUNCATED_NEXT_UNKNOWN: 1})
         return Rule({End.TRUNCATED_NEXT_UNKNOWN: int(self.require_next)})
 
     def _needs(self) -> str:
-        if self.next_action:
-            return "a step whose next action is known, or whose episode terminates in its window"
+        if self.next_action or self.next_fields:
+            wanted = "next action is" if self.next_action else "next fields are"
+            return f"a step whose {wanted} known, or whose episode terminates in its window"
         return "a step whose next_obs is known (require_next=False draws the others too)"
 
+    def _layout(self) -> dict[str, Any]:
+        return {"chunk length": self.n_step if self.chunk else None, "fold": self.fold or None}
+
+    def _check(self, options: RowOptions) -> None:
+        if not (self.chunk or self.fold or self.next_fields):
+            return
+        store, options = options.store, self._with_folded(options)
+        if self.chunk:
+            require_free(options, "chunk_mask", by="chunk=True")
+        if self.next_fields:
+            require_free(options, "next", by="next_fields=")
+        for name in (*self.fold, *self.next_fields):
+            if name in store.labels:
+                raise InputError(
+                    f"{name!r} is a label, the same in every step of an episode, so fold= and "
+                    "next_fields= do not take it; ask for it with fields="
+                )
+        for name in self.fold:
+            if any(f"{camera}.".startswith(f"{name}.") for camera in store.cameras or ()):
+                raise InputError(f"fold= cannot sum {name!r}, whose frames stay in their files")
+
     def _rows(self, options: RowOptions) -> Rows:
+        if self.chunk or self.fold or self.next_fields or self.timeouts == "terminate":
+            self._check(options)
+            return _WindowRows(self, self._with_folded(options))
         return TransitionRows(self, options)
+
+    def _with_folded(self, options: RowOptions) -> RowOptions:
+        fields = options.fields
+        return options if fields is None else replace(options, fields=(*fields, *self.fold))
+
+
+def _extra_names(option: str, given: Any) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else as_list(given)
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise InputTypeError(f"{option} must be a list of field names, not {given!r}")
+    for name in names:
+        if name == "*" or is_reserved(name.partition(".")[0]):
+            raise InputError(
+                f"{option} takes extra fields and annotations by name, not {name!r}. The reward is "
+                "always folded; for actions there are chunk=True and next_action=True"
+            )
+    return tuple(sorted(set(map(str, names))))
 
 
 class TransitionRows(Rows):
@@ -95,8 +174,11 @@ class TransitionRows(Rows):
         # Stored rewards are folded as they are followed, if nothing else needs them.
         self._fused = fuse and options.reward is None and options.goals is None
         self._direct = self._fused and self._folds and not view.one_step and "reward" in names
-        kept = [name for name in names if not (self._direct and name == "reward")]
-        super().__init__(options, store.reader(kept, view.next_action))
+        actions = [name for name in names if view.chunk and name.partition(".")[0] == "action"]
+        self._actions = store.reader(actions) if actions else None
+        apart = [*actions, "reward"] if self._direct else actions
+        reader = store.reader([name for name in names if name not in apart], view.next_action)
+        super().__init__(options, reader, looks_ahead=bool(view.next_fields))
         next_obs = [name for name in names if name.partition(".")[0] == "next_obs"]
         self._one_step = store.reader((*next_obs, "terminated", "reward"))
 
@@ -163,6 +245,132 @@ class TransitionRows(Rows):
         return fields
 
 
+class _WindowRows(TransitionRows):
+    """Transitions with `chunk`, `fold`, `next_fields` or `timeouts`, which need the steps between.
+
+    A place is a step's id, or its index among copies. A position is an index into the places.
+    """
+
+    def __init__(self, view: Transition, options: RowOptions) -> None:
+        self._terminates = view.timeouts == "terminate"
+        super().__init__(view, options, fuse=not (view.fold or self._terminates))
+        store = options.store
+        self._summed, self._next = store.reader(view.fold), store.reader(view.next_fields)
+        self._paths = [find_path(self._summed.specs, name) or () for name in view.fold]
+        self._ends = store.reader(("terminated", "truncated"))
+        self.unfinished |= bool(self._next.unfinished or self._next.cameras)
+
+    def fetch(self, ids: Ids, random: Random) -> Any:
+        view = self.view
+        if self._direct:
+            steps = np.empty((len(ids), view.n_step if view.chunk else 0), np.int64)
+            wanted = (steps,) if view.chunk else ()
+            lasts, reward, discount = self.store.fold(ids, self._gamma, view.n_step, *wanted)
+            fields = self.reader.fetch(ids, lasts)
+            fields["reward"], fields["discount"] = reward, discount
+            if view.chunk:
+                self._add_chunk(fields, steps, _fetch)
+            if view.next_fields:
+                fields[NEXT] = self._stored_next(lasts)
+            return fields
+        bounds, places, rewards, stops = self.store.windows(ids, view.n_step, not self._terminates)
+        if self.copier:
+            copies = self.copier.fetch(ids, places, random, bounds)
+            copies.following = self._stored_next(places) if view.next_fields else None
+            return copies
+        if self.override:
+            self.override(rewards, places)
+        return self._assembled(bounds, places, rewards, stops, _fetch, self._stored_next)
+
+    def finish(self, fetched: Any) -> Fields:
+        fields = super().finish(fetched)
+        for rows in (fields, fields.get("one_step", {})):
+            if NEXT in rows:
+                rows[NEXT] = self._next.finish(rows[NEXT])
+        return fields
+
+    def assemble_copies(self, copies: Copies) -> Fields:
+        steps = copies.steps
+
+        def next_of(lasts: Ids) -> Fields:
+            fields: Fields = take_rows(self._next.specs, copies.following, lasts)
+            for leaf in leaves(fields):  # another goal may end the episode sooner
+                leaf[steps["terminated"][lasts]] = 0
+            return fields
+
+        assert copies.bounds is not None
+        rewards = np.ascontiguousarray(steps["reward"])
+        stops = steps["terminated"] | ~steps["next_known"]
+        return self._assembled(copies.bounds, copies.places, rewards, stops, copies.read, next_of)
+
+    def _assembled(
+        self,
+        bounds: Ids,
+        places: Ids,
+        rewards: np.ndarray,
+        stops: np.ndarray,
+        read: Read,
+        next_of: Callable[[Ids], Fields],
+    ) -> Fields:
+        view, starts = self.view, bounds[:-1]
+        positions = np.where(places < 0, -1, np.arange(len(places)))
+
+        def rows(reader: Reader, most: int) -> tuple[Fields, Ids]:
+            ends, reward, discount = fold(bounds, positions, rewards, stops, self._gamma, most)
+            lasts = places.take(ends)
+            fields = read(reader, places.take(starts), lasts)
+            if "reward" in fields:
+                fields["reward"] = reward
+            if view.gamma is not None:
+                fields["discount"] = discount
+            if self._terminates:
+                flags = read(self._ends, lasts, lasts)
+                ended = flags["terminated"] | flags["truncated"]
+                discount[ended] = 0
+                recast = {"terminated": ended, "truncated": np.zeros_like(ended)}
+                fields.update({name: recast[name] for name in recast.keys() & fields.keys()})
+            if view.fold:
+                sums = self._sums(places, starts, ends - starts + 1, read)
+                for path in self._paths:
+                    fields = with_value_at(fields, path, get_at(sums, path))
+            if view.next_fields:
+                fields[NEXT] = next_of(lasts)
+            return fields, ends
+
+        fields, ends = rows(self.reader, view.n_step)
+        if view.one_step:
+            fields["one_step"] = rows(self._one_step, 1)[0]
+        if view.chunk:
+            window = starts[:, None] + np.arange(view.n_step)
+            steps = np.where(window <= ends[:, None], places.take(window, mode="clip"), -1)
+            self._add_chunk(fields, steps, read)
+        return fields
+
+    def _add_chunk(self, fields: Fields, steps: Ids, read: Read) -> None:
+        if self._actions:
+            fields.update(read(self._actions, steps, steps))
+        fields["chunk_mask"] = steps >= 0
+
+    def _sums(self, places: Ids, starts: Ids, taken: Ids, read: Read) -> Fields:
+        """The folded fields of the `taken` steps from each start, summed in double precision."""
+        firsts = taken.cumsum() - taken
+        times = np.arange(taken.sum()) - firsts.repeat(taken)
+        steps = places.take(starts.repeat(taken) + times)
+        discounts = (self._gamma ** np.arange(taken.max(initial=0))).take(times)
+
+        def summed(values: np.ndarray) -> np.ndarray:
+            terms = values * discounts.reshape(-1, *[1] * (values.ndim - 1))
+            is_wide = values.dtype.kind == "c" or values.dtype == np.float64
+            return np.add.reduceat(terms, firsts).astype(values.dtype if is_wide else np.float32)
+
+        sums: Fields = map_leaves(summed, read(self._summed, steps, steps))
+        return sums
+
+    def _stored_next(self, ids: Ids) -> Fields:
+        successors = self.store.follow(ids, 2)[:, 1].copy()
+        return self._next.fetch(successors, successors)
+
+
 def _fetch(reader: Reader, firsts: Ids, lasts: Ids) -> Fields:
     return reader.fetch(firsts, lasts)
 
@@ -179,6 +387,8 @@ class Sequence(View):
             pad. Missing burn-in is always padded, with zeros unless `pad` is "edge".
         stride: only every `stride`-th step of an episode starts a window.
         obs_steps: gather `obs` and `next_obs` for only this many leading time steps.
+        next_action: add the action after each step (zeros after termination). A step whose next
+            action is unknown counts as not available.
     """
 
     length: int
@@ -186,11 +396,13 @@ class Sequence(View):
     pad: Literal["zeros", "edge"] | None = None
     stride: int = 1
     obs_steps: int | None = None
+    next_action: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("length", 1), ("burn_in", 0), ("stride", 1)):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
         one_of("pad", self.pad, (None, "zeros", "edge"))
+        object.__setattr__(self, "next_action", truth_value("next_action", self.next_action))
         if self.obs_steps is not None:
             width = self.burn_in + self.length
             object.__setattr__(
@@ -199,21 +411,34 @@ class Sequence(View):
 
     def _rule(self) -> Rule:
         short = self.length - 1 if self.pad is None else 0
-        return Rule(dict.fromkeys(End, short), stride=self.stride)
+        tail = {end: short + (self.next_action and end not in _TERMINATIONS) for end in End}
+        return Rule(tail, stride=self.stride)
 
     def _needs(self) -> str:
+        then = ", followed by an action or a termination" if self.next_action else ""
         if self.pad is not None:
-            return f"a step whose time is a multiple of {self.stride}"
-        return f"an episode long enough for {self.length} steps in a row (or pass pad=)"
+            return f"a step whose time is a multiple of {self.stride}{then}"
+        return f"an episode long enough for {self.length} steps in a row{then} (or pass pad=)"
 
     def _rows(self, options: RowOptions) -> Rows:
+        store = options.store
+        flags = store.reader(["terminated"]) if self.next_action and self.pad else None
+
+        def with_next_actions(ids: Ids, flags: Reader) -> Ids:
+            followed = store.follow(ids, self.length + 1)
+            steps = followed[:, :-1].copy()
+            steps[(followed[:, 1:] < 0) & ~flags.fetch(steps, steps)["terminated"]] = -1
+            return steps
+
         def steps_of(ids: Ids) -> Ids:
-            ahead = options.store.follow(ids, self.length)
+            ahead = with_next_actions(ids, flags) if flags else store.follow(ids, self.length)
             if self.burn_in == 0:
                 return ahead
             return np.concatenate([options.timeline.preceding(ids, self.burn_in), ahead], axis=1)
 
-        return SequenceRows(options, steps_of, self.burn_in, self.pad == "edge", self.obs_steps)
+        return SequenceRows(
+            options, steps_of, self.burn_in, self.pad == "edge", self.obs_steps, self.next_action
+        )
 
 
 @dataclass(frozen=True)
@@ -221,9 +446,21 @@ class Episode(View):
     """The drawn step's whole episode, which must be finished, padded with zeros to the longest.
 
     Fields are as for Sequence. The default selector is `Initial()`, which draws episodes alike.
+
+    Args:
+        length: pad to this length instead, so that shapes never change. Drawing a longer episode
+            raises.
     """
 
-    _ragged = True
+    length: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.length is not None:
+            object.__setattr__(self, "length", whole_number("length", self.length))
+
+    @property
+    def _ragged(self) -> bool:
+        return self.length is None
 
     def _rule(self) -> Rule:
         return Rule({End.OPEN: UNLIMITED}, needs_whole=True)
@@ -234,7 +471,13 @@ class Episode(View):
     def _rows(self, options: RowOptions) -> Rows:
         def steps_of(ids: Ids) -> Ids:
             starts, lengths = options.store.episode_extents(ids)
-            return options.store.follow(starts, int(lengths.max(initial=1)))
+            longest = int(lengths.max(initial=1))
+            if self.length is not None and longest > self.length:
+                raise InputError(
+                    f"the episode of step {ids[lengths.argmax()]} has {longest:,} steps, more than "
+                    f"{self} holds; give it a greater length, or none"
+                )
+            return options.store.follow(starts, self.length or longest)
 
         return SequenceRows(options, steps_of)
 
@@ -249,14 +492,15 @@ class SequenceRows(Rows):
         drawn: int = 0,
         repeats_edges: bool = False,
         obs_steps: int | None = None,
+        next_action: bool = False,
     ) -> None:
         store = options.store
         names = options.step_names("next_known")
-        super().__init__(options, store.reader(names), drawn)
+        super().__init__(options, store.reader(names, next_action), drawn)
         self._steps_of, self._repeats_edges, self._obs_steps = steps_of, repeats_edges, obs_steps
         short = [name for name in names if obs_steps and name.split(".")[0] in ("obs", "next_obs")]
         self._short = store.reader(short) if short else None
-        self._full = store.reader(name for name in names if name not in short)
+        self._full = store.reader((name for name in names if name not in short), next_action)
         self._plain = not (self.copier or self.override or short or repeats_edges)
 
     def placing(self, into: Placement) -> Rows:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from replaybank._arguments import as_list, instance_of
-from replaybank._batch import require_device
+from replaybank._batch import Batch, require_device
 from replaybank._casting import as_numbers
 from replaybank._checkpoint.pickling import from_files, to_files
 from replaybank._errors import InputError, InputTypeError
-from replaybank._nested import Fields, get_at, map_leaves
+from replaybank._nested import Fields, get_at, map_named
 from replaybank._optional import require
 from replaybank._sampling.mix import Mix, samplers_of
 from replaybank._sampling.sampler import Sampler, source_of
@@ -92,6 +92,8 @@ class TensorDictReplay:
         labels = [name for s in samplers_of(self.source) for name in source_of(s).label_names()]
         shape = _along_time(fields, labels) if self._has_time_axis() else fields["id"].shape
         following = self._observations(fields.pop("next_obs", None))
+        if isinstance(fields.get("next"), Batch):
+            following.update(fields.pop("next"))
         for name in fields.keys() & {"reward", "terminated", "truncated"}:
             following[name] = fields.pop(name)[..., None]
         if following.keys() >= {"terminated", "truncated"}:
@@ -100,9 +102,8 @@ class TensorDictReplay:
             fields["steps_to_next_obs"] = self._steps_taken(fields)[:, None]
         root = self._observations(fields.pop("obs", None))
         for name, values in fields.items():
-            values = values[:, None] if name == "discount" else values
-            root[_TORCHRL_NAMES.get(name, name)] = dict(values) if name == "one_step" else values
-        tensors = map_leaves(_as_entry, {**root, "next": following})
+            root[_TORCHRL_NAMES.get(name, name)] = values[:, None] if name == "discount" else values
+        tensors = map_named(lambda _, leaf: _as_entry(leaf), {**root, "next": following})
         result = tensordict.TensorDict(tensors, batch_size=shape)
         if self._device is None:
             return result
