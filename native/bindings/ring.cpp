@@ -79,8 +79,8 @@ std::optional<int64_t> Ring::code_of(PyObject* stream) const {
   return code;
 }
 
-// Fills codes_ from None or from a list of distinct names.
-bool Ring::read_streams(nb::handle streams, size_t count) {
+// Fills codes_ from None or from a list of names, which are distinct unless `repeats`.
+bool Ring::read_streams(nb::handle streams, size_t count, bool repeats) {
   codes_.resize(count);
   if (streams.is_none()) {
     std::iota(codes_.begin(), codes_.end(), 0);
@@ -92,6 +92,7 @@ bool Ring::read_streams(nb::handle streams, size_t count) {
     if (!code) return false;
     codes_[i] = *code;
   }
+  if (repeats) return true;
   std::vector<int64_t> sorted = codes_;
   std::ranges::sort(sorted);
   return std::ranges::adjacent_find(sorted) == sorted.end();
@@ -195,10 +196,10 @@ Written Ring::add(const Given& given, nb::handle stream) {
   });
 }
 
-Written Ring::add_vector(const Given& given, nb::handle streams, nb::handle where) {
+Written Ring::add_vector(const Given& given, nb::handle streams, nb::handle where, bool repeats) {
   return writing(true, [&]() -> nb::object {
     const npy_intp rows = rows_of(given.reward);
-    if (rows < 0 || !read_streams(streams, rows)) return {};
+    if (rows < 0 || !read_streams(streams, rows, repeats)) return {};
     const uint8_t* mask = nullptr;
     if (!where.is_none() && !(mask = as_flags(where_.read(flag_leaf_, where.ptr(), rows)))) {
       return {};

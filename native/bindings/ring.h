@@ -44,7 +44,8 @@ class Ring {
               nb::handle extras, std::array<uintptr_t, 2> codec, Files files);
 
   Written add(const Given& given, nb::handle stream);
-  Written add_vector(const Given& given, nb::handle streams, nb::handle where);
+  // With `repeats`, a stream may have several rows, as in a rollout laid out time by time.
+  Written add_vector(const Given& given, nb::handle streams, nb::handle where, bool repeats);
   // Unless `limited`, the rate limit neither holds these steps back nor counts them.
   Written extend(const Given& given, nb::handle stream, bool limited);
 
@@ -60,7 +61,7 @@ class Ring {
 
  private:
   std::optional<int64_t> code_of(PyObject* stream) const;
-  bool read_streams(nb::handle streams, size_t count);
+  bool read_streams(nb::handle streams, size_t count, bool repeats);
   bool read_steps(const Given& given, npy_intp rows, const uint8_t* where, Steps& steps);
   std::vector<nb::object> arrays_in(const Given& given) const;
   bool read_same_arrays() const;
@@ -95,6 +96,7 @@ void bind_sharing(nb::class_<Ring>& ring);
 void bind_shortcuts(nb::module_& module);
 void bind_windows(nb::module_& module, nb::class_<Ring>& ring);
 void bind_sampling(nb::module_& module, nb::class_<Ring>& ring);
+void bind_ahead(nb::module_& module);
 void bind_mix(nb::module_& module);
 void bind_frames(nb::module_& module);
 

@@ -10,7 +10,7 @@ namespace replaybank {
 namespace {
 
 // The step's six values, and then the method's keyword-only options.
-constexpr size_t kValues = 6, kMostParameters = 8;
+constexpr size_t kValues = 6, kMostParameters = 9;
 using Arguments = std::array<PyObject*, kMostParameters>;
 
 struct Shortcut {
@@ -20,17 +20,18 @@ struct Shortcut {
   PyObject* parameters;  // a tuple of their names, without self and the extras
 };
 
-using Write = Written (*)(Ring&, const Given&, const Arguments&);
+using Write = Written (*)(Ring&, Given&, const Arguments&);
 
-Written add(Ring& ring, const Given& given, const Arguments& arguments) {
+Written add(Ring& ring, Given& given, const Arguments& arguments) {
   PyObject* stream = arguments[kValues];
   static const nb::handle zero = nb::int_(0).release();
   return ring.add(given, stream ? stream : zero.ptr());
 }
 
-Written add_vector(Ring& ring, const Given& given, const Arguments& arguments) {
+Written add_vector(Ring& ring, Given& given, const Arguments& arguments) {
   PyObject *streams = arguments[kValues], *where = arguments[kValues + 1];
-  return ring.add_vector(given, streams ? streams : Py_None, where ? where : Py_None);
+  if (PyObject* next_known = arguments[kValues + 2]) given.next_known = next_known;
+  return ring.add_vector(given, streams ? streams : Py_None, where ? where : Py_None, false);
 }
 
 // The parameter's position, or the number of parameters if it is an extra field's name.
@@ -77,8 +78,8 @@ nb::object offer(const Shortcut& shortcut, PyObject* const* args, size_t count,
   const nb::handle fields = extras.is_valid() ? extras.ptr() : shortcut.no_extras;
   static const nb::handle ring_type = nb::type<Ring>();
   if (!ring.type().is(ring_type) || !nb::inst_ready(ring)) return {};
-  return write(*nb::inst_ptr<Ring>(ring), {a[0], a[1], a[2], a[3], a[4], a[5], fields, Py_None}, a)
-      .ids;
+  Given given{a[0], a[1], a[2], a[3], a[4], a[5], fields, Py_None};
+  return write(*nb::inst_ptr<Ring>(ring), given, a).ids;
 }
 
 template <Write write>

@@ -228,7 +228,7 @@ nb::object add(Ring& ring, H obs, H action, H reward, H next_obs, H terminated, 
 nb::object add_vector(Ring& ring, H obs, H action, H reward, H next_obs, H terminated, H truncated,
                       H extras, H next_known, H streams) {
   const Given given{obs, action, reward, next_obs, terminated, truncated, extras, next_known};
-  return ring.add_vector(given, streams, Py_None).to_python();
+  return ring.add_vector(given, streams, Py_None, true).to_python();
 }
 
 nb::object extend(Ring& ring, H obs, H action, H reward, H next_obs, H terminated, H truncated,

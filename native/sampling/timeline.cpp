@@ -45,6 +45,19 @@ void Timeline::preceding(std::span<const int64_t> ids, size_t width, int64_t* fo
   }
 }
 
+void Timeline::ahead(std::span<const int64_t> ids, const int64_t* gaps, int64_t* found) {
+  catch_up();
+  for (size_t i = 0; i < ids.size(); ++i) {
+    found[i] = kPadding;
+    if (ids[i] == kPadding) continue;
+    const Head& head = store.head(ids[i]);
+    const Episode& episode = store.episodes()[head.episode];
+    const int64_t time = episode.time_of(head);
+    const int64_t gap = std::clamp<int64_t>(gaps[i], 0, episode.length - 1 - time);
+    found[i] = store.id_at(slot_at(head.episode, time + gap));
+  }
+}
+
 // Each pass asks for what the next one reads.
 void Timeline::goals(std::span<const int64_t> ids, Strategy strategy, Random& random,
                      int64_t* found) {

@@ -20,6 +20,8 @@ class Timeline {
 
   // For each id, the `width` steps before it, oldest first; kPadding for those not held.
   void preceding(std::span<const int64_t> ids, size_t width, int64_t* found);
+  // For each id, the step `gaps[i]` >= 0 later in its episode, or its newest. Padding stays so.
+  void ahead(std::span<const int64_t> ids, const int64_t* gaps, int64_t* found);
   // For each id, a step of its episode whose next_obs is known, or kPadding if there is none.
   void goals(std::span<const int64_t> ids, Strategy strategy, Random& random, int64_t* found);
 
