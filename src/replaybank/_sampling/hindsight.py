@@ -164,9 +164,24 @@ def add_hindsight(
     instance_of("hindsight", hindsight, Hindsight)
     if source is target:
         raise InputError("the copies need a buffer of their own, or they would be copied again")
-    store = store_of(source)
+    store, rng = store_of(source), np.random.default_rng(seed_sequence(seed))
+
+    def starts() -> Ids:
+        return store.episode_starts(episode_positions(store, indices))
+
+    return add_copies(store, store_of(target), hindsight, starts, rng)
+
+
+def add_copies(
+    store: Store,
+    target: Store,
+    hindsight: Hindsight,
+    starts: Callable[[], Ids],
+    rng: np.random.Generator,
+) -> Ids:
+    """As `add_hindsight`. `starts` runs under the lock, and gives each episode's oldest step."""
     with store.lock:
-        ids, copy_numbers, goal_ids = _plan_copies(store, hindsight, indices, seed)
+        ids, copy_numbers, goal_ids = _plan_copies(store, hindsight, starts(), rng)
         if store.schema is None or len(ids) == 0:
             return np.empty(0, np.int64)
         relabeller, extras = Relabeller(hindsight, store.schema), store.schema.extras
@@ -175,17 +190,16 @@ def add_hindsight(
     goals = get_at(outcomes["next_obs"], relabeller.achieved)[copy_numbers]
     relabeller.relabel(steps, np.arange(len(ids)), goals)
     copies = Steps.from_fields(_as_closed_episodes(steps, copy_numbers), extras)
-    return copy_in(store_of(target), copies, _STREAM_OF_COPIES, None)
+    return copy_in(target, copies, _STREAM_OF_COPIES, None)
 
 
 def _plan_copies(
-    store: Store, hindsight: Hindsight, indices: Any, seed: int | None
+    store: Store, hindsight: Hindsight, starts: Ids, rng: np.random.Generator
 ) -> tuple[Ids, Ids, Ids]:
     """The steps to copy, the number of the copy that each is in, and each copy's goal step."""
     count = 1 if hindsight.strategy == "final" else whole_number("goals", hindsight.goals, 0)
-    rng = np.random.default_rng(seed_sequence(seed))
-    starts = store.episode_starts(episode_positions(store, indices))
-    ids, lengths = store.episode_ids(starts), store.episode_extents(starts)[1]
+    ids = store.episode_ids(starts)
+    lengths = store.episode_extents(starts)[1] - store.read(starts, ["t"])["t"]
     ends = lengths.cumsum()
     usable = lengths - ~store.read(ids[ends - 1], ["next_known"])["next_known"]
     firsts, sizes = (np.repeat(values[usable > 0], count) for values in (ends - lengths, usable))

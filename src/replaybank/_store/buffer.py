@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex, cast
 
+import numpy as np
+
 from replaybank._arguments import instance_of, truth_value, whole_number
 from replaybank._batch import Batch, adopt
-from replaybank._casting import Ids, as_ids
-from replaybank._errors import InputError
-from replaybank._native import add_shortcut, add_vector_shortcut
+from replaybank._casting import Ids, as_ids, as_numbers
+from replaybank._errors import InputError, InputTypeError
+from replaybank._native import add_shortcut, add_vector_shortcut, ahead
 from replaybank._store import writing
 from replaybank._store.annotations import annotate
 from replaybank._store.backing import prepared_folder
@@ -79,7 +81,7 @@ class Buffer:
         )
         if schema is not None:
             store.define(Schema(schema.obs, schema.action))
-        self._store, self._ring = store, store.ring
+        self._store, self._ring, self._timeline = store, store.ring, store.timeline()
 
     @add_shortcut("_ring")
     def add(
@@ -115,14 +117,38 @@ class Buffer:
         *,
         streams: Iterable[Stream] | None = None,
         where: Any = None,
+        next_known: Any = None,
         **extras: Any,
     ) -> Ids:
         """Add one step for each stream along axis 0, and return the ids of those added.
 
         `streams` names the rows, 0, 1, 2... by default. Rows outside the mask `where` are ignored.
+        Rows outside the mask `next_known` must end their episodes, and their `next_obs` is ignored.
         """
         steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
-        return writing.add_vector(self._store, steps, streams, where)
+        return writing.add_vector(self._store, steps, streams, where, next_known)
+
+    def extend_vector(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        streams: Iterable[Stream] | None = None,
+        where: Any = None,
+        next_known: Any = None,
+        **extras: Any,
+    ) -> Ids:
+        """Add a `(time, stream, ...)` rollout, as `add_vector` would at each time, in one write.
+
+        The masks and the ids that it returns are `(time, stream)`, with -1 outside `where`. With
+        `next_obs=None`, each stream is as in `extend`.
+        """
+        steps = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
+        return writing.add_vector(self._store, steps, streams, where, next_known, rollout=True)
 
     def extend(
         self,
@@ -227,6 +253,29 @@ class Buffer:
             store.require_held(ids)
             steps = store.read(store.episode_ids(store.episode_extents(ids)[0]), references=True)
         return adopt(store.decoded(steps))
+
+    def ahead(self, ids: Any, k: Any) -> Ids:
+        """The id `k` steps later in the same episode as each id, or that episode's newest.
+
+        `k` is a count or an array of them, broadcast against `ids`. Padding (-1) stays padding, and
+        an evicted id raises. The cost does not grow with `k`.
+
+        >>> buffer = Buffer(10)
+        >>> _ = buffer.extend([0, 1, 2], [7] * 3, [0.0] * 3, [1, 2, 3], [0, 0, 1], [0, 0, 0])
+        >>> buffer.ahead([0, 0], [1, 100])
+        array([1, 2])
+        """
+        starts, gaps = as_ids(ids), as_numbers("k", k)
+        if gaps.size and gaps.dtype.kind not in "iu":
+            raise InputTypeError(f"k must be integers, not {gaps.dtype}")
+        if (gaps < 0).any():
+            raise InputError(f"k must be at least 0, not {gaps.min()}")
+        try:
+            shape = np.broadcast_shapes(np.shape(ids), gaps.shape)
+        except ValueError:
+            raise InputError(f"k has shape {gaps.shape}, but ids {starts.shape}") from None
+        starts, gaps = (np.full(shape or 1, v, np.int64) for v in (starts, as_ids(gaps, "k")))
+        return ahead(self._timeline, starts, gaps).reshape(shape)[()]
 
     def read(self, ids: Any = None, fields: Iterable[str] | None = None) -> Batch:
         """These steps as stored, or all of them.
@@ -345,7 +394,7 @@ def store_of(buffer: Buffer) -> Store:
 def buffer_over(store: Store) -> Buffer:
     """A buffer with this store behind it."""
     buffer = Buffer.__new__(Buffer)
-    buffer._store, buffer._ring = store, store.ring
+    buffer._store, buffer._ring, buffer._timeline = store, store.ring, store.timeline()
     return buffer
 
 

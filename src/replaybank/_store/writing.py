@@ -4,6 +4,7 @@ The ring takes only values that are already as stored, so it needs no messages, 
 not be fast.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -35,24 +36,48 @@ def add(store: Store, given: Steps, stream: Any) -> int:
     """Buffer.add, for a call that the ring has declined."""
     name = as_stream(stream)
     schema, steps = _converted(store, given, ())
+    if steps.next_obs is None:
+        _require_ends(steps.terminated | steps.truncated, "the step")
     return _write(store, schema, [name], lambda: store.ring.add(*steps, name))
 
 
-def add_vector(store: Store, given: Steps, streams: Any, where: Any) -> Ids:
-    """Buffer.add_vector, for a call that the ring has declined."""
-    count = _count_rows(given.reward)
-    names = _stream_names(streams, count)
-    if where is not None:
-        mask = require_shape("where", _as_mask(where), (count,))
-        names = [name for name, wanted in zip(names, mask, strict=True) if wanted]
-        given = _rows_under(mask, given)
-    schema, steps = _converted(store, given, (len(names),))
-    known = None
+def add_vector(
+    store: Store, given: Steps, streams: Any, where: Any, next_known: Any, rollout: bool = False
+) -> Ids:
+    """Buffer.add_vector, for a call that the ring has declined, and Buffer.extend_vector."""
+    shape = _shape_of_rows(given.reward, rollout)
+    names = _stream_names(streams, shape[-1])
+    known = None if next_known is None else _as_mask("next_known", next_known, shape)
+    if where is None:
+        mask, leading, names = np.ones(shape, bool), shape, names * math.prod(shape[:-1])
+    else:
+        mask = _as_mask("where", where, shape)
+        names = [names[column] for column in mask.nonzero()[-1].tolist()]
+        given, leading = _rows_under(mask, given), (len(names),)
+        known = None if known is None else known[mask]
+    schema, steps = _converted(store, given, leading, known)
+    if len(leading) > 1:
+        steps, known = _flattened(steps), None if known is None else known.ravel()
     if steps.next_obs is None:
-        steps, known = steps._replace(next_obs=steps.obs), np.zeros(len(names), bool)
-    if not names:
-        return np.empty(0, np.int64)
-    return _write(store, schema, names, lambda: store.ring.add_vector(*steps, known, names))
+        steps, known = _leading_to_following_rows(steps, np.atleast_2d(mask), known)
+    elif known is not None and not (closed := known | steps.terminated | steps.truncated).all():
+        raise InputError(
+            f"next_known{np.argwhere(mask)[closed.argmin()].tolist()} says that an episode's final "
+            "observation is unknown, so that step must be terminated or truncated"
+        )
+    added = add_rows(store, schema, steps, names, known) if names else np.empty(0, np.int64)
+    if not rollout:
+        return added
+    ids = np.full(shape, -1, np.int64)
+    ids[mask] = added
+    return ids
+
+
+def add_rows(
+    store: Store, schema: Schema, steps: Steps, streams: list[Stream], known: np.ndarray | None
+) -> Ids:
+    """Add steps that are as stored, in one write. Each names its stream, and names may repeat."""
+    return _write(store, schema, streams, lambda: store.ring.add_vector(*steps, known, streams))
 
 
 def extend(
@@ -67,12 +92,13 @@ def extend(
     if not isinstance(ids, Declined):
         return ids
     name = as_stream(stream)
-    count = _count_rows(given.reward)
+    (count,) = _shape_of_rows(given.reward, False)
     if count == 0 and not any(as_numbers("obs", leaf).size for leaf in leaves(given.obs)):
         return np.empty(0, np.int64)
-    schema, steps = _converted(store, given, (count,), in_sequence=True)
+    schema, steps = _converted(store, given, (count,))
     if steps.next_obs is None:
         next_known = ~(steps.terminated | steps.truncated)
+        _require_ends(~next_known[-1:], "the last step")
         steps = steps._replace(next_obs=map_leaves(lambda obs: np.roll(obs, -1, 0), steps.obs))
     return _write(
         store, schema, [name], lambda: store.ring.extend(*steps, next_known, name, limited)
@@ -92,7 +118,7 @@ def _write(
         with store.lock:
             if not store.started and schema is not store.schema:
                 store.define(schema)
-            store.name_streams(streams)
+            store.name_streams(dict.fromkeys(streams))
             result = offer()
         if not isinstance(result, Declined):
             return result
@@ -104,7 +130,7 @@ def _write(
 
 
 def _converted(
-    store: Store, given: Steps, leading: tuple[int, ...], in_sequence: bool = False
+    store: Store, given: Steps, leading: tuple[int, ...], next_known: np.ndarray | None = None
 ) -> tuple[Schema, Steps]:
     """The steps exactly as they will be stored, and the schema that says how."""
     if store.sealed:  # no conversion would help
@@ -117,18 +143,58 @@ def _converted(
     if _same_arrays(given.obs, next_obs):
         next_obs = obs  # still the same after converting, so that the ring warns of it
     elif next_obs is not None:
-        next_obs = conform("next_obs", next_obs, schema.obs, leading)
+        try:
+            next_obs = conform("next_obs", next_obs, schema.obs, leading)
+        except InputError:  # perhaps only for a row that may hold anything
+            if next_known is None:
+                raise
+            next_obs = _known_rows_over(obs, next_obs, next_known, schema)
     terminated = require_shape("terminated", as_flags("terminated", given.terminated), leading)
     truncated = require_shape("truncated", as_flags("truncated", given.truncated), leading)
     extras = conform("", given.extras, schema.extras, leading)
-    if next_obs is None:
-        ends = terminated | truncated
-        if not (ends[-1:] if in_sequence else ends).all():
-            raise InputError(
-                "next_obs=None says that an episode's final observation is unknown, so "
-                f"{'the last' if in_sequence else 'the'} step must be terminated or truncated"
-            )
     return schema, Steps(obs, action, reward, next_obs, terminated, truncated, extras)
+
+
+def _known_rows_over(obs: Nested, next_obs: Nested, known: np.ndarray, schema: Schema) -> Nested:
+    """`next_obs` as stored, with `obs` in the rows that are not known."""
+
+    def filled(leaf: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        (leaf := leaf.copy())[known] = rows
+        return leaf
+
+    picked = pick_rows("next_obs", next_obs, known, schema.obs)
+    return map_leaves(filled, obs, conform("next_obs", picked, schema.obs, (int(known.sum()),)))
+
+
+def _flattened(steps: Steps) -> Steps:
+    """A rollout's steps along one axis, time by time."""
+    rows = steps.reward.size
+    flat = Steps._make(
+        None if value is None else map_leaves(lambda a: a.reshape(rows, *a.shape[2:]), value)
+        for value in steps
+    )
+    return flat._replace(next_obs=flat.obs) if steps.next_obs is steps.obs else flat
+
+
+def _leading_to_following_rows(
+    steps: Steps, mask: np.ndarray, said_known: np.ndarray | None
+) -> tuple[Steps, np.ndarray]:
+    """Fills in next_obs=None for the steps that a (time, stream) mask has picked."""
+    places = np.full((len(mask) + 1, mask.shape[1]), -1)
+    places[:-1][mask] = np.arange(len(steps.reward))
+    following, ends = places[1:][mask], steps.terminated | steps.truncated
+    _require_ends(ends[following < 0], "each stream's last step" if len(mask) > 1 else "the step")
+    if said_known is not None and (said_known == ends).any():
+        raise InputError("with next_obs=None the flags say what is known; leave out next_known")
+    return steps._replace(next_obs=map_leaves(lambda obs: obs[following], steps.obs)), ~ends
+
+
+def _require_ends(ends: np.ndarray, which: str) -> None:
+    if not ends.all():
+        raise InputError(
+            "next_obs=None says that an episode's final observation is unknown, so "
+            f"{which} must be terminated or truncated"
+        )
 
 
 def schema_for(store: Store, given: Steps, leading_axes: int) -> Schema:
@@ -149,18 +215,19 @@ def schema_for(store: Store, given: Steps, leading_axes: int) -> Schema:
     return Schema(obs, infer_specs("action", given.action, leading_axes), extras)
 
 
-def _count_rows(reward: Any) -> int:
-    shape = as_numbers("reward", reward).shape
-    if len(shape) != 1:
-        raise InputError(f"reward must have one entry for each step, but has shape {shape}")
-    return int(shape[0])
+def _shape_of_rows(reward: Any, rollout: bool) -> tuple[int, ...]:
+    shape: tuple[int, ...] = as_numbers("reward", reward).shape
+    if len(shape) != 1 + rollout:
+        each = "time and stream" if rollout else "step"
+        raise InputError(f"reward must have one entry for each {each}, but has shape {shape}")
+    return shape
 
 
-def _as_mask(where: Any) -> np.ndarray:
-    mask = as_numbers("where", where)
+def _as_mask(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    mask = as_numbers(name, value)
     if mask.dtype.kind != "b":
-        raise InputTypeError(f"where must be a mask of booleans, not {mask.dtype}")
-    return mask
+        raise InputTypeError(f"{name} must be a mask of booleans, not {mask.dtype}")
+    return np.ascontiguousarray(require_shape(name, mask, shape))
 
 
 def _stream_names(streams: Any, count: int) -> list[Stream]:

@@ -82,6 +82,28 @@ def test_a_writer_stores_what_a_buffer_would(replay, batch_steps):
         add_episode(writer, 0, 1)
 
 
+@pytest.mark.parametrize("batch_steps", [1, 1000])
+def test_a_writer_takes_rollouts_and_unknown_rows_as_a_buffer_would(replay, batch_steps):
+    writer, buffer = replay.writer(batch_steps=batch_steps), rb.Buffer(5000)
+    obs = np.arange(9.0)[:, None] + [0, 100, 200]
+    ends, where = obs[:-1] % 7 == 3, (obs[:-1] < 106) | (obs[:-1] > 200)
+    steps = [obs[:-1], obs[:-1].astype(int), obs[1:], np.where(ends, np.nan, obs[1:]), ~where, ends]
+    names, spoiled = ["a", 7, "c"], [*steps[:2], np.where(obs[1:] == 208, np.inf, 0), *steps[3:]]
+    for target in (writer, buffer):
+        with pytest.raises(rb.InputError, match="reward must be finite"):
+            target.extend_vector(*spoiled, next_known=~ends)
+        target.extend_vector(*steps, streams=names, where=where, next_known=~ends)
+        for time in range(8):
+            target.add_vector(
+                *(v[time] for v in steps[:4]), ends[time], np.zeros(3, bool), next_known=~ends[time]
+            )
+        target.extend_vector(*steps[:3], None, ends, obs[1:] % 100 == 8, streams=[10, 11, 12])
+    writer.flush()
+    assert len(buffer) == 21 + 24 + 24
+    assert steps_of(replay) == steps_of(rb.Sampler(buffer, **ALL_STEPS))
+    writer.close()
+
+
 def test_copies_of_a_writer_spread_out_and_keep_their_streams_apart(replay):
     @ray.remote
     def act(writer, number):

@@ -6,11 +6,14 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from replaybank._casting import Ids, as_flags, as_numbers, pick_rows
 from replaybank._errors import InputError, warn
 from replaybank._recording.record import record
 from replaybank._store import writing
 from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.schema import Steps
 from replaybank._store.store import Store
 from replaybank._store.streams import Stream
 from replaybank.integrations.ray._mass_field import mass_field_of
@@ -68,29 +71,30 @@ class Writer:
         *,
         streams: Iterable[Stream] | None = None,
         where: Any = None,
+        next_known: Any = None,
         **extras: Any,
     ) -> None:
         """As Buffer.add_vector."""
-        given = (obs, action, reward, next_obs, terminated, truncated)
-        count = as_numbers("reward", reward).size
-        if self._mass_field:
-            self._mass_field.check(given, extras, (count,), where)
+        given = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
+        self._write_streams(Buffer.add_vector, given, streams, where, next_known)
 
-        def write(buffer: Buffer) -> Ids:
-            return buffer.add_vector(*given, streams=streams, where=where, **extras)
-
-        def copy(checked: Store, ids: Ids) -> None:
-            steps, names = read_steps(checked, ids)[0], checked.read(ids, ["stream"])["stream"]
-            steps = steps._replace(next_obs=None) if next_obs is None else steps
-            picked = (
-                truncated
-                if where is None
-                else pick_rows("truncated", truncated, as_flags("where", where))
-            )
-            steps = steps._replace(truncated=as_flags("truncated", picked)[ids])
-            self._stage.add_vector(*steps[:-1], streams=names.tolist(), **steps.extras)
-
-        self._write_many(count, write, copy)
+    def extend_vector(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        streams: Iterable[Stream] | None = None,
+        where: Any = None,
+        next_known: Any = None,
+        **extras: Any,
+    ) -> None:
+        """As Buffer.extend_vector."""
+        given = Steps(obs, action, reward, next_obs, terminated, truncated, extras)
+        self._write_streams(Buffer.extend_vector, given, streams, where, next_known)
 
     def extend(
         self,
@@ -172,6 +176,30 @@ class Writer:
 
     def __repr__(self) -> str:
         return f"<Writer to shard {self._settings.home}>"
+
+    def _write_streams(
+        self, method: Callable[..., Ids], given: Steps, streams: Any, where: Any, next_known: Any
+    ) -> None:
+        shape = as_numbers("reward", given.reward).shape
+        if self._mass_field:
+            self._mass_field.check(given, given.extras, shape, where)
+
+        def write(buffer: Buffer) -> Ids:
+            masks = {"where": where, "next_known": next_known}
+            ids = method(buffer, *given[:-1], streams=streams, **masks, **given.extras)
+            return ids if ids.ndim == 1 else ids[ids >= 0]
+
+        def copy(checked: Store, ids: Ids) -> None:
+            assert checked.schema is not None
+            steps, known = read_steps(checked, ids)
+            mask = np.ones(shape, bool) if where is None else as_flags("where", where)
+            # As given, since the stage warns of truncations that are terminated too.
+            truncated = pick_rows("truncated", given.truncated, mask)[ids]
+            steps = steps._replace(truncated=as_flags("truncated", truncated))
+            names = checked.read(ids, ["stream"])["stream"].tolist()
+            writing.add_rows(store_of(self._stage), checked.schema, steps, names, known)
+
+        self._write_many(math.prod(shape), write, copy)
 
     def _write_many(
         self, count: int, write: Callable[[Buffer], Ids], copy: Callable[[Store, Ids], None]

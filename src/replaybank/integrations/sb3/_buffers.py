@@ -29,6 +29,11 @@ _FIELDS = ("obs", "action", "reward", "next_obs", "terminated")
 _REBUILT = ("steps", "demos", "source")
 
 
+def seed_or_global(seed: int | None) -> int:
+    """The seed, or else one from NumPy's global generator, which the model has just seeded."""
+    return int(np.random.randint(2**31)) if seed is None else seed  # noqa: NPY002
+
+
 class ReplayBuffer(buffers.ReplayBuffer):
     """Takes the place of SB3's ReplayBuffer, DictReplayBuffer and NStepReplayBuffer.
 
@@ -91,8 +96,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 demos, observation_space, action_space, options
             )
             store_of(demos).is_saved_in_pickles = True  # model.save pickles these arguments
-        seed = int(np.random.randint(2**31)) if seed is None else seed  # noqa: NPY002
-        self._build({"capacity": rows * n_envs, **storage}, demos, seed)
+        self._build({"capacity": rows * n_envs, **storage}, demos, seed_or_global(seed))
 
     def add(
         self,

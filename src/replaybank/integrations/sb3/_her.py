@@ -1,17 +1,20 @@
 """Hindsight experience replay."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import stable_baselines3
 from gymnasium import spaces
 
-from replaybank._casting import as_numbers
+from replaybank._arguments import one_of, seed_sequence, whole_number
+from replaybank._casting import Ids, as_numbers
 from replaybank._errors import InputError
 from replaybank._nested import map_leaves, map_named
-from replaybank._sampling.hindsight import Hindsight
-from replaybank.integrations.sb3._buffers import ReplayBuffer
+from replaybank._sampling.hindsight import Hindsight, add_copies
+from replaybank._store.buffer import store_of
+from replaybank.integrations.sb3._buffers import ReplayBuffer, seed_or_global
 
 _ADDED_BY_SB3 = ("TimeLimit.truncated", "terminal_observation", "episode")
 
@@ -21,7 +24,16 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
 
     It also draws from episodes that are still open, except with the "final" strategy. With
     `copy_info_dict`, the numeric entries of the first step's `info` are kept for every step.
+
+    Args:
+        relabel: with "write", goals are changed once, when an episode ends, and not in each batch.
+            Its copies, as `add_hindsight` makes them, join `steps` and count against `buffer_size`.
+            Demonstrations are still relabelled when they are drawn.
     """
+
+    relabel = "sample"  # also for pickles from before the option
+    # The history, the next id and the open episodes' newest steps, as the last write left them.
+    _open: tuple[int, int, Ids] = (-1, 0, np.empty(0, np.int64))
 
     def __init__(
         self,
@@ -36,6 +48,8 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
         n_sampled_goal: int = 4,
         goal_selection_strategy: Any = "future",
         copy_info_dict: bool = False,
+        *,
+        relabel: Literal["sample", "write"] = "sample",
         **options: Any,
     ) -> None:
         keys = getattr(observation_space, "spaces", {})
@@ -48,6 +62,12 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
             getattr(goal_selection_strategy, "name", goal_selection_strategy)
         ).lower()
         self._info_keys: list[str] | None = None
+        one_of("relabel", relabel, ("sample", "write"))
+        self.relabel = relabel
+        if relabel == "write":
+            whole_number("n_sampled_goal", self._hindsight().goals, 0)
+            options["seed"] = seed = seed_or_global(options.get("seed"))
+            self._goal_rng = np.random.default_rng(seed_sequence(seed).spawn(1)[0])
         super().__init__(
             buffer_size,
             observation_space,
@@ -59,16 +79,53 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
             **options,
         )
 
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: Any,
+        reward: Any,
+        done: Any,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Add one step for each environment, with Box actions scaled to [-1, 1]."""
+        self._write(super().add, obs, next_obs, action, reward, done, infos)
+
     def truncate_last_trajectory(self) -> None:
         """End the open episodes as truncated."""
-        self.steps.cut()
+        self._write(self.steps.cut)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "env": None}
+        state = {**super().__getstate__(), "env": None}
+        state.pop("_open", None)
+        return state
+
+    def _write(self, write: Callable[..., None], *arguments: Any) -> None:
+        """Make a write, and with relabel="write" copy the episodes that it ends or cuts."""
+        if self.relabel != "write":
+            write(*arguments)
+            return
+        store = store_of(self.steps)
+        history, first_new, open_ids = self._open
+        if (history, first_new) != (store.history, store.next_id):  # it was restored or written to
+            first_new, open_ids = store.next_id, store.episode_table(only_open=True).last_id
+        write(*arguments)
+        new_ids = np.arange(max(first_new, store.first_id), store.next_id)
+        ids = np.concatenate([np.sort(open_ids[open_ids >= store.first_id]), new_ids])
+        flags = store.read(ids, ["terminated", "truncated"])
+        ended = flags["terminated"] | flags["truncated"]
+        open_ids = ids[~ended & (store.episode_keys(ids)[2] == ids)]
+        if ended.any():
+            starts = store.episode_extents(ids[ended])[0]
+            add_copies(store, store, self._hindsight(), lambda: starts, self._goal_rng)
+        self._open = (store.history, store.next_id, open_ids)
+
+    def _hindsight(self) -> Hindsight:
+        strategy: Any = self._strategy
+        return Hindsight(self._reward, strategy=strategy, goals=self.n_sampled_goal)
 
     def _sampler_options(self, is_demo: bool) -> dict[str, Any]:
-        strategy: Any = self._strategy
-        return {"hindsight": Hindsight(self._reward, strategy=strategy, goals=self.n_sampled_goal)}
+        return {"hindsight": self._hindsight()} if is_demo or self.relabel == "sample" else {}
 
     def _reward(self, achieved: np.ndarray, desired: np.ndarray, extras: dict[str, Any]) -> Any:
         if self.env is None:
