@@ -71,12 +71,7 @@ nb::object serves(BoundSelection& self, nb::handle step_ids) {
   const Array<int64_t> ids(step_ids);
   const Array<uint8_t> served(ids.shape());
   const Locked locked(self.store());
-  const Store& store = self.store();
-  std::ranges::transform(ids.span(), served.data(), [&](int64_t id) {
-    if (!store.holds(id)) return false;
-    const Episode& episode = store.episodes()[store.head(id).episode];
-    return self.rule().serves(episode, episode.time_of(store.head(id)));
-  });
+  std::ranges::transform(ids.span(), served.data(), [&](int64_t id) { return self.serves(id); });
   return served.object();
 }
 
@@ -165,8 +160,9 @@ nb::object thin(Random& random, nb::handle step_ids, double share) {
 
 BoundSelection* make_selection(Ring& ring, const std::map<End, int64_t>& excluded_tail,
                                bool needs_whole, int64_t stride, int64_t within, int64_t newest,
-                               int64_t earliest) {
-  Rule rule{{}, needs_whole, stride, within, newest, std::max<int64_t>(earliest, 0)};
+                               int64_t earliest, bool needs_previous, int64_t run) {
+  Rule rule{{}, needs_whole, stride, within, newest, std::max<int64_t>(earliest, 0), needs_previous,
+            run};
   for (const auto& [end, steps] : excluded_tail) {
     const auto place = static_cast<size_t>(-static_cast<int64_t>(end));
     require(place < kEndCount && steps >= 0, "invalid rule");
@@ -182,7 +178,7 @@ void bind_sampling(nb::module_& module, nb::class_<Ring>& ring) {
   module.attr("UNLIMITED") = kUnlimited;
   module.def("check_errors", check_errors);
   ring.def("selection", make_selection, "excluded_tail"_a, "needs_whole"_a, "stride"_a, "within"_a,
-           "newest"_a, "earliest"_a, nb::keep_alive<0, 1>());
+           "newest"_a, "earliest"_a, "needs_previous"_a, "run"_a, nb::keep_alive<0, 1>());
 
   nb::class_<Random>(module, "Random")
       .def("__init__",

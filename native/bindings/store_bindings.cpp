@@ -4,6 +4,7 @@
 
 #include "bindings/ring.h"
 #include "bytes.h"
+#include "sampling/timesteps.h"
 #include "store/gather.h"
 
 namespace replaybank {
@@ -197,18 +198,48 @@ nb::object open_streams(Ring& ring) {
   return codes.object();
 }
 
-// One observation field of these open episodes' tails, into the rows of `out`.
-void read_tails(Ring& ring, size_t number, nb::handle record_indices, nb::handle out) {
-  const Array<int64_t> records(record_indices);
+// Copies one observation field of these episodes' tails to `out`, each to its place among the
+// values there.
+void read_tails(Ring& ring, size_t number, nb::handle record_indices, nb::handle out,
+                nb::handle out_places) {
+  const Array<int64_t> records(record_indices), places(out_places);
   const Locked locked(ring.store);
   require(number < ring.store.layout().obs_count, "no such observation field");
+  require(records.size() == places.size(), "records and places differ in number");
   const Field& field = ring.store.layout().fields[number];
-  std::byte* to = bytes_for(writable(out), field.bytes * records.size());
-  for (int64_t record : records.span()) {
-    require(record >= 0 && record < ring.store.episodes().extent(), "no such record");
+  const size_t bytes = PyArray_NBYTES(plain_array(writable(out).ptr()));
+  std::byte* to = bytes_for(out, bytes);
+  for (size_t i = 0; i < records.size() && field.bytes > 0; ++i) {
+    const size_t record = records.data()[i], place = places.data()[i];
+    require(record < ring.store.episodes().extent(), "no such record");
+    require(place < bytes / field.bytes, "no such place");
     const std::byte* tail = ring.store.episodes().tail(static_cast<uint32_t>(record));
-    copy_bytes(std::exchange(to, to + field.bytes), tail + field.tail_offset, field.bytes);
+    copy_bytes(to + place * field.bytes, tail + field.tail_offset, field.bytes);
   }
+}
+
+// The arrays of Timesteps, in the order of its members.
+nb::tuple timesteps(Timeline& timeline, nb::handle start_ids, size_t length, bool across_episodes) {
+  const Array<int64_t> starts(start_ids);
+  require(length > 0, "a row needs a timestep");
+  const auto steps = Array<int64_t>::of({starts.size(), length});
+  const Array<int64_t> previous(steps.shape());
+  const Array<uint8_t> first(steps.shape()), last(steps.shape()), terminal(steps.shape()),
+      known(steps.shape()), mask(steps.shape());
+  Timesteps rows{steps.data(), previous.data(), first.data(), last.data(), terminal.data(),
+                 known.data(), mask.data(),     {},           {}};
+  {
+    const Locked locked(timeline.store);
+    timeline.store.require_held(starts.span());
+    find_timesteps(timeline, starts.span(), length, across_episodes, rows);
+  }
+  const auto places = Array<int64_t>::of({rows.final_places.size()});
+  const Array<int64_t> records(places.shape());
+  std::ranges::copy(rows.final_places, places.data());
+  std::ranges::copy(rows.final_records, records.data());
+  return nb::make_tuple(steps.object(), previous.object(), first.object(), last.object(),
+                        terminal.object(), known.object(), mask.object(), places.object(),
+                        records.object());
 }
 
 template <auto Method, class... Args>
@@ -319,6 +350,7 @@ nb::class_<Ring> bind_store(nb::module_& module) {
   module.attr("REFERENCE_BYTES") = sizeof(Reference);
   module.attr("LARGEST_UNCOMPRESSED") = kLargestRowField;
   module.attr("LOWEST_INT_STREAM") = kLowestIntStream;
+  module.def("timesteps", timesteps);
   nb::enum_<End>(module, "End", nb::is_arithmetic())
       .value("OPEN", End::Open)
       .value("TRUNCATED", End::Truncated)

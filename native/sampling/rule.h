@@ -19,19 +19,21 @@ struct Rule {
   int64_t within = kUnlimited;    // only this many first steps of an episode
   int64_t newest = kUnlimited;    // only this many of the newest steps
   int64_t earliest = kUnlimited;  // only ids below this
+  bool needs_previous = false;    // the episode's step before it, if any, must still be held
+  int64_t run = 0;                // its stream must have this many timesteps from it on
 
+  // These two leave `run` to Eligibility, which knows the streams.
   bool ready(const Episode& episode, int64_t time) const {
     return time < episode.length - excluded_tail[-static_cast<int>(episode.end)];
   }
   bool serves(const Episode& episode, int64_t time) const {
-    return ready(episode, time) && (!needs_whole || episode.whole());
+    return ready(episode, time) && (!needs_whole || episode.whole()) &&
+           (!needs_previous || time == 0 || time > episode.oldest_time());
   }
-  bool admits(const Episode& episode, int64_t time) const {
-    return serves(episode, time) && time < within && (stride == 1 || time % stride == 0);
-  }
-  bool waits() const { return excluded_tail[0] > 0; }
+  bool covers(int64_t time) const { return time < within && (stride == 1 || time % stride == 0); }
+  bool waits() const { return excluded_tail[0] > 0 || run > 0; }
   bool waits_for_end() const {
-    return excluded_tail[0] > excluded_tail[-static_cast<int>(End::Truncated)];
+    return run > 0 || excluded_tail[0] > excluded_tail[-static_cast<int>(End::Truncated)];
   }
 };
 

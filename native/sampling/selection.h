@@ -28,6 +28,7 @@ class Selection {
 
   const Store& store() const { return eligible_.store; }
   const Rule& rule() const { return eligible_.rule; }
+  bool serves(int64_t id) { return eligible_.serves(id); }
   int64_t first_unseen() const { return eligible_.first_unseen(); }
   int64_t count();
   // The sum of the eligible steps' masses; each has mass 1 without priorities.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sampling/random.h"
+#include "sampling/stream_index.h"
 #include "store/store.h"
 
 namespace replaybank {
@@ -16,7 +17,7 @@ enum class Strategy { Future, Final, Episode };
 // Precondition of each call: the ids are held.
 class Timeline {
  public:
-  explicit Timeline(const Store& store) : store(store) {}
+  explicit Timeline(const Store& store) : store(store), streams(store) {}
 
   // For each id, the `width` steps before it, oldest first; kPadding for those not held.
   void preceding(std::span<const int64_t> ids, size_t width, int64_t* found);
@@ -26,6 +27,7 @@ class Timeline {
   void goals(std::span<const int64_t> ids, Strategy strategy, Random& random, int64_t* found);
 
   const Store& store;
+  StreamIndex streams;  // for rows that run on into later episodes
 
  private:
   struct Track {

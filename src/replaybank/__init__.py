@@ -31,6 +31,7 @@ from replaybank._sampling.hindsight import Hindsight, add_hindsight
 from replaybank._sampling.mix import Mix
 from replaybank._sampling.sampler import Sampler
 from replaybank._sampling.selectors import Earliest, Initial, Prioritized, Recent, Uniform, Weighted
+from replaybank._sampling.timesteps import Timesteps
 from replaybank._sampling.views import Episode, Sequence, Transition
 from replaybank._store.buffer import Buffer
 from replaybank._store.rate_limit import RateLimit
@@ -67,6 +68,7 @@ __all__ = [
     "Sequence",
     "ShutdownError",
     "Stats",
+    "Timesteps",
     "Transition",
     "Uniform",
     "UnknownIdError",

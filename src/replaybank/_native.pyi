@@ -174,7 +174,7 @@ class Ring:
     def summarize_episodes(self) -> tuple[_Ids, _Ids, _Doubles, _Flags]:
         """The first ids, lengths, sums of rewards and terminations of the whole episodes."""
     def open_streams(self) -> _Ids: ...
-    def read_tails(self, field: int, records: _Ids, out: np.ndarray, /) -> None: ...
+    def read_tails(self, field: int, records: _Ids, out: np.ndarray, places: _Ids, /) -> None: ...
     def replay(
         self,
         obs: Any,
@@ -200,6 +200,8 @@ class Ring:
         within: int,
         newest: int,
         earliest: int,
+        needs_previous: bool,
+        run: int,
     ) -> Selection:
         """The steps that a Rule admits, which follows the ring."""
     def timeline(self) -> Timeline:
@@ -240,6 +242,11 @@ class Gather:
     def run_into(
         self, firsts: _Ids, lasts: _Ids, targets: list[tuple[np.ndarray, _Ids] | None], /
     ) -> Any: ...
+
+def timesteps(
+    timeline: Timeline, starts: _Ids, length: int, across_episodes: bool, /
+) -> tuple[np.ndarray, ...]:
+    """The members of the struct in native/sampling/timesteps.h, in order."""
 
 def fold(
     bounds: _Ids, ids: _Ids, rewards: _Floats, stops: _Flags, gamma: float, most: int, /

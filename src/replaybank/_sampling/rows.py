@@ -32,6 +32,7 @@ class RowOptions:
     reward: Reward | None
     goals: Goals | None
     timeline: Timeline  # costs nothing until it is used
+    filtered: tuple[str, ...] = ()  # the fields that `where=` names
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -31,6 +31,8 @@ class Rule:
     within: int = UNLIMITED  # only this many first steps of an episode
     newest: int = UNLIMITED  # only this many of the newest steps
     earliest: int = UNLIMITED  # only ids below this
+    needs_previous: bool = False  # the episode's step before it, if any, must still be held
+    run: int = 0  # its stream must have this many timesteps from it on
 
     def selection(self, store: Store) -> Selection:
         return store.selection(**vars(self))

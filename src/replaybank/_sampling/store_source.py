@@ -49,7 +49,8 @@ class StoreSource(RowSource):
         hindsight, timeline = options.hindsight, store.timeline()
         goals = None if hindsight is None else Goals(hindsight, store, timeline)
         reward = checked_reward(options.reward)
-        self._row_options = RowOptions(store, options.fields, reward, goals, timeline)
+        filtered = tuple(part.name for part in options.where if isinstance(part, Present))
+        self._row_options = RowOptions(store, options.fields, reward, goals, timeline, filtered)
         self._transforms = None if options.transform is None else Transforms(options.transform)
         self._rows: Rows
         self._no_rows: Fields
