@@ -24,24 +24,42 @@ auto locked_call(BoundSelection& self, Args... args) {
   return (selection.*Method)(args...);
 }
 
+template <auto Draw>
 nb::object draw(BoundSelection& self, Random& random, size_t count) {
   const auto ids = Array<int64_t>::of({count});
   const Locked locked(self.store());
-  return self.draw(random, ids.span()) ? ids.object() : nb::none();
+  Selection& selection = self;
+  return (selection.*Draw)(random, ids.span()) ? ids.object() : nb::none();
 }
 
 // As draw, within the rate limit and charged to it.
+template <auto Draw>
 nb::object draw_limited(BoundSelection& self, Random& random, size_t count) {
   Store& store = self.charged;
   const Locked locked(store);
   RateLimiter& limiter = store.rate_limiter;
   if (!limiter.admits_draw(store.size())) return nb::none();
-  nb::object ids = draw(self, random, count);
+  nb::object ids = draw<Draw>(self, random, count);
   if (limiter.limited() && !ids.is_none()) {
     limiter.note_draw(count);
     store.commit();
   }
   return ids;
+}
+
+void take_rule(BoundSelection& self, const BoundSelection& other) {
+  const Locked locked(self.store());
+  self.set_rule(other.rule());
+}
+
+nb::object eligible(BoundSelection& self, nb::handle step_ids) {
+  const Array<int64_t> ids(step_ids);
+  const Array<uint8_t> found(ids.shape());
+  const Locked locked(self.store());
+  self.store().require_held(ids.span());
+  std::ranges::transform(ids.span(), found.data(),
+                         [&](int64_t id) { return self.is_eligible(id); });
+  return found.object();
 }
 
 nb::object list_ids(BoundSelection& self) {
@@ -191,17 +209,22 @@ void bind_sampling(nb::module_& module, nb::class_<Ring>& ring) {
       .def("thin", thin);
 
   nb::class_<BoundSelection>(module, "Selection")
-      .def("prioritize", locked_call<&Selection::prioritize, double, double, bool>)
+      .def("prioritize", locked_call<&Selection::prioritize, double, double, double, bool>)
+      .def("take_rule", take_rule)
       .def("first_unseen", locked_call<&Selection::first_unseen>)
       .def("count", locked_call<&Selection::count>)
       .def("total_mass", locked_call<&Selection::total_mass>)
       .def("least_mass", locked_call<&Selection::least_mass>)
       .def("highest_mass", locked_call<&Selection::highest_mass>)
       .def("raise_highest", locked_call<&Selection::raise_highest, float>)
+      .def("set_highest", locked_call<&Selection::set_highest, float>)
+      .def("highest_held", locked_call<&Selection::highest_held>)
       .def("masses", masses)
       .def("set_masses", set_masses)
-      .def("draw", draw)
-      .def("draw_limited", draw_limited)
+      .def("draw", draw<&Selection::draw>)
+      .def("draw_limited", draw_limited<&Selection::draw>)
+      .def("draw_distinct", draw_limited<&Selection::draw_distinct>)
+      .def("eligible", eligible)
       .def("list", list_ids)
       .def("filter", filter)
       .def("passing", passing)

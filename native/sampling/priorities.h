@@ -1,6 +1,7 @@
 // Each slot's mass, priority ** alpha. A step that is not eligible keeps its priority for later.
 #pragma once
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <cstddef>
@@ -9,19 +10,20 @@
 
 namespace replaybank {
 
-// Turns an error into a mass: (abs(error) + epsilon) ** alpha.
+// Turns an error into a mass: (max(abs(error), floor) + epsilon) ** alpha.
 class MassFormula {
  public:
-  MassFormula(double alpha, double epsilon)
+  MassFormula(double alpha, double epsilon, double floor = 0)
       : alpha_(alpha),
         epsilon_(epsilon),
+        floor_(floor),
         largest_priority_(std::fmin(std::pow(1e38, 1 / alpha), DBL_MAX)) {}
 
-  // False for NaN, and if the mass would be beyond single precision.
+  // False for NaN, and if the mass would be beyond single precision. The floor must pass too.
   bool accepts(double error) const { return std::fabs(error) + epsilon_ <= largest_priority_; }
 
   float mass_of(double error) const {
-    const double priority = std::fabs(error) + epsilon_;
+    const double priority = std::max(std::fabs(error), floor_) + epsilon_;
     if (priority > 1e-30 && priority < 1e30 && alpha_ <= 1) [[likely]] {
       return std::pow(static_cast<float>(priority), static_cast<float>(alpha_));
     }
@@ -30,7 +32,7 @@ class MassFormula {
   }
 
  private:
-  double alpha_, epsilon_, largest_priority_;
+  double alpha_, epsilon_, floor_, largest_priority_;
 };
 
 class Priorities {
@@ -54,7 +56,7 @@ class Priorities {
 
   MassFormula formula;
   SumTree tree;
-  float highest = 1;  // the largest mass ever assigned, at which new steps start
+  float highest = 1;  // new steps start at it, and any larger mass that is assigned raises it
 };
 
 }  // namespace replaybank

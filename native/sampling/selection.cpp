@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <numeric>
 #include <sstream>
+#include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "errors.h"
@@ -13,6 +16,8 @@ namespace {
 
 // While at least one step in this many is eligible, trying again is cheaper than ranking.
 constexpr int64_t kSparsestForRejection = 4;
+// To draw more than one step in this many, shuffling them is cheaper than rejecting repeats.
+constexpr size_t kSparsestForShuffle = 16;
 
 [[noreturn]] void throw_unusable(double error, size_t index) {
   std::ostringstream message;
@@ -30,9 +35,25 @@ void require_usable(std::span<const double> errors, const MassFormula& formula) 
   }
 }
 
-void Selection::prioritize(double alpha, double epsilon, bool track_least) {
+void Selection::prioritize(double alpha, double epsilon, double floor, bool track_least) {
   require(eligible_.slots.size() == 0, "priorities must be chosen before the first draw");
-  eligible_.priorities.emplace(store().capacity(), MassFormula(alpha, epsilon), track_least);
+  eligible_.priorities.emplace(store().capacity(), MassFormula(alpha, epsilon, floor), track_least);
+}
+
+void Selection::set_rule(const Rule& rule) {
+  eligible_.catch_up();
+  Eligibility next(store(), rule);
+  next.catch_up();
+  next.passing = std::move(eligible_.passing);
+  next.priorities = std::move(eligible_.priorities);
+  for (int64_t id = store().first_id(); id < store().next_id(); ++id) {
+    const size_t slot = store().slot_of(id);
+    if (next.passing && !next.passing->contains(slot)) next.slots.set(slot, false);
+    if (next.priorities) next.priorities->set_eligible(slot, next.slots.contains(slot));
+  }
+  if (next.priorities) next.priorities->tree.commit();
+  std::destroy_at(&eligible_);  // it holds a reference, so it cannot be assigned
+  std::construct_at(&eligible_, std::move(next));
 }
 
 void Selection::filter(std::span<const int64_t> ids, const uint8_t* passes) {
@@ -72,6 +93,11 @@ int64_t Selection::count() {
   return static_cast<int64_t>(eligible_.slots.size());
 }
 
+bool Selection::is_eligible(int64_t id) {
+  eligible_.catch_up();
+  return eligible_.slots.contains(store().slot_of(id));
+}
+
 double Selection::total_mass() {
   return eligible_.priorities ? priorities().tree.total() : static_cast<double>(count());
 }
@@ -100,6 +126,28 @@ bool Selection::draw_uniform(Random& random, std::span<int64_t> ids) {
   } else {
     for (int64_t& rank : ids) rank = random.below(eligible);
     ids_by_rank(ids);
+  }
+  return true;
+}
+
+bool Selection::draw_distinct(Random& random, std::span<int64_t> ids) {
+  const auto eligible = static_cast<size_t>(count());
+  if (eligible < ids.size()) return false;
+  if (ids.size() * kSparsestForShuffle >= eligible) {
+    std::vector<int64_t> left(eligible);
+    list(left);
+    for (int64_t& id : ids) {
+      id = std::exchange(left[random.below(std::ssize(left))], left.back());
+      left.pop_back();
+    }
+    return true;
+  }
+  std::unordered_set<int64_t> taken(ids.size());
+  for (std::span rest = ids; !rest.empty(); rest = ids.subspan(taken.size())) {
+    draw_uniform(random, rest);
+    for (int64_t id : rest) {
+      if (taken.insert(id).second) ids[taken.size() - 1] = id;
+    }
   }
   return true;
 }
@@ -142,6 +190,19 @@ float Selection::least_mass() {
 void Selection::raise_highest(float mass) {
   float& highest = priorities().highest;
   if (std::isfinite(mass)) highest = std::max(highest, mass);
+}
+
+void Selection::set_highest(float mass) {
+  require(mass > 0 && mass < INFINITY, "the mass is not usable");
+  priorities().highest = mass;
+}
+
+float Selection::highest_held() {
+  const SumTree& tree = priorities().tree;
+  const auto capacity = static_cast<size_t>(store().capacity());
+  const size_t first = store().slot_of(store().first_id()), stop = first + store().size();
+  return std::max(tree.largest_magnitude(first, std::min(stop, capacity)),
+                  tree.largest_magnitude(0, stop - std::min(stop, capacity)));
 }
 
 float Selection::weigh(std::span<const int64_t> ids, double beta, float* weights) {

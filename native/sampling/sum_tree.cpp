@@ -1,6 +1,7 @@
 #include "sampling/sum_tree.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -90,6 +91,15 @@ SumTree::SumTree(size_t slots, bool track_least) : leaves_(round_up(slots, kFan)
 float SumTree::least() const {
   const float least = leasts_.back().as<float>()[0];
   return least > 0 ? least : INFINITY;
+}
+
+// Magnitudes are in the order of their bits, and compilers vectorize a maximum of integers.
+float SumTree::largest_magnitude(size_t first, size_t stop) const {
+  int32_t largest = 0;
+  for (size_t slot = first; slot < stop; ++slot) {
+    largest = std::max(largest, std::bit_cast<int32_t>(leaf(slot)) & INT32_MAX);
+  }
+  return std::bit_cast<float>(largest);
 }
 
 void SumTree::commit() {

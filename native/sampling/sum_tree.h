@@ -29,6 +29,8 @@ class SumTree {
   bool tracks_least() const { return !leasts_.empty(); }
   // The smallest positive leaf, or infinity. Precondition: track_least.
   float least() const;
+  // Among the leaves from `first` up to `stop`; 0 if there are none.
+  float largest_magnitude(size_t first, size_t stop) const;
 
   // For each target, the slot at which the running sum passes it; always one with mass.
   // Uses up `targets`. Precondition: total() > 0.

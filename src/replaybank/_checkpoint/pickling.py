@@ -18,6 +18,7 @@ from replaybank._errors import FileAccessError
 from replaybank._sampling.mix import Mix, mixer_of
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import Sampler, source_of
+from replaybank._sampling.views import View
 from replaybank._store.buffer import Buffer, buffer_over, store_of
 from replaybank._store.cameras import Lazy
 
@@ -93,13 +94,14 @@ def reduce_sampler(sampler: Sampler) -> _Reduced:
         if source.prioritized:
             ids = source.store.held_ids()
             priorities = (source.store.history, ids, source.masses(ids), highest)
-    arguments, options = (sampler.buffer, sampler.select, sampler.view), source.options._asdict()
+    arguments, options = (sampler.buffer, *source.built_with), source.options._asdict()
     options["seed"] = source.rng.seed or None  # of numbered epochs
     return unpickle_sampler, (
         arguments,
         options,
         generator if source.rng.seeded else None,
         priorities,
+        (source.view, source.beta),
     )
 
 
@@ -108,9 +110,12 @@ def unpickle_sampler(
     options: dict[str, Any],
     generator: list[int] | None,
     priorities: tuple[int, Ids, np.ndarray, float] | None,
+    assigned: tuple[View, float | None] | None = None,
 ) -> Sampler:
     sampler = Sampler(*arguments, **options)
     source = source_of(sampler)
+    if assigned is not None:
+        source.take_on(*assigned)
     if generator is not None:
         source.rng.restore(generator)
     if priorities is not None:
@@ -120,7 +125,7 @@ def unpickle_sampler(
             # After a restore, a shared buffer's ids stand for other steps.
             if store.history == history or not store.storage.shared:
                 source.set_masses(ids[held], masses[held], score_others=True)
-            source.raise_highest(highest)
+            source.set_highest(highest)
     return sampler
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -15,12 +15,23 @@ from replaybank._sampling.filters import Among
 from replaybank._sampling.mix import Mixer, MixState
 from replaybank._sampling.rewards import checked_reward
 from replaybank._sampling.rng import Rng
+from replaybank._sampling.selectors import Selector
 from replaybank._sampling.source import SourceState
-from replaybank._sampling.store_source import StoreSource
-from replaybank._sampling.views import Transition
+from replaybank._sampling.store_source import StoreSource, default_selector
+from replaybank._sampling.views import Transition, View
 from replaybank._store.schema import Spec
 
+_Settings: TypeAlias = dict[str, tuple[Any, Any]]
+
 _LARGEST = float(np.finfo(FLOAT32).max)
+# The first release wants these even at their defaults, and refuses any other.
+_FIRST_OPTIONS = {
+    "Prioritized": ("alpha", "beta", "epsilon", "weights", "initial"),
+    "Initial": ("within",),
+    "Transition": ("n_step", "gamma", "next_action", "one_step", "require_next"),
+    "Sequence": ("burn_in", "pad", "stride", "obs_steps"),
+    "Hindsight": ("strategy", "goals", "terminated", "achieved", "desired"),
+}
 
 
 def priority_column(sampler_number: int) -> str:
@@ -29,8 +40,10 @@ def priority_column(sampler_number: int) -> str:
 
 def sampler_entry(source: StoreSource) -> dict[str, Any]:
     generator, highest = source.state()
-    settings = {name: value for name, (value, _) in _settings(source).items()}
+    settings, built = map(_to_save, _stages(source))
     entry = {"settings": settings, "generator": _as_text(generator), "highest_mass": highest}
+    if built != settings:
+        entry["built_with"] = built
     return entry | (seed_entry(source.rng) if source.rng.orders_epochs else {})
 
 
@@ -40,15 +53,19 @@ def prepare_sampler(
     """Check a sampler's entry and priorities, and return the function that restores them."""
     with validating(MANIFEST):
         saved = dict(entry["settings"])
+        built = dict(entry.get("built_with", saved))
         highest = _number(entry["highest_mass"] or 0, least=0)
         state = SourceState(_from_text(entry["generator"]), highest)
         load_seed = _prepare_seed(source.rng, entry)
-    settings = _settings(source)
-    for name in {**saved, **settings}:
-        here, default = settings.get(name, (None, None))
-        # An option that is newer than the checkpoint was in effect at its default.
-        if (there := saved.get(name, default)) != here:
-            raise InputError(f"{name} is {there} in the checkpoint, but {here} in {whose}")
+    stages = _stages(source)
+    differences = [_difference(there, here) for there in (saved, built) for here in stages]
+    if all(differences):
+        raise InputError(f"{differences[-1]} in {whose}")
+    view, beta = source.view, source.beta
+    if differences[0]:  # a view or beta has been assigned, here or there
+        with validating(MANIFEST):
+            view = _saved_view(saved, source)
+            beta = None if beta is None else _number(saved["select.beta"], least=0)
     chunks = reader.chunks if source.prioritized else []
     for chunk in chunks:
         _priorities(reader, chunk, column)
@@ -57,6 +74,7 @@ def prepare_sampler(
         for chunk in chunks:
             source.set_masses(*_priorities(reader, chunk, column))
         source.load_state(state)
+        source.take_on(view, beta)
         load_seed()
 
     return restore
@@ -102,10 +120,55 @@ def _prepare_seed(rng: Rng, entry: dict[str, Any]) -> Callable[[], None]:
     return restore
 
 
-def _settings(source: StoreSource) -> dict[str, tuple[Any, Any]]:
+def _stages(source: StoreSource) -> tuple[_Settings, _Settings]:
+    """Its settings now, and as it was built."""
+    select, view = source.built_with
+    built = _settings(source, select or default_selector(view), view)
+    return _settings(source, source.select, source.view), built
+
+
+def _to_save(settings: _Settings) -> dict[str, Any]:
+    saved = {}
+    for name, (value, default) in settings.items():
+        role, _, option = name.partition(".")
+        if value != default or not option or option in _FIRST_OPTIONS.get(settings[role][0], ()):
+            saved[name] = value
+    return saved
+
+
+def _difference(saved: dict[str, Any], settings: _Settings) -> str | None:
+    for name in {**saved, **settings}:
+        here, default = settings.get(name, (None, None))
+        # An option that is newer than the checkpoint was in effect at its default.
+        if (there := saved.get(name, default)) != here:
+            return f"{name} is {there} in the checkpoint, but {here}"
+    return None
+
+
+def _saved_view(saved: dict[str, Any], source: StoreSource) -> View:
+    """The view that a checkpoint describes. What JSON cannot hold is the source's own."""
+    options = {
+        name.removeprefix("view."): tuple(value) if isinstance(value, list) else value
+        for name, value in saved.items()
+        if name.startswith("view.")
+    }
+    own: Any
+    for own in (source.view, source.built_with[1]):
+        if _kind(own) == saved["view"]:
+            functions = {name: value for name, value in vars(own).items() if callable(value)}
+            return cast(View, type(own)(**options | functions))
+    kinds: dict[str, Any] = {kind.__name__: kind for kind in View.__subclasses__()}
+    return cast(View, kinds[saved["view"]](**options))
+
+
+def _kind(part: Any) -> str | None:
+    return "Transition" if isinstance(part, Transition) else part and type(part).__name__
+
+
+def _settings(source: StoreSource, select: Selector, view: View) -> _Settings:
     """Each setting's value and default, as JSON gives them back."""
     options = source.options
-    settings = {
+    settings: _Settings = {
         "reward": (checked_reward(options.reward), None),
         "fields": (None if options.fields is None else sorted(options.fields), None),
     }
@@ -115,14 +178,9 @@ def _settings(source: StoreSource) -> dict[str, tuple[Any, Any]]:
             for part in options.where
         ]
         settings["where"] = (sorted(described, key=repr), None)
-    parts: dict[str, Any] = {
-        "select": source.select,
-        "view": source.view,
-        "hindsight": options.hindsight,
-    }
+    parts: dict[str, Any] = {"select": select, "view": view, "hindsight": options.hindsight}
     for role, part in parts.items():
-        kind = "Transition" if isinstance(part, Transition) else part and type(part).__name__
-        settings[role] = (kind, None)
+        settings[role] = (_kind(part), None)
         for field in dataclasses.fields(part) if part else ():
             default = None if field.default is dataclasses.MISSING else field.default
             settings[f"{role}.{field.name}"] = (getattr(part, field.name), default)

@@ -4,11 +4,11 @@ import math
 from array import array
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
-from replaybank._arguments import real_number, seed_sequence
+from replaybank._arguments import real_number, seed_sequence, truth_value
 from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_errors, as_ids, as_row_ids
 from replaybank._errors import (
@@ -25,11 +25,25 @@ from replaybank._process import Lock
 from replaybank._sampling.epochs import NO_LIST, Cycle, Epoch, Plan, Settings, require_alike
 from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, stand_in
 from replaybank._sampling.rng import Rng
-from replaybank._sampling.sampler import USUAL_ROWS, BaseSampler, checked_batch_size, source_of
-from replaybank._sampling.source import FEWER_ROWS, RowSource
+from replaybank._sampling.sampler import (
+    USUAL_ROWS,
+    BaseSampler,
+    checked_batch_size,
+    checked_view,
+    source_of,
+)
+from replaybank._sampling.source import (
+    FEWER_ROWS,
+    VIEWS,
+    RowSource,
+    require_equal_masses,
+    reset_highest,
+)
+from replaybank._sampling.views import View
 from replaybank._store.placement import Placement, Shared
 
 SharesArgument: TypeAlias = Mapping[str, float] | Literal["priority"] | None
+_Value = TypeVar("_Value")
 
 _SLACK = 1e-9  # a quota this close to a whole number is one, whatever floating point made of it
 _LONGEST_CYCLE = 1 << 16  # batches; an epoch that is longer forgets a fraction of a row so often
@@ -56,7 +70,9 @@ class Mix:
         self._samplers, self._names = dict(samplers), tuple(samplers)
         self._sources: list[RowSource] = [source_of(sampler) for sampler in samplers.values()]
         self._prioritized = any(source.prioritized for source in self._sources)
-        self._ragged = all(source.ragged for source in self._sources)
+        self._assigning = Lock()  # hides from other threads that only some have a new view yet
+        self._checked: tuple[object, list[View]] = (None, [])
+        self._views()
         self._merger = Merger(self._names, any(source.is_lazy for source in self._sources))
         mix_seed, *source_seeds = seed_sequence(seed).spawn(len(samplers) + 1)
         self._mixer = Mixer(self._names, self._sources, Rng(mix_seed, seeded=seed is not None))
@@ -86,19 +102,66 @@ class Mix:
     def shares(self, shares: SharesArgument) -> None:
         self._mixer.set_shares(shares)
 
-    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
-        """Draw rows. `beta` overrides that of every prioritized source."""
+    @property
+    def view(self) -> View | None:
+        """The view of its sources; None if they differ. Assign one to give it to them all."""
+        return _common([source.view for source in self._sources])
+
+    @view.setter
+    def view(self, view: View) -> None:
+        changes = [source.prepare_view(checked_view(view)) for source in self._sources]
+        with self._assigning.held:
+            for change in changes:
+                change()
+
+    @property
+    def beta(self) -> float | None:
+        """The beta of its prioritized sources; None if they differ. Assigning sets them all."""
+        return _common([source.beta for source in self._sources if source.prioritized])
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        if not self._prioritized:
+            raise InputError("beta needs Prioritized, which no source of this Mix has")
+        beta = real_number("beta", beta, 0)
+        for source in self._sources:
+            if source.prioritized:
+                source.set_beta(beta)
+
+    @property
+    def ids(self) -> Ids:
+        """The steps that it can draw now, source by source, and oldest first in each."""
+        parts = []
+        for index, source in self._with_shares():
+            parts.append(source.list_ids())
+            tag_ids(parts[-1], index)
+        return np.concatenate(parts)
+
+    def sample(self, batch_size: int, *, beta: float | None = None, replace: bool = True) -> Batch:
+        """Draw rows. `beta` overrides that of every prioritized source.
+
+        With `replace=False`, each source fills its share with different steps.
+        """
         if type(batch_size) is not int or not 0 < batch_size <= USUAL_ROWS:
             batch_size = checked_batch_size(batch_size, self._sources)
         if beta is not None:
             beta = real_number("beta", beta, 0)
+        if replace is not True and not (replace := truth_value("replace", replace)):
+            for index, source in self._with_shares():
+                require_equal_masses(source, f"the source {self._names[index]!r}")
         try:
-            while not (drawn := self._draw_parts(shares := self._mixer.shares, batch_size, beta)):
-                self._await_steps()
+            while True:
+                shares, views = self._mixer.shares, self._views()
+                if not (drawn := self._draw_parts(shares, batch_size, beta, replace)):
+                    self._await_steps()
+                elif self._views() is views:  # or another thread assigned one between two sources
+                    break
             sources, parts, leasts = drawn
             if self._prioritized:
+                if shares is None and beta is None and self.beta is None:
+                    self._mixer.require_one_distribution()
                 _normalise_weights(parts, _weight_scales(self._sources, shares, leasts, beta))
-            fields = self._merged(parts, sources)
+            fields = self._merged(parts, sources, views)
         except MemoryError as error:
             raise out_of_memory(error, FEWER_ROWS) from None
         if not self._prioritized:
@@ -108,10 +171,7 @@ class Mix:
 
     def can_sample(self) -> bool:
         """Whether any source that has a share can be drawn from."""
-        shares = self._mixer.shares
-        weights = shares.weights if shares else [1.0] * len(self._sources)
-        pairs = zip(weights, self._sources, strict=True)
-        return any(weight > 0 and source.poll() > 0 for weight, source in pairs)
+        return any(source.poll() > 0 for _, source in self._with_shares())
 
     @memory_advice(NO_LIST)
     def epoch(
@@ -145,16 +205,34 @@ class Mix:
         return Epoch(self, Plan(self._sources, listed, cycle, settings, self._mixer.rng))
 
     @memory_advice(FEWER_ROWS)
-    def read(self, ids: Any) -> Batch:
-        """The rows for ids from this mix's batches, without importance weights."""
+    def read(self, ids: Any, *, view: View | None = None) -> Batch:
+        """As Sampler.read, for ids from this mix's batches."""
+        view = None if view is None else checked_view(view)
         sources, groups = split_ids(as_row_ids(ids), len(self._sources))
         if (sources < 0).any():
             raise UnknownIdError("id -1 is padding, and not a step")
         parts = [
-            source.read(local_ids) if len(local_ids) else None
+            source.read(local_ids, view) if len(local_ids) else None
             for source, (_, local_ids) in zip(self._sources, groups, strict=True)
         ]
-        return adopt(self._merged(parts, sources))
+        return adopt(self._merged(parts, sources, [view] if view else self._views(), view))
+
+    def priorities(self, ids: Any) -> np.ndarray:
+        """As Sampler.priorities, for ids from this mix's batches."""
+        ids = as_ids(ids)
+        masses, groups = np.zeros(ids.shape, np.float32), split_ids(ids, len(self._sources))[1]
+        for source, (rows, local_ids) in zip(self._sources, groups, strict=True):
+            masses.flat[rows] = source.priorities(local_ids)
+        return masses
+
+    def reset_highest(self) -> None:
+        """As Sampler.reset_highest for each source, or with shares="priority" over them all."""
+        if self._mixer.shares is None:
+            self._mixer.share_highest()
+            reset_highest(self._sources)
+        else:
+            for sampler in self._samplers.values():
+                sampler.reset_highest()
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """As Sampler.update_priorities, for ids from this mix's batches."""
@@ -208,10 +286,15 @@ class Mix:
                 into = _placement(arrays, sources, index) if source.places_rows else None
                 parts[index] = plan.read(source, index, batch, ids, into)
         arrays.read_frames()
-        return {**self._merged(parts, sources), "weight": np.ones(len(sources), np.float32)}
+        fields = self._merged(parts, sources, self._views())
+        return {**fields, "weight": np.ones(len(sources), np.float32)}
+
+    def _with_shares(self) -> list[tuple[int, RowSource]]:
+        shares = self._mixer.shares
+        return [(n, s) for n, s in enumerate(self._sources) if not shares or shares.weights[n] > 0]
 
     def _draw_parts(
-        self, shares: "Shares | None", batch_size: int, beta: float | None
+        self, shares: "Shares | None", batch_size: int, beta: float | None, replace: bool
     ) -> tuple[Ids, list[Fields | None], dict[int, float]] | None:
         """Each row's source, each source's rows, and the mass whose weight is 1 in those."""
         if not (assigned := self._mixer.assign_rows(shares, batch_size)):
@@ -225,10 +308,13 @@ class Mix:
                 if count:
                     source = self._sources[index]
                     into = _placement(arrays, sources, index) if source.places_rows else None
-                    parts[index], leasts[index] = source.draw(count, beta, into)
-        except NothingToSampleError:
+                    if replace:
+                        parts[index], leasts[index] = source.draw(count, beta, into)
+                    else:
+                        parts[index], leasts[index] = source.draw_distinct(count, into), 1.0
+        except NothingToSampleError as error:
             if self._sources[index].poll() > 0:
-                raise
+                raise NothingToSampleError(f"the source {self._names[index]!r}: {error}") from None
             return None  # it was emptied meanwhile, and now yields its share
         if arrays:
             arrays.read_frames()
@@ -254,23 +340,37 @@ class Mix:
             for name, source in zip(self._names, self._sources, strict=True)
         )
 
-    def _merged(self, parts: list[Fields | None], sources: Ids) -> Fields:
+    def _merged(
+        self, parts: list[Fields | None], sources: Ids, views: list[View], given: View | None = None
+    ) -> Fields:
+        """One batch of the sources' rows. `given` is a view that stood in for theirs."""
         real = next(filter(None, parts), {})
         whole = []
         for index, part in enumerate(parts):
             if part is None:
-                part = stand_in(self._sources[index].template(), real)
+                part = stand_in(self._sources[index].template(given), real)
             else:
                 tag_ids(part["id"], index)
                 if "step_id" in part:
                     tag_ids(part["step_id"], index)
             whole.append(part)
-        if self._ragged:
+        if "mask" in real and all(view._ragged for view in views):
             whole = padded_alike(whole, [n for s in self._sources for n in s.label_names()])
         fill_relabeled(whole)
         fields = self._merger.merge(whole, sources)
         fields["source"] = sources
         return fields
+
+    def _views(self) -> list[View]:
+        """The sources' views, checked against each other. It is the same list until one changes."""
+        edition, views = self._checked
+        if edition is not VIEWS.edition:
+            with self._assigning.held:
+                edition, present = VIEWS.edition, [source.view for source in self._sources]
+            if present != views:
+                _check_views(dict(zip(self._names, views := present, strict=True)))
+            self._checked = (edition, views)
+        return views
 
 
 def mixer_of(mix: Mix) -> "Mixer":
@@ -361,7 +461,7 @@ class Mixer:
 
     def set_shares(self, shares: SharesArgument) -> None:
         if isinstance(shares, str) and shares == "priority":
-            self._require_one_distribution()
+            self.require_one_distribution()
             self.shares = None
             self.share_highest()
             return
@@ -414,7 +514,7 @@ class Mixer:
         """Check a saved state, and return the function that loads it."""
         shares = None
         if state.weights is None or state.owed is None:
-            self._require_one_distribution()
+            self.require_one_distribution()
         else:
             shares = Shares(self._names, dict(zip(self._names, state.weights, strict=True)))
             shares.owed = [owed for owed, _ in zip(state.owed, self._names, strict=True)]
@@ -425,7 +525,7 @@ class Mixer:
 
         return load
 
-    def _require_one_distribution(self) -> None:
+    def require_one_distribution(self) -> None:
         selects = dict(zip(self._names, (s.prioritized for s in self._sources), strict=True))
         for name, select in selects.items():
             if select is None:
@@ -436,6 +536,10 @@ class Mixer:
             values = {name: getattr(select, setting) for name, select in selects.items()}
             if len(set(values.values())) > 1:
                 raise InputError(f'shares="priority" needs one {setting}, but they are {values}')
+
+
+def _common(values: list[_Value]) -> _Value | None:
+    return values[0] if values and values.count(values[0]) == len(values) else None
 
 
 def _placement(arrays: Shared, sources: Ids, index: int) -> Placement:
@@ -481,7 +585,10 @@ def _check_samplers(samplers: Any) -> None:
     for name, sampler in samplers.items():
         if not isinstance(sampler, BaseSampler):
             raise InputTypeError(f"source {name!r} must be a Sampler, not {type(sampler).__name__}")
-    burn_ins = {name: source_of(sampler).burn_in for name, sampler in samplers.items()}
+
+
+def _check_views(views: dict[str, View]) -> None:
+    burn_ins = {name: getattr(view, "burn_in", 0) for name, view in views.items()}
     if len(set(burn_ins.values())) > 1:
         raise InputError(
             f"the sources differ in burn_in, {burn_ins}, so their rows would not line up"

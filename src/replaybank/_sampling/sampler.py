@@ -1,8 +1,8 @@
 """The public face of a source of rows."""
 
 import math
-from collections.abc import Iterable
-from typing import Any, Generic, SupportsIndex, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, SupportsIndex, TypeVar, cast
 
 import numpy as np
 
@@ -10,27 +10,27 @@ from replaybank._arguments import (
     instance_of,
     real_number,
     seed_sequence,
+    truth_value,
     whole_number,
 )
 from replaybank._batch import Batch, adopt
-from replaybank._casting import as_errors, as_ids, as_row_ids
+from replaybank._casting import Ids, as_errors, as_ids, as_row_ids
 from replaybank._errors import (
     InputError,
     NothingToSampleError,
     OutOfMemoryError,
     memory_advice,
     out_of_memory,
-    warn,
 )
-from replaybank._native import UNLIMITED, check_errors
+from replaybank._native import check_errors
 from replaybank._nested import Fields, leaves
 from replaybank._sampling.epochs import NO_LIST, Epoch, Plan, Settings, require_alike
-from replaybank._sampling.filters import filters_of, rule_of
+from replaybank._sampling.filters import filters_of
 from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.rewards import Reward
 from replaybank._sampling.rng import Rng
-from replaybank._sampling.selectors import Initial, Selector, Uniform
-from replaybank._sampling.source import FEWER_ROWS, RowSource
+from replaybank._sampling.selectors import Selector
+from replaybank._sampling.source import FEWER_ROWS, RowSource, require_equal_masses, reset_highest
 from replaybank._sampling.store_source import Options, StoreSource
 from replaybank._sampling.transforms import Transform
 from replaybank._sampling.views import Transition, View
@@ -48,16 +48,48 @@ class BaseSampler(Generic[_Source]):
 
     _source: _Source
 
-    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
-        """Draw rows independently, with replacement. `beta` overrides the selector's.
+    @property
+    def view(self) -> View:
+        """Its view. Assign another to go on with that, with the same priorities and filters.
 
-        With a rate limit it waits for steps, and otherwise raises if none is eligible.
+        That takes a pass over the buffer only if the new view can serve other steps.
+        """
+        return self._source.view
+
+    @view.setter
+    def view(self, view: View) -> None:
+        self._source.prepare_view(checked_view(view))()
+
+    @property
+    def beta(self) -> float | None:
+        """The exponent of importance weights, which can be assigned; None without `Prioritized`."""
+        return self._source.beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        if not self._source.prioritized:
+            raise InputError(f"beta needs Prioritized, but the selector is {self._source.select}")
+        self._source.set_beta(real_number("beta", beta, 0))
+
+    @property
+    def ids(self) -> Ids:
+        """The steps that it can draw now, oldest first."""
+        return self._source.list_ids()
+
+    def sample(self, batch_size: int, *, beta: float | None = None, replace: bool = True) -> Batch:
+        """Draw rows independently. `beta` overrides the selector's for this batch.
+
+        With `replace=False` they are of different steps, which needs a selector without priorities
+        or weights. If there are too few steps, it waits under a rate limit, and otherwise raises.
         """
         if type(batch_size) is not int or not 0 < batch_size <= USUAL_ROWS:
             batch_size = checked_batch_size(batch_size, [self._source])
         if beta is not None:
             beta = real_number("beta", beta, 0)
         try:
+            if replace is not True and not truth_value("replace", replace):
+                require_equal_masses(self._source)
+                return adopt(self._source.draw_distinct(batch_size))
             return adopt(self._source.draw(batch_size, beta)[0])
         except MemoryError as error:
             raise out_of_memory(error, FEWER_ROWS) from None
@@ -101,9 +133,29 @@ class BaseSampler(Generic[_Source]):
         return Epoch(self, Plan([source], [ids], [[0, settings.batch_size]], settings))
 
     @memory_advice(FEWER_ROWS)
-    def read(self, ids: Any) -> Batch:
-        """The rows that drawing these ids would give, without importance weights."""
-        return adopt(self._source.read(as_row_ids(ids)))
+    def read(self, ids: Any, *, view: View | None = None) -> Batch:
+        """The rows that drawing these ids would give, without importance weights.
+
+        `view` stands in for the sampler's own, as for a second horizon.
+        """
+        view = None if view is None else checked_view(view)
+        return adopt(self._source.read(as_row_ids(ids), view))
+
+    def priorities(self, ids: Any) -> np.ndarray:
+        """The masses that these held steps are drawn in proportion to, and 0 for padding (-1).
+
+        With `Prioritized`, a step keeps its mass while it is not eligible. With `Weighted` it has
+        its weight, or 0 if it is not eligible. With other selectors it has 1.
+        """
+        return masses_of(as_ids(ids), self._source.priorities)
+
+    def reset_highest(self) -> None:
+        """Let new steps start at the highest priority now held, instead of the highest ever seen.
+
+        It passes over the buffer. Without `Prioritized` it does nothing.
+        """
+        if self._source.prioritized:
+            reset_highest([self._source])
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Set priorities from errors, and return how many of the ids were still held.
@@ -124,6 +176,17 @@ class BaseSampler(Generic[_Source]):
 
     def _epoch_rows(self, plan: Plan, batch: int) -> Fields | None:
         return plan.read(self._source, 0, batch, plan.ids(0, batch))
+
+
+def checked_view(view: Any) -> View:
+    instance_of("view", view, View, wanted="Transition, Sequence or other view")
+    return cast(View, view)
+
+
+def masses_of(ids: Ids, of_steps: Callable[[Ids], np.ndarray]) -> np.ndarray:
+    masses, real = np.zeros(ids.shape, np.float32), ids != -1
+    masses[real] = of_steps(ids[real])
+    return masses
 
 
 def checked_batch_size(batch_size: Any, sources: list[RowSource]) -> int:
@@ -184,15 +247,12 @@ class Sampler(BaseSampler[StoreSource]):
         seed: int | None = None,
     ) -> None:
         instance_of("buffer", buffer, Buffer)
-        view = Transition() if view is None else view
-        instance_of("view", view, View, wanted="Transition, Sequence or other view")
-        if select is None:
-            select = Initial() if view._rule().needs_whole else Uniform()
-        instance_of("select", select, Selector, wanted="Uniform, Prioritized or other selector")
+        view = Transition() if view is None else checked_view(view)
+        if select is not None:
+            instance_of("select", select, Selector, wanted="Uniform, Prioritized or other selector")
         if hindsight is not None:
             instance_of("hindsight", hindsight, Hindsight)
         options = Options(reward, hindsight, transform, field_names(fields), filters_of(where))
-        _warn_of_long_episodes(select, view, options)
         rng = Rng(seed_sequence(seed), seeded=seed is not None)
         self._buffer = buffer
         self._source = StoreSource(store_of(buffer), select, view, options, rng)
@@ -207,11 +267,6 @@ class Sampler(BaseSampler[StoreSource]):
         """Its selector."""
         return self._source.select
 
-    @property
-    def view(self) -> View:
-        """Its view."""
-        return self._source.view
-
     def __repr__(self) -> str:
         filters = list(self._source.options.where)
         where = f", where={filters}" if filters else ""
@@ -221,13 +276,3 @@ class Sampler(BaseSampler[StoreSource]):
         from replaybank._checkpoint.pickling import reduce_sampler
 
         return reduce_sampler(self) if type(self) is Sampler else super().__reduce_ex__(protocol)
-
-
-def _warn_of_long_episodes(select: Selector, view: View, options: Options) -> None:
-    rule = rule_of(view._rule(), options.where)
-    if rule.needs_whole and rule.within == UNLIMITED and select._masses() is not None:
-        warn(
-            f"with {type(select).__name__}, every step of an episode has a mass of its own and "
-            "draws the same row, so long episodes come more often; pass where=Initial() for one "
-            "mass an episode"
-        )

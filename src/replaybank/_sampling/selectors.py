@@ -1,5 +1,6 @@
 """Which steps may be drawn, and how likely each is. The state is the sampler's, not theirs."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -37,9 +38,16 @@ class Rule:
     def selection(self, store: Store) -> Selection:
         return store.selection(**vars(self))
 
+    def is_like(self, other: "Rule") -> bool:
+        """Whether both admit the same steps, however each spells out a tail of 0."""
+        return self == other or self._spelled_out() == other._spelled_out()
+
+    def _spelled_out(self) -> "Rule":
+        return replace(self, excluded_tail={end: self.excluded_tail.get(end, 0) for end in End})
+
 
 class Masses(NamedTuple):
-    """How likely each eligible step is: in proportion to `(abs(score) + epsilon) ** alpha`.
+    """How likely each eligible step is: as `(max(abs(score), floor) + epsilon) ** alpha`.
 
     `scores` is asked once for each new step, under the lock. Without it, new steps start at the
     highest mass so far. With `follows`, only steps that have that field are eligible, and `scores`
@@ -50,6 +58,7 @@ class Masses(NamedTuple):
     alpha: float = 1.0
     epsilon: float = 0.0
     follows: str | None = None
+    floor: float = 0.0
 
 
 class Selector:
@@ -71,7 +80,7 @@ class Uniform(Selector):
 
 @dataclass(frozen=True)
 class Prioritized(Selector):
-    """Draws steps in proportion to `(abs(error) + epsilon) ** alpha`.
+    """Draws steps in proportion to their mass, `(max(abs(error), floor) + epsilon) ** alpha`.
 
     New steps start at the highest priority seen so far (at least 1), or at the error in the field
     that `initial` names. `batch.weight` is `(N * P(i)) ** -beta` over its largest value in the
@@ -83,17 +92,20 @@ class Prioritized(Selector):
     epsilon: float = 1e-6
     weights: Literal["batch", "buffer"] = "batch"
     initial: str | None = None
+    floor: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("alpha", "beta", "epsilon"):
+        for name in ("alpha", "beta", "epsilon", "floor"):
             object.__setattr__(self, name, real_number(name, getattr(self, name), 0) + 0.0)
         one_of("weights", self.weights, ("batch", "buffer"))
         if self.initial is not None:
             instance_of("initial", self.initial, str)
+        if self.floor and self.alpha * math.log10(self.floor + self.epsilon) > 38:
+            raise InputError(f"floor={self.floor:g} would give every step a mass above 1e38")
 
     def _masses(self) -> Masses:
         scores = None if self.initial is None else self._initial_errors
-        return Masses(scores, self.alpha, self.epsilon)
+        return Masses(scores, self.alpha, self.epsilon, floor=self.floor)
 
     def _initial_errors(self, store: Store, ids: Ids) -> np.ndarray:
         errors = as_errors(scalar_field(store, self.initial or "", "initial")(ids), ids)

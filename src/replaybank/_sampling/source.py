@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
 from replaybank._casting import Ids
+from replaybank._errors import InputError
 from replaybank._nested import Fields
 from replaybank._sampling.rng import Key, Rng
 from replaybank._sampling.selectors import Prioritized, Selector
@@ -15,6 +18,9 @@ from replaybank._store.placement import Placement
 from replaybank._store.rate_limit import RateLimiter
 
 FEWER_ROWS = "ask for fewer rows, or make the Sampler with a shorter view or fewer fields="
+
+# `edition` is replaced whenever any source gets another view, so that a Mix need not ask each.
+VIEWS = SimpleNamespace(edition=object())
 
 
 class PriorityStats(NamedTuple):
@@ -49,8 +55,16 @@ class RowSource(ABC):
     def __init__(self, select: Selector, view: View, rng: Rng) -> None:
         self.select, self.view, self.rng = select, view, rng
         self.prioritized = select if isinstance(select, Prioritized) else None
-        self.burn_in: int = getattr(view, "burn_in", 0)
-        self.ragged = view._ragged
+        self.beta = self.prioritized.beta if self.prioritized else None
+
+    def set_beta(self, beta: float) -> None:
+        assert self.prioritized
+        self.select = self.prioritized = replace(self.prioritized, beta=beta)
+        self.beta = beta
+
+    @abstractmethod
+    def prepare_view(self, view: View) -> Callable[[], None]:
+        """Check another view, and return the function that goes on with it."""
 
     @abstractmethod
     def poll(self) -> float:
@@ -67,7 +81,11 @@ class RowSource(ABC):
         """Rows, and the mass whose importance weight is 1 in them. Any leaf may be placed."""
 
     @abstractmethod
-    def read(self, ids: Ids) -> Fields:
+    def draw_distinct(self, count: int, into: Placement | None = None) -> Fields:
+        """The rows of different steps. The source's steps must all be as likely."""
+
+    @abstractmethod
+    def read(self, ids: Ids, view: View | None = None) -> Fields:
         """The rows of these ids, without weights. It raises if one has no row."""
 
     @abstractmethod
@@ -81,10 +99,10 @@ class RowSource(ABC):
 
     @abstractmethod
     def list_ids(self) -> Ids:
-        """The eligible ids in a new array, oldest first within each store."""
+        """The ids that can be drawn, in a new array, oldest first within each store."""
 
     @abstractmethod
-    def template(self) -> Template: ...
+    def template(self, view: View | None = None) -> Template: ...
 
     @abstractmethod
     def priority_stats(self) -> PriorityStats: ...
@@ -92,6 +110,18 @@ class RowSource(ABC):
     @abstractmethod
     def update_priorities(self, ids: Ids, errors: np.ndarray, apply: bool = True) -> int:
         """Set priorities and count the ids held, or without `apply` only raise what that would."""
+
+    @abstractmethod
+    def priorities(self, ids: Ids) -> np.ndarray:
+        """The masses of these steps. It raises if one is not held."""
+
+    @abstractmethod
+    def highest_held(self) -> float:
+        """The largest mass of a held step, or 0. The source must be prioritized."""
+
+    @abstractmethod
+    def set_highest(self, mass: float) -> None:
+        """Let steps added from now on start at `mass`."""
 
     @abstractmethod
     def highest_mass(self) -> float:
@@ -121,4 +151,24 @@ class RowSource(ABC):
     def load_state(self, state: SourceState) -> None:
         self.rng.restore(state.generator)
         if self.prioritized and state.highest_mass:
-            self.raise_highest(state.highest_mass)
+            self.set_highest(state.highest_mass)
+
+
+def reset_highest(sources: list[RowSource]) -> None:
+    """Let these prioritized sources' new steps start at the largest mass that any of them holds."""
+    mass = max(source.highest_held() for source in sources) or 1.0  # at 0 none would be drawn
+    for source in sources:
+        source.set_highest(mass)
+
+
+def require_equal_masses(source: RowSource, whose: str = "it") -> None:
+    """Refuse `replace=False` for a source whose steps are not all as likely."""
+    if source.select._masses() is not None:
+        raise InputError(
+            f"replace=False draws every step alike, so {whose} cannot be "
+            f"{type(source.select).__name__}: a large mass could not get its share of the rows"
+        )
+
+
+def too_few(count: int, eligible: int) -> str:
+    return f"replace=False needs {count:,} different steps, but only {eligible:,} can be drawn"

@@ -8,15 +8,15 @@ import numpy as np
 
 from replaybank._casting import Ids
 from replaybank._errors import InputError, NothingToSampleError, warn
-from replaybank._native import Random, Selection
+from replaybank._native import UNLIMITED, Random, Selection
 from replaybank._nested import Fields
 from replaybank._sampling.filters import Among, Filter, Present, absence, follow, rule_of
 from replaybank._sampling.hindsight import Goals, Hindsight
 from replaybank._sampling.rewards import checked_reward
 from replaybank._sampling.rng import Key, Rng, keyed_random
 from replaybank._sampling.rows import RowOptions, Rows
-from replaybank._sampling.selectors import Selector
-from replaybank._sampling.source import PriorityStats, RowSource, Template
+from replaybank._sampling.selectors import Initial, Rule, Selector, Uniform
+from replaybank._sampling.source import VIEWS, PriorityStats, RowSource, Template, too_few
 from replaybank._sampling.transforms import Transforms
 from replaybank._sampling.views import View
 from replaybank._store.placement import Placement
@@ -35,16 +35,21 @@ class Options(NamedTuple):
 
 
 class StoreSource(RowSource):
-    """It catches up with the store when it is asked, so writers never pay for it."""
+    """It catches up with the store when it is asked, so writers never pay for it.
+
+    Without `select` it has the default for its view, whichever that is at the time.
+    """
 
     limiter: RateLimiter
+    view_is_fixed: str | None = None  # why it cannot be assigned
 
     def __init__(
-        self, store: Store, select: Selector, view: View, options: Options, rng: Rng
+        self, store: Store, select: Selector | None, view: View, options: Options, rng: Rng
     ) -> None:
-        super().__init__(select, view, rng)
+        self.built_with = (select, view)
+        super().__init__(select or default_selector(view), view, rng)
         self.store, self.options, self.limiter = store, options, store.limiter
-        self._lock, self._beta = store.lock, self.prioritized.beta if self.prioritized else None
+        self._lock = store.lock
         self.is_lazy = bool(store.cameras)
         hindsight, timeline = options.hindsight, store.timeline()
         goals = None if hindsight is None else Goals(hindsight, store, timeline)
@@ -57,13 +62,52 @@ class StoreSource(RowSource):
         self._partial: dict[Any, Selection] = {}  # by the filter that each applies, once asked
         self._rows_version = self._template_version = self._checked_version = -1
 
-        self._rule = view._rule() if hindsight is None else hindsight._filter(view._rule())
-        self._unscored = rule_of(select._filter(self._rule), options.where).selection(store)
+        self._rule = self._drawn_rule(view)
+        self._unscored = self._rule.selection(store)
         self._tracks_least = bool(self.prioritized and self.prioritized.weights == "buffer")
-        if (masses := select._masses()) is not None:
-            self._unscored.prioritize(masses.alpha, masses.epsilon, self._tracks_least)
+        if (masses := self.select._masses()) is not None:
+            self._unscored.prioritize(
+                masses.alpha, masses.epsilon, masses.floor, self._tracks_least
+            )
         self._selection = follow(store, self._unscored, options.where, masses)
         self._draw_ids = self._selection.draw_limited
+        self._other: tuple[Rule, Selection] | None = None  # for the last `read` with other steps
+        self._warn_of_long_episodes(self._rule)
+
+    def prepare_view(self, view: View) -> Callable[[], None]:
+        if self.view_is_fixed:
+            raise InputError(f"this sampler's view cannot be changed: {self.view_is_fixed}")
+        rule = self._drawn_rule(view)
+        with self._lock:
+            if self.store.started:
+                try:
+                    view._rows(self._row_options)
+                except InputError:
+                    if self.template().fields:  # or the fault is not this view's
+                        raise
+        if not self._rule.needs_whole:
+            self._warn_of_long_episodes(rule)
+        return lambda: self.set_view(view)
+
+    def set_view(self, view: View) -> None:
+        """Go on with a view that has been checked."""
+        with self._lock:
+            if not (rule := self._drawn_rule(view)).is_like(self._rule):
+                # Scores that are asked only once must be in before the new steps count as seen.
+                scores_once = (masses := self.select._masses()) and not masses.follows
+                selection = self._selection if scores_once else self._unscored
+                selection.take_rule(rule.selection(self.store))
+            self.select, self.view, self._rule = self._selector_for(view), view, rule
+            self._rows_version = self._template_version = -1
+            self._partial, self.places_rows = {}, True
+            VIEWS.edition = object()
+
+    def take_on(self, view: View, beta: float | None) -> None:
+        """Go on with the view and beta of a sampler that was built like this one."""
+        if view != self.view:
+            self.set_view(view)
+        if beta is not None and beta != self.beta:
+            self.set_beta(beta)
 
     def poll(self) -> float:
         if self.limiter.limit is None:
@@ -99,12 +143,16 @@ class StoreSource(RowSource):
     def draw(
         self, count: int, beta: float | None, into: Placement | None = None
     ) -> tuple[Fields, float]:
-        if beta is None or self._beta is None:
-            beta = self._beta
+        if beta is None or self.beta is None:
+            beta = self.beta
         return self._make_rows(self._draw_ids, count, beta, into) or self._draw_later(count, beta)
 
-    def read(self, ids: Ids) -> Fields:
-        made = self._make_rows(self._all_served, ids.copy(), None)
+    def draw_distinct(self, count: int, into: Placement | None = None) -> Fields:
+        made = self._make_rows(self._selection.draw_distinct, count, None, into)
+        return (made or self._draw_later(count, None, distinct=True))[0]
+
+    def read(self, ids: Ids, view: View | None = None) -> Fields:
+        made = self._make_rows(self._all_served, (ids.copy(), view), None, view=view)
         return {"id": ids.copy()} if made is None else made[0]
 
     def read_served(
@@ -115,13 +163,16 @@ class StoreSource(RowSource):
         return made and made[0]
 
     def list_ids(self) -> Ids:
-        return self._selection.list()
-
-    def template(self) -> Template:
         with self._lock:
-            if self._template_version != self.store.version:
+            ids = self._selection.list()
+            return ids if self.select._masses() is None else ids[self.masses(ids) > 0]
+
+    def template(self, view: View | None = None) -> Template:
+        with self._lock:
+            if view is None and self._template_version != self.store.version:
                 self._no_rows, self._template_version = self._without_rows(), self.store.version
-            fields, started = self._no_rows, self.store.started
+            fields = self._no_rows if view is None else self._without_rows(view)
+            started = self.store.started
         changed = frozenset(filter(self._transforms.touches, fields) if self._transforms else ())
         known = {name: value for name, value in fields.items() if name not in changed}
         is_open = not (started and fields) or (self._transforms and self._transforms.may_add_fields)
@@ -147,6 +198,21 @@ class StoreSource(RowSource):
     def update_priorities(self, ids: Ids, errors: np.ndarray, apply: bool = True) -> int:
         return self._selection.update(ids, errors, apply and self.prioritized is not None)
 
+    def priorities(self, ids: Ids) -> np.ndarray:
+        if (masses := self.select._masses()) is None:
+            self.store.require_held(ids)
+            return np.ones(ids.shape, np.float32)
+        with self._lock:
+            found = self.masses(ids)
+            # A followed field is read only for the steps that pass.
+            return found * self._selection.eligible(ids) if masses.follows else found
+
+    def highest_held(self) -> float:
+        return self._selection.highest_held()
+
+    def set_highest(self, mass: float) -> None:
+        self._selection.set_highest(mass)
+
     def highest_mass(self) -> float:
         return self._selection.highest_mass()
 
@@ -154,7 +220,7 @@ class StoreSource(RowSource):
         self._selection.raise_highest(mass)
 
     def masses(self, ids: Ids) -> np.ndarray:
-        """The masses of held steps, eligible or not. The source must be prioritized."""
+        """The masses of held steps, eligible or not. The selector must have masses."""
         return self._selection.masses(ids)
 
     def set_masses(self, ids: Ids, masses: np.ndarray, score_others: bool = False) -> None:
@@ -171,6 +237,7 @@ class StoreSource(RowSource):
         beta: float | None,
         into: Placement | None = None,
         random: Random | None = None,
+        view: View | None = None,
     ) -> tuple[Fields, float] | None:
         """Every row's path: its id is picked and its steps fetched under the lock, then finished.
 
@@ -181,7 +248,8 @@ class StoreSource(RowSource):
             ids = pick(random, wanted)
             if ids is None:
                 return None
-            rows = self._rows if self._rows_version == self.store.version else self._current_rows()
+            is_ready = view is None and self._rows_version == self.store.version
+            rows = self._rows if is_ready else self._current_rows(view)
             if into is not None:
                 sees = self._transforms and self._transforms.sees
                 rows = rows.placing(into._replace(apart=sees) if sees else into)
@@ -200,44 +268,62 @@ class StoreSource(RowSource):
         fields["weight"] = weights
         return fields, least
 
-    def _current_rows(self) -> Rows:
+    def _current_rows(self, view: View | None = None) -> Rows:
+        if view is not None:
+            return view._rows(self._row_options)
         if self._rows_version != self.store.version:
             self._rows, self._rows_version = self.view._rows(self._row_options), self.store.version
-            self.places_rows = self._rows.reader.large and not self.ragged
+            self.places_rows = self._rows.reader.large and not self.view._ragged
         return self._rows
 
-    def _draw_later(self, count: int, beta: float | None) -> tuple[Fields, float]:
+    def _draw_later(
+        self, count: int, beta: float | None, distinct: bool = False
+    ) -> tuple[Fields, float]:
+        pick = self._selection.draw_distinct if distinct else self._draw_ids
+        most = min(self.store.capacity, self._rule.newest, self._rule.earliest)
+        waits = self.limiter.limit is not None and not (distinct and count > most)
+
+        def lack() -> str | None:
+            if not self.poll() > 0:
+                return self.why_empty()
+            if distinct and (eligible := self._selection.count()) < count:
+                self.limiter.note_nothing_eligible()
+                return too_few(count, eligible)
+            return None
+
         def attempt() -> tuple[Fields, float] | None:
             with self._lock:
-                ready = self.poll() > 0
-                if not ready and self.limiter.limit is None:
-                    raise NothingToSampleError(f"nothing to sample: {self.why_empty()}")
-            return self._make_rows(self._draw_ids, count, beta) if ready else None
+                if (reason := lack()) and not waits:
+                    raise NothingToSampleError(f"nothing to sample: {reason}")
+            return None if reason else self._make_rows(pick, count, beta)
 
         def goal() -> str:
-            return (
-                f"to sample, but {'too few steps were added' if self.poll() else self.why_empty()}"
-            )
+            return f"to sample, but {lack() or 'too few steps were added'}"
 
         return self.limiter.wait_for(attempt, goal)
 
-    def _all_served(self, _: Random, ids: Ids) -> Ids | None:
+    def _all_served(self, _: Random, wanted: tuple[Ids, View | None]) -> Ids | None:
+        (ids, view), selection = wanted, self._unscored
+        if view is not None and not (rule := self._drawn_rule(view)).is_like(self._rule):
+            if self._other is None or self._other[0] != rule:
+                self._other = (rule, rule.selection(self.store))
+            selection = self._other[1]
         self.store.require_held(ids)
-        served = self._unscored.serves(ids)
+        served = selection.serves(ids)
         if not served.all():
-            raise InputError(f"step {ids[~served][0]} has no row: {self._needs()}")
+            raise InputError(f"step {ids[~served][0]} has no row: {self._needs(view)}")
         return None if self.store.schema is None else ids
 
     def _those_served(self, _: Random, ids: Ids) -> Ids | None:
         served: Ids = ids[self._unscored.serves(ids)]
         return served if len(served) else None
 
-    def _without_rows(self) -> Fields:
+    def _without_rows(self, view: View | None = None) -> Fields:
         if self.store.schema is None:
             return {}
         ids = np.empty(0, np.int64)
         try:
-            rows = self._current_rows()
+            rows = self._current_rows(view)
             labels = rows.labels.fetch(ids, ids) if rows.labels else {}
             return {**rows.finish(rows.fetch(ids, self.rng.random)), **labels, "id": ids}
         except InputError:  # a field that the options name may be yet to come
@@ -246,11 +332,36 @@ class StoreSource(RowSource):
     def _count_passing(self, *where: Filter) -> int:
         """How many of the steps that the view can serve pass just these filters."""
         if where not in self._partial:
-            selection = rule_of(self._rule, where).selection(self.store)
+            selection = rule_of(self._served_rule(self.view), where).selection(self.store)
             self._partial[where] = follow(self.store, selection, where, None)
         return self._partial[where].count()
 
-    def _needs(self) -> str:
-        waits = self._rule != self.view._rule()
+    def _selector_for(self, view: View) -> Selector:
+        return self.select if self.built_with[0] else default_selector(view)
+
+    def _served_rule(self, view: View) -> Rule:
+        """The steps that have a row. Every view comes through here before it is used."""
+        hindsight = self.options.hindsight
+        return view._rule() if hindsight is None else hindsight._filter(view._rule())
+
+    def _drawn_rule(self, view: View) -> Rule:
+        served = self._served_rule(view)
+        return rule_of(self._selector_for(view)._filter(served), self.options.where)
+
+    def _warn_of_long_episodes(self, rule: Rule) -> None:
+        if rule.needs_whole and rule.within == UNLIMITED and self.select._masses() is not None:
+            warn(
+                f"with {type(self.select).__name__}, every step of an episode has a mass of its "
+                "own and draws the same row, so long episodes come more often; pass "
+                "where=Initial() for one mass an episode"
+            )
+
+    def _needs(self, view: View | None = None) -> str:
+        view = view or self.view
+        waits = self._served_rule(view) != view._rule()
         finished = ', in a finished episode for strategy="final"' if waits else ""
-        return f"{self.view} needs {self.view._needs()}{finished}"
+        return f"{view} needs {view._needs()}{finished}"
+
+
+def default_selector(view: View) -> Selector:
+    return Initial() if view._rule().needs_whole else Uniform()

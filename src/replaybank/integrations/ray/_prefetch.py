@@ -32,8 +32,8 @@ class _Draw:
 class PrefetchQueue:
     """Keeps `depth` batches of rows requested, and drops any that are more batches old."""
 
-    def __init__(self, client: ShardClient, depth: int, rng: Rng, ragged: bool) -> None:
-        self._client, self._depth, self._rng, self._ragged = client, depth, rng, ragged
+    def __init__(self, client: ShardClient, depth: int, rng: Rng) -> None:
+        self._client, self._depth, self._rng = client, depth, rng
         self.clear()
 
     def clear(self) -> None:
@@ -51,13 +51,13 @@ class PrefetchQueue:
             self._client.refresh()
         return sum(self._client.masses())
 
-    def take(self, count: int) -> Fields | None:
+    def take(self, count: int, ragged: bool) -> Fields | None:
         """The next rows, or None if the shards turn out to have none."""
         parts, missing = [], count
         while missing:
             if not self._draws and not self._request(missing):
                 return None
-            if part := self._next_rows(missing):
+            if part := self._next_rows(missing, ragged):
                 parts.append(part)
                 missing -= len(part["id"])
         while sum(draw.size for draw in self._draws) < self._depth * count:
@@ -66,8 +66,8 @@ class PrefetchQueue:
         self._drew, rows = True, parts[0]
         if len(parts) > 1:
             order = np.repeat(np.arange(len(parts)), [len(part["id"]) for part in parts])
-            rows = merge_rows(dict(enumerate(parts)), order, self._ragged)
-        return _trimmed(rows) if self._ragged else rows
+            rows = merge_rows(dict(enumerate(parts)), order, ragged)
+        return _trimmed(rows) if ragged else rows
 
     def _request(self, count: int) -> bool:
         masses = self._client.masses()
@@ -79,12 +79,12 @@ class PrefetchQueue:
         self._draws.append(_Draw(self._batch, count, shards, self._client.send(jobs)))
         return True
 
-    def _next_rows(self, limit: int) -> Fields | None:
+    def _next_rows(self, limit: int, ragged: bool) -> Fields | None:
         draw = self._draws.popleft()
         if (rows := draw.rows) is None:
             if not (parts := self._client.collect_rows(draw.calls)):
                 return None
-            rows = merge_rows(parts, draw.shards, self._ragged)
+            rows = merge_rows(parts, draw.shards, ragged)
         if (size := len(rows["id"])) <= limit:
             return rows
         draw.rows, draw.size = map_leaves(lambda leaf: leaf[limit:], rows), size - limit

@@ -19,7 +19,7 @@ from replaybank._sampling.rewards import Reward
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import BaseSampler, Sampler, source_of
 from replaybank._sampling.selectors import Earliest, Recent, Selector
-from replaybank._sampling.source import SourceState
+from replaybank._sampling.source import SourceState, require_equal_masses
 from replaybank._sampling.transforms import Transform
 from replaybank._sampling.views import View
 from replaybank._store.buffer import Buffer, schema_like
@@ -27,7 +27,7 @@ from replaybank._store.reading import field_names
 from replaybank._store.storage import FrameStack
 from replaybank.integrations.ray._messages import MAX_SHARDS
 from replaybank.integrations.ray._outbox import Settings
-from replaybank.integrations.ray._shard import ShardConfig
+from replaybank.integrations.ray._shard import Shard, ShardConfig
 from replaybank.integrations.ray._shard_client import ShardClient
 from replaybank.integrations.ray._source import ShardedSource
 from replaybank.integrations.ray._writer import Writer
@@ -119,6 +119,10 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         self._client = ShardClient(self._config, resume, actor_options)
         self._source = ShardedSource(self._client, prototype, prefetch, rng)
         self._lock, self._homes = self._source.lock, itertools.cycle(range(len(capacities)))
+        if resume and (saved := self._client.ask(self._client.to_all(Shard.assigned))):
+            built = (prototype.view, prototype.beta)
+            if assigned := [found for found in saved.values() if found != built]:
+                self._source.take_on(*assigned[0])
 
     def writer(
         self,
@@ -153,11 +157,14 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         )
         return Writer(settings)
 
-    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
-        """Draw rows independently, with replacement. `beta` overrides the selector's."""
+    def sample(self, batch_size: int, *, beta: float | None = None, replace: bool = True) -> Batch:
+        """As Sampler.sample. Rows with `replace=False` are never drawn ahead."""
         # A refused call must not count as a batch, which would age the prefetched rows.
         batch_size = whole_number("batch_size", batch_size)
         beta = None if beta is None else real_number("beta", beta, 0)
+        if not truth_value("replace", replace):
+            require_equal_masses(self._source)
+            return adopt(self._source.draw_distinct(batch_size))
         with self._lock:
             self._source.poll()
             return adopt(self._source.draw(batch_size, beta)[0])
@@ -218,7 +225,9 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         if path is None:
             raise InputTypeError("path must be a path, not None")
         with self._lock:
-            generator = self._client.restore(_absolute("path", path))
+            self._source.take_on(self.view, self.beta)  # should only some shards get to restore
+            generator, assigned = self._client.restore(_absolute("path", path))
+            self._source.take_on(*assigned)
             self._source.load_state(SourceState(generator, None))
 
     def shutdown(self) -> None:

@@ -16,6 +16,7 @@ from replaybank._errors import InputError, NothingToSampleError, ReplayError
 from replaybank._nested import Fields
 from replaybank._sampling.sampler import Sampler, source_of
 from replaybank._sampling.source import PriorityStats
+from replaybank._sampling.views import View
 from replaybank._store.buffer import Buffer
 from replaybank.integrations.ray._mass_field import mass_field_of
 from replaybank.integrations.ray._messages import IdLayout, StepMessage
@@ -23,8 +24,10 @@ from replaybank.integrations.ray._recovery import ShardCheckpoint
 
 Job = tuple[Any, ...]  # a method of Shard, and its arguments
 PriorityUpdate = tuple[Ids, np.ndarray]
-# The generation's token, updates, the highest mass and a job. Ray sends one argument fastest.
-Request = tuple[bytes, list[PriorityUpdate], float, Job | None]
+Assigned = tuple[View, float | None]  # a view and beta
+# The generation's token, updates, the highest mass, what was assigned and a job. Ray sends one
+# argument fastest.
+Request = tuple[bytes, list[PriorityUpdate], float, Assigned | None, Job | None]
 
 
 class ShardConfig(NamedTuple):
@@ -112,11 +115,13 @@ class Shard:
 
     def serve(self, request: Request) -> tuple[Report, Any]:
         """Answer the client, skipping updates and a job that were meant for another generation."""
-        token, updates, highest_mass, job = request
+        token, updates, highest_mass, assigned, job = request
         if self._start_error is not None:
             raise self._start_error
         if token != self._token:
             updates, job = [], None
+        if assigned:
+            self._source.take_on(*assigned)
         for ids, errors in updates:
             self._source.update_priorities(ids, errors)
             self._changes += 1
@@ -142,6 +147,23 @@ class Shard:
             fields["weight"] = self._source.masses(fields["id"])
         return fields
 
+    def draw_distinct(self, count: int, seed: list[int]) -> Fields | None:
+        self._source.reseed(np.random.SeedSequence([*seed, self._number]))
+        try:
+            return self._source.draw_distinct(count)
+        except NothingToSampleError:
+            return None
+
+    def check_view(self, view: View) -> None:
+        self._source.prepare_view(view)
+
+    def assigned(self) -> Assigned:
+        return self._source.view, self._source.beta
+
+    def set_highest(self, mass: float) -> None:
+        self._source.set_highest(mass)
+        self._changes += 1
+
     def update(self, ids: Ids, fields: Fields, apply: bool) -> int:
         """Make a Buffer.update, or without `apply` only check it."""
         write = self._source.prepare_update(ids, fields)
@@ -162,11 +184,11 @@ class Shard:
             raise InputError(f"it {self._warning}")
         return True
 
-    def prepare_restore(self, folder: Path) -> list[int]:
-        """Read a saved part beside the present steps, and return the client's generator from it."""
+    def prepare_restore(self, folder: Path) -> tuple[list[int], Assigned]:
+        """Read a saved part beside the present steps, and return what it holds for the client."""
         restore(sampler := self._new_sampler(), self._checkpoint_in(folder).path)
         self._restored = sampler
-        return source_of(sampler).state().generator
+        return source_of(sampler).state().generator, (sampler.view, sampler.beta)
 
     def finish_restore(self, commit: bool) -> bool:
         restored, self._restored = self._restored, None

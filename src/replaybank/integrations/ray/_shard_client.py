@@ -17,7 +17,14 @@ from replaybank._arguments import instance_of
 from replaybank._errors import InputError, ReplayError, ShutdownError, warn
 from replaybank._nested import Fields
 from replaybank.integrations.ray._messages import MAX_GENERATIONS, IdLayout, with_prefix
-from replaybank.integrations.ray._shard import Job, PriorityUpdate, Report, Shard, ShardConfig
+from replaybank.integrations.ray._shard import (
+    Assigned,
+    Job,
+    PriorityUpdate,
+    Report,
+    Shard,
+    ShardConfig,
+)
 
 # A shard must take its calls one at a time and in order, and a failed call must not be repeated.
 _FIXED_OPTIONS = {"max_concurrency": 1, "max_task_retries": 0}
@@ -111,6 +118,7 @@ class ShardClient:
             raise
         self.id_layout = IdLayout(len(actors))
         self.highest_mass = max(shard.report.highest_mass for shard in self.shards)
+        self.assigned: Assigned | None = None  # every call repeats it, for a shard that restarts
         self._sequences = itertools.count(1)
         self._warnings: list[str] = []  # given only once every answer is in, as they may raise
         self._running = True
@@ -166,19 +174,24 @@ class ShardClient:
         self.refresh()
         self._require_all(self.ask(self.to_all(Shard.save, folder, generator)), "save")
 
-    def restore(self, folder: Path | None) -> list[int]:
-        """Restore every shard once all have read their parts, and return the saved generator."""
+    def restore(self, folder: Path | None) -> tuple[list[int], Assigned]:
+        """Restore every shard once all have read their parts, and return the client's share."""
         try:
             self.refresh()
-            generators = self.ask(self.to_all(Shard.prepare_restore, folder))
-            self._require_all(generators, "restore")
+            saved = self.ask(self.to_all(Shard.prepare_restore, folder))
+            self._require_all(saved, "restore")
         except BaseException:
             self.send(self.to_all(Shard.finish_restore, False))
             raise
         calls = self.send(self.to_all(Shard.finish_restore, True))
-        self.highest_mass = 0.0
+        self.highest_mass, (generator, assigned) = 0.0, saved[0]
         self._require_all(self.collect(calls, restoring=True), "restore")
-        return list(generators[0])
+        return generator, assigned
+
+    def set_highest(self, mass: float) -> None:
+        calls = self.send(self.to_all(Shard.set_highest, mass))
+        self.highest_mass = mass
+        self.collect(calls)
 
     def shut_down(self) -> None:
         for shard in self.shards:
@@ -201,7 +214,8 @@ class ShardClient:
 
     def _call(self, shard: ShardState, job: Job | None) -> Call:
         updates, shard.updates = shard.updates, []
-        reference = shard.actor.serve.remote((shard.report.token, updates, self.highest_mass, job))
+        request = (shard.report.token, updates, self.highest_mass, self.assigned, job)
+        reference = shard.actor.serve.remote(request)
         prefix = self.id_layout.prefix(shard.number, shard.generation)
         return Call(reference, next(self._sequences), prefix)
 

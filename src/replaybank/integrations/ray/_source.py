@@ -11,8 +11,16 @@ from replaybank._errors import NothingToSampleError, UnknownIdError
 from replaybank._native import ID_BITS, check_errors
 from replaybank._nested import Fields
 from replaybank._sampling.rng import Key, Rng
-from replaybank._sampling.source import PriorityStats, RowSource, SourceState, Template
+from replaybank._sampling.source import (
+    VIEWS,
+    PriorityStats,
+    RowSource,
+    SourceState,
+    Template,
+    too_few,
+)
 from replaybank._sampling.store_source import StoreSource
+from replaybank._sampling.views import View
 from replaybank._store.placement import Placement
 from replaybank.integrations.ray._messages import merge_rows
 from replaybank.integrations.ray._prefetch import PrefetchQueue
@@ -45,12 +53,34 @@ class ShardedSource(RowSource):
 
     places_rows = False
 
-    def __init__(self, client: ShardClient, prototype: RowSource, prefetch: int, rng: Rng) -> None:
+    def __init__(
+        self, client: ShardClient, prototype: StoreSource, prefetch: int, rng: Rng
+    ) -> None:
         super().__init__(prototype.select, prototype.view, rng)
         self.client, self.prefetch, self.lock = client, prefetch, ProcessLock()
-        self._queue = PrefetchQueue(client, prefetch, rng, self.ragged)
+        self._queue = PrefetchQueue(client, prefetch, rng)
         self._prototype = prototype
         self._template: Template | None = None
+
+    def prepare_view(self, view: View) -> Callable[[], None]:
+        with self.lock:
+            self._prototype.prepare_view(view)
+            self.client.ask(self.client.to_all(Shard.check_view, view))
+        return lambda: self.take_on(view, self.beta)
+
+    def set_beta(self, beta: float) -> None:
+        self.take_on(self.view, beta)
+
+    def take_on(self, view: View, beta: float | None) -> None:
+        """As StoreSource.take_on. The shards follow with their next calls."""
+        with self.lock:
+            if view != self.view:
+                self._queue.clear()
+                self._template = None
+            (prototype := self._prototype).take_on(view, beta)
+            self.select, self.prioritized = prototype.select, prototype.prioritized
+            self.view, self.beta = self.client.assigned = view, beta
+            VIEWS.edition = object()
 
     def poll(self) -> float:
         with self.lock:
@@ -71,7 +101,7 @@ class ShardedSource(RowSource):
         self, count: int, beta: float | None, into: Placement | None = None
     ) -> tuple[Fields, float]:
         with self.lock:
-            fields = self._queue.take(count)
+            fields = self._queue.take(count, self.view._ragged)
             if fields is None:
                 raise NothingToSampleError(f"nothing to sample: {self.why_empty()}")
             if not (select := self.prioritized):
@@ -81,26 +111,54 @@ class ShardedSource(RowSource):
         fields["weight"] = (least / masses) ** (select.beta if beta is None else beta)
         return fields, least
 
-    def read(self, ids: Ids) -> Fields:
-        if len(ids) == 0:
-            return {**self.template().fields, "id": ids.copy()}
+    def draw_distinct(self, count: int, into: Placement | None = None) -> Fields:
+        """Each row takes a different place among all the steps, which decides its shard."""
+        client = self.client
         with self.lock:
-            parts, found, shards = self._read(StoreSource.read, ids)
-            if not found.all():
-                step, number = ids[~found][0], shards[~found][0]
-                if not self.client.shards[number].up:
-                    raise ShardError(f"step {step} is in shard {number}, which is down")
-                raise UnknownIdError(
-                    f"step {step} is from before shard {number} was restarted or restored"
-                )
-        return merge_rows(parts, shards, self.ragged)
+            while True:  # until no shard has gone down or lost steps between the two calls
+                client.refresh()
+                ends = np.cumsum(client.masses()).astype(np.int64)
+                if ends[-1] < count:
+                    reason = too_few(count, int(ends[-1])) if ends[-1] else self.why_empty()
+                    raise NothingToSampleError(f"nothing to sample: {reason}")
+                self.rng.random.shuffle(np.arange(2))  # moves the generator on
+                seed = self.rng.random.state
+                places = np.random.default_rng(seed).choice(ends[-1], count, replace=False)
+                shards = ends.searchsorted(places, side="right")
+                counts = enumerate(np.bincount(shards).tolist())
+                jobs = {n: (Shard.draw_distinct, rows, seed) for n, rows in counts if rows}
+                if len(parts := client.collect_rows(client.send(jobs))) == len(jobs):
+                    return merge_rows(parts, shards, self.view._ragged)
+
+    def read(self, ids: Ids, view: View | None = None) -> Fields:
+        if len(ids) == 0:
+            return {**self.template(view).fields, "id": ids.copy()}
+        with self.lock:
+            jobs = _queries(self._group(ids), StoreSource.read, view)
+            parts, found, shards = self._read(jobs, ids)
+            self._require_found(ids, found)
+            return merge_rows(parts, shards, (view or self.view)._ragged)
+
+    def priorities(self, ids: Ids) -> np.ndarray:
+        masses, found = np.zeros(len(ids), np.float32), np.zeros(len(ids), bool)
+        with self.lock:
+            groups = self._group(ids)
+            answers = self.client.ask(_queries(groups, StoreSource.priorities))
+            for shard, _, mask, _ in groups:
+                if shard.number in answers:
+                    masses[mask], found[mask] = answers[shard.number], True
+            self._require_found(ids, found)
+        return masses
 
     def read_served(
         self, ids: Ids, key: Key | None = None, into: Placement | None = None
     ) -> Fields | None:
         with self.lock:
-            parts, found, shards = self._read(StoreSource.read_served, ids, key)
-        return merge_rows(parts, shards[found], self.ragged) if parts else None
+            jobs = _queries(self._group(ids), StoreSource.read_served)
+            if key:  # each shard gets its own, or they would all make the same choices
+                jobs = {number: (*job, (*key, number)) for number, job in jobs.items()}
+            parts, found, shards = self._read(jobs, ids)
+            return merge_rows(parts, shards[found], self.view._ragged) if parts else None
 
     def list_ids(self) -> Ids:
         with self.lock:
@@ -109,14 +167,16 @@ class ShardedSource(RowSource):
             parts = [local | calls[n].id_prefix for n, local in self.client.collect(calls).items()]
         return np.concatenate([np.empty(0, np.int64), *parts])
 
-    def template(self) -> Template:
+    def template(self, view: View | None = None) -> Template:
         with self.lock:
             started = [shard.number for shard in self.client.up if shard.report.next_id]
-            if self._template is None and started:
-                job = (Shard.query, StoreSource.template)
+            known = None if view else self._template
+            if known is None and started:
+                job = (Shard.query, StoreSource.template, view)
                 found = self.client.ask({started[0]: job}).get(started[0])
-                self._template = found if found and found.unknown is not None else None
-            return self._template or self._prototype.template()
+                known = found if found and found.unknown is not None else None
+                self._template = self._template if view else known
+            return known or self._prototype.template(view)
 
     def update_priorities(self, ids: Ids, errors: np.ndarray, apply: bool = True) -> int:
         client, select = self.client, self.prioritized
@@ -152,6 +212,15 @@ class ShardedSource(RowSource):
 
         update(False)
         return lambda: update(True)
+
+    def highest_held(self) -> float:
+        with self.lock:
+            held = self.client.ask(self.client.to_all(Shard.query, StoreSource.highest_held))
+        return float(max(held.values(), default=0))
+
+    def set_highest(self, mass: float) -> None:
+        with self.lock:
+            self.client.set_highest(mass)
 
     def highest_mass(self) -> float:
         return self.client.highest_mass
@@ -197,14 +266,21 @@ class ShardedSource(RowSource):
             )
         return groups
 
-    def _read(
-        self, method: object, ids: Ids, key: Key | None = None
-    ) -> tuple[dict[int, Fields], np.ndarray, Ids]:
-        """Each shard's rows by a StoreSource method, which ids got one, and each id's shard."""
-        groups = self._group(ids)
-        jobs: dict[int, Job] = {g.shard.number: (Shard.query, method, g.local_ids) for g in groups}
-        if key:  # each shard gets its own, or they would all make the same choices
-            jobs = {number: (*job, (*key, number)) for number, job in jobs.items()}
+    def _require_found(self, ids: Ids, found: np.ndarray) -> None:
+        if found.all():
+            return
+        step, number = ids[~found][0], self.client.id_layout.split(ids[~found])[0][0]
+        if not self.client.shards[number].up:
+            raise ShardError(f"step {step} is in shard {number}, which is down")
+        raise UnknownIdError(f"step {step} is from before shard {number} was restarted or restored")
+
+    def _read(self, jobs: dict[int, Job], ids: Ids) -> tuple[dict[int, Fields], np.ndarray, Ids]:
+        """Each shard's rows from its job, which ids got one, and each id's shard."""
         parts = self.client.collect_rows(self.client.send(jobs))
         found = np.isin(ids, np.concatenate([ids[:0], *(part["id"] for part in parts.values())]))
         return parts, found, self.client.id_layout.split(ids)[0]
+
+
+def _queries(groups: list[_Group], method: object, *arguments: object) -> dict[int, Job]:
+    """For each shard, a call of a StoreSource method with its ids."""
+    return {g.shard.number: (Shard.query, method, g.local_ids, *arguments) for g in groups}
