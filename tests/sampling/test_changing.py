@@ -16,6 +16,7 @@ VIEWS = [
     rb.Transition(3, 0.9),
     rb.Transition(2, 0.5, next_action=True),
     rb.Transition(require_next=False),
+    rb.Transition(2, 0.5, chunk=True, timeouts="terminate"),
     rb.Sequence(3),
     rb.Sequence(2, burn_in=1, pad="zeros", stride=2),
     rb.Episode(),
@@ -76,6 +77,28 @@ def test_what_is_not_a_view_changes_nothing(bad):
         with pytest.raises(rb.InputTypeError, match="view must be"):
             target.view = bad
         assert target.view == rb.Sequence(3) and target.sample(2).obs.shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fold": ["cost"]}, "cost"),
+        ({"next_fields": ["cost"]}, "cost"),
+        ({"chunk": True}, "chunk_mask"),
+    ],
+)
+def test_a_view_that_does_not_suit_one_source_changes_none(options, message):
+    add_episode(suits := rb.Buffer(9), 0, 9, cost=1.0)
+    add_episode(other := rb.Buffer(9), 0, 9, chunk_mask=True)
+    samplers = {"a": rb.Sampler(suits, fields=["*"]), "b": rb.Sampler(other)}
+    view = rb.Transition(2, 0.9, next_action=True, **options)
+    for target in (samplers["b"], rb.Mix(samplers)):
+        with pytest.raises(rb.InputError, match=message):
+            target.view = view
+    with pytest.raises(rb.InputError, match=message):
+        samplers["b"].read([0], view=view)
+    assert all(sampler.view == rb.Transition() for sampler in samplers.values())
+    assert "discount" not in samplers["b"].sample(3)
 
 
 def test_an_assigned_beta_is_as_if_it_were_passed_with_every_batch():
@@ -142,6 +165,15 @@ def test_a_mix_refuses_to_draw_while_its_sources_disagree():
     assert a.beta == b.beta == 0.9 and mix.sample(4).obs.shape == (4, 3)
 
 
+def test_a_mix_refuses_to_fold_a_field_in_only_one_source():
+    add_episode(buffer := rb.Buffer(9), 0, 9, cost=1.0)
+    mix = rb.Mix({name: rb.Sampler(buffer, view=rb.Transition(2, 0.5)) for name in "ab"})
+    mix.samplers["a"].view = rb.Transition(2, 0.5, fold=["cost"])
+    for call in (lambda: mix.sample(4), lambda: mix.read(mix.ids), lambda: next(mix.epoch(4))):
+        with pytest.raises(rb.InputError, match="differ in fold"):
+            call()
+
+
 def test_a_batch_has_one_view_even_if_it_is_assigned_between_two_sources():
     def assign(steps):
         mix.view = rb.Sequence(2, burn_in=1)
@@ -168,7 +200,7 @@ def built(view=rb.Transition(5, 0.9), **options):  # noqa: B008
 
 def annealed(view):
     sampler = built()
-    add_episode(sampler.buffer, 0, 20, None)
+    add_episode(sampler.buffer, 0, 20, None, cost=1.0)
     sampler.update_priorities(np.arange(20), np.linspace(0.1, 0.5, 20))
     sampler.view, sampler.beta = view, 0.7
     sampler.reset_highest()
@@ -176,11 +208,11 @@ def annealed(view):
 
 
 def going_on(sampler):
-    add_episode(sampler.buffer, 20, 5)
+    add_episode(sampler.buffer, 20, 5, cost=2.0)
     return sampler.sample(50)
 
 
-@pytest.mark.parametrize("view", VIEWS[1:-1], ids=str)
+@pytest.mark.parametrize("view", [*VIEWS[1:-1], rb.Transition(2, 0.5, fold=["cost"])], ids=str)
 def test_an_annealed_sampler_resumes_with_the_same_batches(tmp_path, view):
     rb.save(sampler := annealed(view), tmp_path)
     unpickled, moved_on = pickle.loads(pickle.dumps(sampler)), annealed(rb.Sequence(4))

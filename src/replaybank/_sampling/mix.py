@@ -23,7 +23,13 @@ from replaybank._native import MOST_SOURCES, check_errors, choose, split_ids, sp
 from replaybank._nested import Fields
 from replaybank._process import Lock
 from replaybank._sampling.epochs import NO_LIST, Cycle, Epoch, Plan, Settings, require_alike
-from replaybank._sampling.merging import Merger, fill_relabeled, padded_alike, stand_in
+from replaybank._sampling.merging import (
+    Merger,
+    fill_relabeled,
+    padded_alike,
+    require_same_layout,
+    stand_in,
+)
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import (
     USUAL_ROWS,
@@ -593,3 +599,4 @@ def _check_views(views: dict[str, View]) -> None:
         raise InputError(
             f"the sources differ in burn_in, {burn_ins}, so their rows would not line up"
         )
+    require_same_layout(views)

@@ -62,6 +62,7 @@ class StoreSource(RowSource):
         self._partial: dict[Any, Selection] = {}  # by the filter that each applies, once asked
         self._rows_version = self._template_version = self._checked_version = -1
 
+        view._check(self._row_options)
         self._rule = self._drawn_rule(view)
         self._unscored = self._rule.selection(store)
         self._tracks_least = bool(self.prioritized and self.prioritized.weights == "buffer")
@@ -77,8 +78,8 @@ class StoreSource(RowSource):
     def prepare_view(self, view: View) -> Callable[[], None]:
         if self.view_is_fixed:
             raise InputError(f"this sampler's view cannot be changed: {self.view_is_fixed}")
-        rule = self._drawn_rule(view)
         with self._lock:
+            view._check(self._row_options)
             if self.store.started:
                 try:
                     view._rows(self._row_options)
@@ -86,7 +87,7 @@ class StoreSource(RowSource):
                     if self.template().fields:  # or the fault is not this view's
                         raise
         if not self._rule.needs_whole:
-            self._warn_of_long_episodes(rule)
+            self._warn_of_long_episodes(self._drawn_rule(view))
         return lambda: self.set_view(view)
 
     def set_view(self, view: View) -> None:
@@ -270,6 +271,7 @@ class StoreSource(RowSource):
 
     def _current_rows(self, view: View | None = None) -> Rows:
         if view is not None:
+            view._check(self._row_options)
             return view._rows(self._row_options)
         if self._rows_version != self.store.version:
             self._rows, self._rows_version = self.view._rows(self._row_options), self.store.version
@@ -340,7 +342,7 @@ class StoreSource(RowSource):
         return self.select if self.built_with[0] else default_selector(view)
 
     def _served_rule(self, view: View) -> Rule:
-        """The steps that have a row. Every view comes through here before it is used."""
+        """The steps that have a row."""
         hindsight = self.options.hindsight
         return view._rule() if hindsight is None else hindsight._filter(view._rule())
 

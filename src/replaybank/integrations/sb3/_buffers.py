@@ -18,7 +18,7 @@ from replaybank._checkpoint.pickling import from_files, options_of, to_files
 from replaybank._errors import InputError, ReplayWarning, warn
 from replaybank._nested import map_leaves
 from replaybank._sampling.mix import Mix
-from replaybank._sampling.sampler import Sampler
+from replaybank._sampling.sampler import Sampler, source_of
 from replaybank._sampling.selectors import Prioritized
 from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.storage import FrameStack
@@ -235,9 +235,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self.n_steps, self.gamma if many else None, one_step=many and select is not None
         )
         options = self._sampler_options(is_demo)
-        return Sampler(
+        sampler = Sampler(
             buffer, select, view, transform=transform or None, fields=_FIELDS, seed=seed, **options
         )
+        source_of(sampler).view_is_fixed = "SB3 discounts by its own n_steps and gamma"
+        return sampler
 
     def _sampler_options(self, is_demo: bool) -> dict[str, Any]:
         return {}
