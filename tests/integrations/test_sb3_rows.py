@@ -148,3 +148,9 @@ def test_the_size_follows_a_restored_source(tmp_path):
 def test_one_distribution_without_priorities_is_refused():
     with pytest.raises(ReplayError, match="demo_share=None.*priorities"):
         ReplayBuffer(9, VECTOR, spaces.Box(0, 10, (1,)), demos=demo(rews=[0]), demo_share=None)
+
+
+def test_the_view_cannot_be_changed_under_the_discounts():
+    source = ReplayBuffer(9, VECTOR, VECTOR, n_steps=3, gamma=0.9).source
+    with pytest.raises(ReplayError, match="its own n_steps and gamma"):
+        source.view = source.view

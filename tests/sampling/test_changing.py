@@ -10,6 +10,7 @@ import pytest
 from helpers import add_episode, buffer_of
 
 import replaybank as rb
+from replaybank.integrations.lerobot import LeRobotView
 
 VIEWS = [
     rb.Transition(),
@@ -19,6 +20,8 @@ VIEWS = [
     rb.Transition(2, 0.5, chunk=True, timeouts="terminate"),
     rb.Sequence(3),
     rb.Sequence(2, burn_in=1, pad="zeros", stride=2),
+    rb.Timesteps(3),
+    rb.Timesteps(5, across_episodes=True),
     rb.Episode(),
 ]
 ENDS = ["terminated", "truncated", "unknown", None, None]
@@ -224,6 +227,13 @@ def test_an_annealed_sampler_resumes_with_the_same_batches(tmp_path, view):
     rb.save(unpickled, tmp_path)  # it still knows how it was built
     rb.restore(target := built(), tmp_path)
     assert going_on(target) == going_on(unpickled) == expected
+
+
+def test_a_view_with_nested_settings_is_restored(tmp_path):
+    view = LeRobotView({"action": [0, 0.1]}, fps=10)
+    rb.save(sampler := annealed(view), tmp_path)
+    rb.restore(resumed := built(), tmp_path)
+    assert resumed.view == view and going_on(resumed) == going_on(sampler)
 
 
 def test_restoring_undoes_an_assignment(tmp_path):

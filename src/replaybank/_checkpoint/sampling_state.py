@@ -148,7 +148,7 @@ def _difference(saved: dict[str, Any], settings: _Settings) -> str | None:
 def _saved_view(saved: dict[str, Any], source: StoreSource) -> View:
     """The view that a checkpoint describes. What JSON cannot hold is the source's own."""
     options = {
-        name.removeprefix("view."): tuple(value) if isinstance(value, list) else value
+        name.removeprefix("view."): _frozen(value)
         for name, value in saved.items()
         if name.startswith("view.")
     }
@@ -193,6 +193,10 @@ def _plain(value: Any) -> Any:
     if callable(value):
         return "a function"  # which cannot be saved, so the program must pass the same one again
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def _priorities(reader: BufferReader, chunk: Chunk, column: str) -> tuple[Ids, np.ndarray]:

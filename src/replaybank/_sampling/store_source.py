@@ -84,7 +84,7 @@ class StoreSource(RowSource):
                 try:
                     view._rows(self._row_options)
                 except InputError:
-                    if self.template().fields:  # or the fault is not this view's
+                    if self._without_rows():  # or the fault is not this view's
                         raise
         if not self._rule.needs_whole:
             self._warn_of_long_episodes(self._drawn_rule(view))
