@@ -57,6 +57,10 @@ class RowSource(ABC):
         self.prioritized = select if isinstance(select, Prioritized) else None
         self.beta = self.prioritized.beta if self.prioritized else None
 
+    def is_ragged(self, view: View | None = None) -> bool:
+        """Whether the rows' time axis varies in length, with this view or its own."""
+        return (view or self.view)._ragged
+
     def set_beta(self, beta: float) -> None:
         assert self.prioritized
         self.select = self.prioritized = replace(self.prioritized, beta=beta)

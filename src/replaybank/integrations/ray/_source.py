@@ -101,7 +101,7 @@ class ShardedSource(RowSource):
         self, count: int, beta: float | None, into: Placement | None = None
     ) -> tuple[Fields, float]:
         with self.lock:
-            fields = self._queue.take(count, self.view._ragged)
+            fields = self._queue.take(count, self.is_ragged())
             if fields is None:
                 raise NothingToSampleError(f"nothing to sample: {self.why_empty()}")
             if not (select := self.prioritized):
@@ -128,7 +128,7 @@ class ShardedSource(RowSource):
                 counts = enumerate(np.bincount(shards).tolist())
                 jobs = {n: (Shard.draw_distinct, rows, seed) for n, rows in counts if rows}
                 if len(parts := client.collect_rows(client.send(jobs))) == len(jobs):
-                    return merge_rows(parts, shards, self.view._ragged)
+                    return merge_rows(parts, shards, self.is_ragged())
 
     def read(self, ids: Ids, view: View | None = None) -> Fields:
         if len(ids) == 0:
@@ -137,7 +137,7 @@ class ShardedSource(RowSource):
             jobs = _queries(self._group(ids), StoreSource.read, view)
             parts, found, shards = self._read(jobs, ids)
             self._require_found(ids, found)
-            return merge_rows(parts, shards, (view or self.view)._ragged)
+            return merge_rows(parts, shards, self.is_ragged(view))
 
     def priorities(self, ids: Ids) -> np.ndarray:
         masses, found = np.zeros(len(ids), np.float32), np.zeros(len(ids), bool)
@@ -158,7 +158,7 @@ class ShardedSource(RowSource):
             if key:  # each shard gets its own, or they would all make the same choices
                 jobs = {number: (*job, (*key, number)) for number, job in jobs.items()}
             parts, found, shards = self._read(jobs, ids)
-            return merge_rows(parts, shards[found], self.view._ragged) if parts else None
+            return merge_rows(parts, shards[found], self.is_ragged()) if parts else None
 
     def list_ids(self) -> Ids:
         with self.lock:
