@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from formats.footage import counting_frames, lerobot
 
 import replaybank as rb
 
@@ -114,6 +115,14 @@ def test_rows_and_eligible_steps_follow_the_streams(capacity):
             assert_rows(uniform[sampler.view], rows)
             assert sampler.can_sample() == bool(rows)
             assert not rows or set(sampler.sample(50).id.tolist()) <= rows.keys()
+
+
+def test_many_streams_that_come_and_go():
+    rng, diary = np.random.default_rng(0), Diary(rb.Buffer(150))
+    sampler = rb.Sampler(diary.buffer, view=rb.Timesteps(4, True), fields=["*", "t"])
+    for turn in range(100):
+        diary.play(rng, 15, [f"visitor {turn + rng.integers(4)}", 5000 + turn, turn % 40])
+        assert_rows(sampler, diary.rows(sampler.view))
 
 
 def test_an_episode_of_three_steps_is_four_elements():
@@ -280,6 +289,18 @@ def test_nested_and_stacked_observations(options):
     assert part.action["push"].tolist() == [[1, 2, 0, 5, 6, 6]] and "reward" not in part
 
 
+def test_lazy_frames_are_decoded_only_for_the_elements(tmp_path):
+    dataset, top = lerobot(tmp_path), ["obs.images.top"]
+    lazy, eager = rb.load(dataset, lazy=True), rb.load(dataset)
+    with counting_frames() as decoded:
+        rb.Sampler(lazy, view=rb.Timesteps(2), fields=top).read([1, 2])
+    assert len(decoded) == 3
+    for pad, reward in itertools.product(["zeros", "edge"], [None, lambda steps: steps.action]):
+        view = rb.Timesteps(7, True, pad)
+        one, other = (rb.Sampler(b, view=view, reward=reward).read(b.ids) for b in (lazy, eager))
+        assert one == other and one.is_last.any() and not one.mask.all()
+
+
 @pytest.mark.parametrize(
     ("reward", "expected"),
     [
@@ -332,6 +353,12 @@ def test_a_mix_writes_back_to_each_source():
         assert (buffer.read().latent == 2 * buffer.read().obs).all()
 
 
+def test_a_mix_refuses_sequences_beside_timesteps():
+    views = {"a": rb.Timesteps(2), "b": rb.Sequence(2)}
+    with pytest.raises(rb.InputError, match="differ in view"):
+        rb.Mix({name: rb.Sampler(episodes_of(3), view=view) for name, view in views.items()})
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -349,7 +376,7 @@ def test_what_cannot_combine_is_refused(options, message):
     view = rb.Timesteps(2, across_episodes=True)
     assert rb.Sampler(buffer, view=view, fields=["obs"]).sample(1).obs.shape == (1, 2)
     with pytest.raises(rb.InputError, match=message):
-        rb.Sampler(buffer, view=view, **options).sample(1)
+        rb.Sampler(buffer, view=view, **options)
 
 
 @pytest.mark.parametrize("arguments", [(0,), (1.5,), (2, "yes"), (2, False, "wrap")])
