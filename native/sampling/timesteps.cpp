@@ -68,7 +68,12 @@ void walk(const Store& store, const StreamIndex* streams, std::span<Cursor> goin
         if (row.at + ahead <= row.end && guess < next_id) prefetch_line(&rows.head(guess));
         previous[row.at] = row.id;
         going[kept++] = {row.id + head.link, row.at, row.end};
-      } else if (Cursor past = row; pass_end(streams, head, past, out)) {
+        continue;
+      }
+      prefetch_line(store.episodes().tail(head.episode));
+      if (Cursor past = row; pass_end(streams, head, past, out)) {
+        const int64_t guess = past.id + (past.id - row.id) * static_cast<int64_t>(ahead - 1);
+        prefetch_line(&rows.head(guess < next_id ? guess : past.id));
         going[kept++] = past;
       }
     }
@@ -85,6 +90,7 @@ void find_timesteps(Timeline& timeline, std::span<const int64_t> starts, size_t 
   for (uint8_t* flags : {out.is_first, out.is_last, out.is_terminal})
     std::fill_n(flags, entries, 0);
   for (uint8_t* flags : {out.obs_known, out.mask}) std::fill_n(flags, entries, 1);
+  for (auto* finals : {&out.final_places, &out.final_records}) finals->reserve(entries / 8);
   if (across_episodes) timeline.streams.catch_up();
   const Store::Rows rows = store.rows();
   for (size_t first = 0; first < starts.size(); first += kRowsAtOnce) {

@@ -214,8 +214,11 @@ class Gatherer {
 
 // One field's own values, such as a chunk's actions, need neither heads nor successors.
 void gather_values(const Store& store, const Output& output, std::span<const int64_t> ids) {
-  const Field& field = store.layout().fields[output.field];
   const Store::Rows rows = store.rows();
+  const Field reward{
+      sizeof(float), rows.head_offset + offsetof(Head, reward), rows.row_bytes, 0, {}};
+  const Field& field =
+      output.quantity == Quantity::Reward ? reward : store.layout().fields[output.field];
   const size_t bytes = field.bytes, stride = field.stride;
   const std::byte* column = store.value(field, 0);
   with_copier(bytes, [&, to = output.data](auto copy) {
@@ -258,6 +261,7 @@ void gather(const Store& store, std::span<const Output> outputs, std::span<const
       firsts.data() != lasts.data() || (firsts.size() > 1 && firsts[0] != kPadding &&
                                         firsts[1] == firsts[0] + store.head(firsts[0]).link);
   const auto is_plain_value = [&](const Output& output) {
+    if (output.quantity == Quantity::Reward) return true;
     return output.quantity == Quantity::Value && !output.places &&
            !store.layout().fields[output.field].indirect();
   };
