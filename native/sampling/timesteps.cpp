@@ -15,9 +15,12 @@ struct Cursor {
   size_t at, end;
 };
 
-// A stream's steps are mostly evenly spaced, and then the timeline need not be asked.
+// Streams mostly take turns, so a step is as far from its predecessor as from its successor, or as
+// its neighbour is. Then the timeline need not be asked.
 int64_t likely_previous(const Store& store, int64_t id) {
-  return std::max(id - std::max(store.head(id).link, 1), store.first_id());
+  const bool is_like_neighbour = !store.head(id).has_successor() && id > store.first_id();
+  const int64_t gap = std::max(store.head(id - is_like_neighbour).link, 1);
+  return std::max(id - gap, store.first_id());
 }
 
 int64_t previous_of(Timeline& timeline, int64_t id) {
@@ -57,6 +60,8 @@ void walk(const Store& store, const StreamIndex* streams, std::span<Cursor> goin
   const int64_t next_id = store.next_id();
   int64_t *const steps = out.steps, *const previous = out.previous;
   const size_t ahead = kMissesInFlight / going.size() + 1;
+  // A whole row, since it is about to be gathered.
+  const auto ask = [=](int64_t id) { prefetch(rows.at(rows.slot_of(id)), rows.row_bytes); };
   while (!going.empty()) {
     size_t kept = 0;
     for (Cursor row : going) {
@@ -65,7 +70,7 @@ void walk(const Store& store, const StreamIndex* streams, std::span<Cursor> goin
       const Head head = rows.head(row.id);
       if (head.has_successor()) [[likely]] {
         const int64_t guess = row.id + head.link * static_cast<int64_t>(ahead);
-        if (row.at + ahead <= row.end && guess < next_id) prefetch_line(&rows.head(guess));
+        if (row.at + ahead <= row.end && guess < next_id) ask(guess);
         previous[row.at] = row.id;
         going[kept++] = {row.id + head.link, row.at, row.end};
         continue;
@@ -73,7 +78,7 @@ void walk(const Store& store, const StreamIndex* streams, std::span<Cursor> goin
       prefetch_line(store.episodes().tail(head.episode));
       if (Cursor past = row; pass_end(streams, head, past, out)) {
         const int64_t guess = past.id + (past.id - row.id) * static_cast<int64_t>(ahead - 1);
-        prefetch_line(&rows.head(guess < next_id ? guess : past.id));
+        ask(guess < next_id ? guess : past.id);
         going[kept++] = past;
       }
     }
@@ -100,7 +105,9 @@ void find_timesteps(Timeline& timeline, std::span<const int64_t> starts, size_t 
       cursor = {starts[row], row * length, (row + 1) * length};
       prefetch(rows.at(rows.slot_of(starts[row++])), rows.row_bytes);
     }
-    for (const Cursor& row : some) prefetch_line(&rows.head(likely_previous(store, row.id)));
+    for (const Cursor& row : some) {
+      prefetch(rows.at(rows.slot_of(likely_previous(store, row.id))), rows.row_bytes);
+    }
     for (const Cursor& row : some) {
       out.previous[row.at] = previous_of(timeline, row.id);
       out.is_first[row.at] = out.previous[row.at] == kPadding;
