@@ -72,12 +72,8 @@ class Diary:
         return rows
 
 
-def eligible(sampler):
-    return sorted(next(sampler.epoch(10**4)).id.tolist()) if sampler.can_sample() else []
-
-
 def assert_rows(sampler, rows):
-    assert eligible(sampler) == sorted(rows)
+    assert sampler.ids.tolist() == sorted(rows)
     if rows:
         for batch in (sampler.read(list(rows)), sampler.sample(5)):
             for name in FIELDS:
@@ -107,14 +103,10 @@ def test_rows_and_eligible_steps_follow_the_streams(capacity):
     rng, diary = np.random.default_rng(capacity), Diary(rb.Buffer(capacity))
     selectors = itertools.cycle([rb.Uniform(), rb.Prioritized(), rb.Uniform(), rb.Recent(99)])
     samplers = [rb.Sampler(diary.buffer, next(selectors), v, fields=["*", "t"]) for v in VIEWS]
-    uniform = {view: rb.Sampler(diary.buffer, view=view, fields=["*", "t"]) for view in VIEWS}
     for turn in range(60):
         diary.play(rng, rng.choice([1, 1, 1, 2, 5, 40], p=[0.25, 0.25, 0.2, 0.15, 0.1, 0.05]))
         for sampler in samplers[turn % 2 :: 2]:
-            rows = diary.rows(sampler.view)
-            assert_rows(uniform[sampler.view], rows)
-            assert sampler.can_sample() == bool(rows)
-            assert not rows or set(sampler.sample(50).id.tolist()) <= rows.keys()
+            assert_rows(sampler, diary.rows(sampler.view))
 
 
 def test_many_streams_that_come_and_go():
@@ -123,6 +115,16 @@ def test_many_streams_that_come_and_go():
     for turn in range(100):
         diary.play(rng, 15, [f"visitor {turn + rng.integers(4)}", 5000 + turn, turn % 40])
         assert_rows(sampler, diary.rows(sampler.view))
+
+
+def test_an_assigned_view_has_its_own_eligible_steps():
+    rng, diary = np.random.default_rng(0), Diary(rb.Buffer(25))
+    sampler = rb.Sampler(diary.buffer, rb.Prioritized(), VIEWS[0], fields=["*", "t"])
+    for view in rng.permutation(VIEWS):
+        sampler.view = view
+        for _ in range(3):
+            diary.play(rng, 4)
+            assert_rows(sampler, diary.rows(view))
 
 
 def test_an_episode_of_three_steps_is_four_elements():
@@ -138,7 +140,7 @@ def test_an_episode_of_three_steps_is_four_elements():
 
 def test_a_step_whose_predecessor_was_evicted_has_no_row():
     sampler = rb.Sampler(episodes_of(6, capacity=4), view=rb.Timesteps(2))
-    assert eligible(sampler) == [3, 4, 5]
+    assert sampler.ids.tolist() == [3, 4, 5]
     with pytest.raises(rb.InputError, match="predecessor is still held"):
         sampler.read([2])
 
@@ -179,7 +181,7 @@ def test_rows_are_dreamers():
         if len(window) == length and (window[-1]["is_last"] or (worker, at + length - 1) in ids):
             windows[step_id] = window
     sampler = rb.Sampler(buffer, view=rb.Timesteps(length, across_episodes=True))
-    assert eligible(sampler) == sorted(windows) and len(windows) > 200
+    assert sampler.ids.tolist() == sorted(windows) and len(windows) > 200
     batch = sampler.read(list(windows))
     for name in ("obs", "action", "reward", "is_first", "is_last", "is_terminal"):
         assert batch[name].tolist() == [[r[name] for r in window] for window in windows.values()]
@@ -202,7 +204,7 @@ def test_latents_are_written_back_through_step_id():
     diary.play(np.random.default_rng(1), 60)
     before = diary.buffer.read()
     sampler = rb.Sampler(diary.buffer, view=rb.Timesteps(6, True, "edge"))
-    batch = sampler.read(eligible(sampler)[-12::3])
+    batch = sampler.read(sampler.ids[-12::3])
     assert batch.is_last.any() and not batch.mask.all()
     assert diary.buffer.update(batch.step_id, latent=-batch.obs) == (batch.step_id >= 0).sum()
     written = np.isin(before.id, batch.step_id)
@@ -235,7 +237,7 @@ def test_a_subset_keeps_each_streams_episodes_in_order():
     rows = []
     for buffer in (diary.buffer, diary.buffer.subset()):
         sampler = rb.Sampler(buffer, view=rb.Timesteps(9, across_episodes=True))
-        rows.append(sorted(sampler.read(eligible(sampler)).obs.tolist()))
+        rows.append(sorted(sampler.read(sampler.ids).obs.tolist()))
     assert rows[0] == rows[1] and len(rows[0]) > 40
 
 
