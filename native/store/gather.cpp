@@ -221,13 +221,15 @@ void gather_values(const Store& store, const Output& output, std::span<const int
       output.quantity == Quantity::Reward ? reward : store.layout().fields[output.field];
   const size_t bytes = field.bytes, stride = field.stride;
   const std::byte* column = store.value(field, 0);
-  with_copier(bytes, [&, to = output.data](auto copy) {
-    for (size_t i = 0; i < ids.size(); ++i) {
-      if (ids[i] == kPadding) [[unlikely]] {
-        std::memset(to + i * bytes, 0, bytes);
+  with_copier(bytes, [=](auto copy) {
+    std::byte* to = output.data;
+    for (const int64_t id : ids) {
+      if (id == kPadding) [[unlikely]] {
+        std::memset(to, 0, bytes);
       } else {
-        copy(to + i * bytes, column + rows.slot_of(ids[i]) * stride);
+        copy(to, column + rows.slot_of(id) * stride);
       }
+      to += bytes;
     }
   });
 }

@@ -138,9 +138,13 @@ void fold(const Store& store, const Walk& walk, double gamma, const Folded& fold
 
 void fold(const Store& store, const Walk& walk, double gamma, const Folded& folded, int64_t* ids) {
   std::fill_n(ids, walk.starts.size() * walk.most, kPadding);
+  // The action follows the head, will be gathered, and may reach into the next line.
+  const Store::Rows rows = store.rows();
+  const size_t reach = std::min(rows.head_offset + kCacheLine, rows.row_bytes - 1);
   fold_visiting(store, walk, gamma, folded,
-                [ids, width = walk.most](size_t row, size_t column, int64_t id) {
+                [=, width = walk.most](size_t row, size_t column, int64_t id) {
                   ids[row * width + column] = id;
+                  prefetch_line(rows.at(rows.slot_of(id)) + reach);
                 });
 }
 
