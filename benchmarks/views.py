@@ -7,12 +7,15 @@ import functools
 import sys
 
 import replaybank as rb
-from benchmarks.steps import BATCH, HELD, make_steps
+from benchmarks.steps import BATCH, HELD, SEQUENCE, SEQUENCES, make_steps
 from benchmarks.timing import Draws, median_microseconds
 
 # A view, the plain one beside it, the rows of a batch, and the limit on their ratio.
 PAIRS = [
     *((rb.Transition(n, 0.99, chunk=True), rb.Transition(n, 0.99), BATCH, 1.5) for n in (3, 5, 10)),
+    (rb.Timesteps(SEQUENCE), rb.Sequence(SEQUENCE), SEQUENCES, 1.2),
+    (rb.Timesteps(SEQUENCE, across_episodes=True), rb.Sequence(SEQUENCE), SEQUENCES, 1.2),
+    (rb.Timesteps(4), rb.Sequence(4), BATCH, 1.2),
 ]
 
 
@@ -29,7 +32,7 @@ def main() -> int:
         time, baseline = median_microseconds(timers).values()
         missed |= (over := time / baseline > limit)
         print(
-            f"{rows} rows of {_short(view):48}{time:8.1f} us{baseline:8.1f} us"
+            f"{rows:3} rows of {_short(view):48}{time:8.1f} us{baseline:8.1f} us"
             f"{time / baseline:6.2f}x  limit {limit:g}{' MISSED' * over}"
         )
     return int(missed)

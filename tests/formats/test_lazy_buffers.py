@@ -48,6 +48,7 @@ VIEWS = [
     rb.Sequence(4, burn_in=1, pad="zeros"),
     rb.Sequence(4, pad="edge", obs_steps=2),
     rb.Episode(),
+    rb.Transition(3, 0.9, one_step=True, chunk=True, timeouts="terminate"),
 ]
 OPTIONS = [
     {},

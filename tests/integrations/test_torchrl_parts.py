@@ -15,11 +15,13 @@ from torchrl.trainers.algorithms import DQNTrainer
 from replaybank import (
     Buffer,
     Episode,
+    Initial,
     InputError,
     Prioritized,
     ReplayWarning,
     Sampler,
     Sequence,
+    Timesteps,
     Transition,
 )
 from replaybank.integrations.torchrl import TensorDictReplay
@@ -122,3 +124,15 @@ def test_labels_are_repeated_along_time_and_text_is_kept(view):
     steps = TensorDictReplay(buffer, sampler).sample(8).reshape(-1)
     found = {(int(step["index"]) // 2, step["task"], *step["context"].tolist()) for step in steps}
     assert found == {(0, "lift", 1, 2), (1, "push", 3, 4)}
+
+
+def test_next_fields_go_under_next_and_timesteps_are_refused():
+    buffer = Buffer(9)
+    for t in range(2):
+        buffer.add(t, t + 1, 0.0, t + 1, t == 1, False, legal=t + 7)
+    view = Transition(2, 0.9, one_step=True, chunk=True, next_fields=["legal"])
+    data = TensorDictReplay(buffer, Sampler(buffer, view=view, where=Initial())).sample(1)
+    assert data["action"].tolist() == [[1, 2]] and data["legal"] == 7
+    assert data["next", "legal"] == 0 and data["one_step", "next", "legal"] == 8
+    with pytest.raises(InputError, match="Timesteps with the one that led there"):
+        TensorDictReplay(buffer, Sampler(buffer, view=Timesteps(2)))

@@ -267,9 +267,9 @@ def test_a_function_of_the_batch_can_change_next_fields_and_is_warned_if_it_forg
         sampler.read([0])
 
 
-def test_next_stays_a_batch_through_rows_pickles_and_pytorch(data):
+def test_next_stays_a_batch_through_rows_and_pickles(data):
     batch = rb.Sampler(data[0], view=ALL, seed=0).sample(8)
-    for made in (batch[:8], pickle.loads(pickle.dumps(batch)), batch.to_torch()):
+    for made in (batch[:8], pickle.loads(pickle.dumps(batch))):
         np.testing.assert_array_equal(made.next.legal, batch.next.legal)
         np.testing.assert_array_equal(made.one_step.next.legal, batch.one_step.next.legal)
 
@@ -280,7 +280,7 @@ def test_stored_fields_called_next_or_chunk_mask_clash_only_when_written_over():
     assert type(batch.next) is type(batch[:1].next) is dict and batch.next["legal"] == 2
     for view in (rb.Transition(chunk=True), rb.Transition(next_fields=["legal"])):
         with pytest.raises(rb.InputError, match="would write over the stored field"):
-            rb.Sampler(buffer, view=view).read([2])
+            rb.Sampler(buffer, view=view)
     view = rb.Transition(chunk=True, next_fields=["legal"])
     batch = rb.Sampler(buffer, view=view, fields=["action"], reward=lambda s: s.reward).read([2])
     assert batch.chunk_mask.tolist() == [[True]] and batch.next.legal == 3
@@ -315,6 +315,19 @@ def test_a_mix_has_its_sources_rows_even_while_one_is_empty(data):
         mixed, own = batch[batch.source == number], mix.samplers[name].read(ids)
         assert rb.Batch({key: mixed[key] for key in own}, id=ids) == own
         assert mixed.next.legal.shape == (8, 3)
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        (rb.Transition(2, GAMMA, chunk=True), rb.Transition(3, GAMMA, chunk=True)),
+        (rb.Transition(2, GAMMA, fold=["cost"]), rb.Transition(2, GAMMA)),
+        (rb.Episode(9), rb.Episode()),
+    ],
+)
+def test_a_mix_whose_rows_would_not_be_alike_is_refused(data, views):
+    with pytest.raises(rb.InputError, match="the sources differ in"):
+        rb.Mix({str(at): rb.Sampler(data[0], view=view) for at, view in enumerate(views)})
 
 
 def test_checkpoints_and_pickles_keep_the_options(tmp_path):

@@ -15,6 +15,7 @@ from replaybank._nested import Fields, get_at, map_named
 from replaybank._optional import require
 from replaybank._sampling.mix import Mix, samplers_of
 from replaybank._sampling.sampler import Sampler, source_of
+from replaybank._sampling.timesteps import Timesteps
 from replaybank._sampling.views import Transition
 from replaybank._store.buffer import Buffer, store_of
 
@@ -53,6 +54,7 @@ class TensorDictReplay:
         instance_of("buffer", buffer, Buffer)
         self.buffer, self.source = buffer, Sampler(buffer) if source is None else source
         instance_of("source", self.source, Sampler, Mix)
+        self._views()
         self._observation_keys, self._extra_keys = map(_root_keys, (observation_keys, extra_keys))
         if not self._observation_keys:
             raise InputError("observation_keys needs at least one key")
@@ -153,7 +155,13 @@ class TensorDictReplay:
         )
 
     def _views(self) -> list[Any]:
-        return [sampler.view for sampler in samplers_of(self.source)]
+        views = [sampler.view for sampler in samplers_of(self.source)]
+        if any(isinstance(view, Timesteps) for view in views):
+            raise InputError(
+                "TorchRL pairs an observation with the action taken there, and Timesteps with the "
+                "one that led there; use Sequence, or the sampler's own batches"
+            )
+        return views
 
     def _has_time_axis(self) -> bool:
         view = self._views()[0]

@@ -227,6 +227,20 @@ def test_episodes_hindsight_and_callbacks_run_in_the_shards():
             [replay.sample(100) for _ in range(4)]
 
 
+def test_chunks_folds_and_next_fields_are_one_buffers():
+    view = rb.Transition(3, 0.9, one_step=True, chunk=True, fold=["error"], next_fields=["error"])
+    whole = rb.Buffer(20)
+    with ShardedReplay([20, 20], view=view, prefetch=1, seed=0) as replay:
+        for shard in range(2):
+            with replay.writer() as writer:
+                fill(writer, shard)
+            fill(whole, shard)
+        batch, ids = replay.sample(50), by_action(whole.read(), "id")
+        expected = rb.Sampler(whole, view=view).read([ids[at] for at in batch.action[:, 0]])
+        expected.id = batch.id
+        assert batch == expected == replay.read(batch.id) and batch.next.error.any()
+
+
 def test_a_refused_call_leaves_the_prefetched_rows_as_they_were():
     drawn = []
     for refusals in (0, 3):
