@@ -63,6 +63,9 @@ class ModelBuffer:
     def episode_of(self, step):
         return self.episodes[step["episode"]]
 
+    def ahead(self, step, k):
+        return self.episode_of(step)[: step["t"] + k + 1][-1]
+
     def value(self, step, name):
         """Of a field or a label; None if the step lacks it."""
         return step.get(name, self.labels.get(name, {}).get(step["episode"]))

@@ -6,12 +6,12 @@ import pytest
 from model.world import assert_row
 from replaybank import InputError, Mix, NothingToSampleError, Prioritized, Weighted
 
-BATCH, BETA = 8, 0.4
+BATCH = 8
 IGNORED = ("id", "weight", "source", "relabeled")
 
 
-def raw_weight(masses, key):
-    return (len(masses) * masses[key] / sum(masses.values())) ** -BETA
+def raw_weight(masses, key, beta):
+    return (len(masses) * masses[key] / sum(masses.values())) ** -beta
 
 
 def positive(masses):
@@ -51,9 +51,38 @@ def check_masses(real, model):
         return None
     masses = model.masses()
     assert real.can_sample() == bool(positive(masses))
-    assert real._source.list_ids().tolist() == list(masses)
     assert real._source.priority_stats().total_mass == pytest.approx(sum(masses.values()), rel=1e-6)
+    assert real.ids.tolist() == positive(masses)
+    if isinstance(model.select, Prioritized):
+        held = [step["id"] for step in model.buffer.held]
+        expected = [model.priorities[step_id] ** model.select.alpha for step_id in held]
+        np.testing.assert_allclose(real.priorities(held), expected, rtol=1e-6)
     return masses
+
+
+def check_reading(real, model, **options):
+    """Every held step gives its row, or is refused."""
+    held = model.buffer.held
+    served = [s["id"] for s in held if model.serves(s) and not model.is_too_long(s["id"])]
+    if served:
+        rows = real.read(served, **options)
+        assert rows.id.tolist() == served
+        for index, step_id in enumerate(served):
+            check_row(rows, index, model, step_id)
+    for step in held:
+        if step["id"] not in served:
+            with pytest.raises(InputError):
+                real.read([step["id"]], **options)
+
+
+def check_distinct(real, ids):
+    """Returns all the rows, drawn without replacement."""
+    assert len(set(real.sample(few := (len(ids) + 1) // 2, replace=False).id) & set(ids)) == few
+    with pytest.raises(NothingToSampleError):
+        real.sample(len(ids) + 1, replace=False)
+    batch = real.sample(len(ids), replace=False)
+    assert sorted(batch.id) == ids
+    return batch
 
 
 def check_sampler(real, model):
@@ -63,19 +92,27 @@ def check_sampler(real, model):
         with pytest.raises(NothingToSampleError):
             real.sample(1)
         return
+    if too_long := list(filter(model.is_too_long, masses)):
+        with pytest.raises(InputError, match="length"):
+            real.read(too_long[:1])
+        return
     batch = real.sample(BATCH)
     assert set(batch.id.tolist()) <= set(positive(masses))
     if model.hindsight and all(model.goals(model.buffer.steps[i]) for i in batch.id):
         assert batch.relabeled.sum() == BATCH * 3 // 4
     if isinstance(model.select, Prioritized):
         among = batch.id if model.select.weights == "batch" else positive(masses)
-        largest = max(raw_weight(masses, step_id) for step_id in among)
-        expected = [raw_weight(masses, step_id) / largest for step_id in batch.id]
+        largest = max(raw_weight(masses, step_id, model.beta) for step_id in among)
+        expected = [raw_weight(masses, step_id, model.beta) / largest for step_id in batch.id]
         np.testing.assert_allclose(batch.weight, expected, rtol=1e-5)
     if isinstance(model.select, Prioritized | Weighted):
         others = [real.read(list(masses))]
+        with pytest.raises(InputError, match="replace"):
+            real.sample(1, replace=False)
     else:
         others = list(real.epoch(5))
+        distinct = check_distinct(real, list(masses))
+        check_row(distinct, 0, model, distinct.id[0])
         check_ranks(real, list(masses), lambda batch: batch.id.tolist())
     assert sorted(np.concatenate([rows.id for rows in others])) == list(masses)
     for rows in (batch, *others):
@@ -125,6 +162,9 @@ def check_mix(mix, models):
     if not any(isinstance(model.select, Prioritized | Weighted) for model in models):
         covered = [(source, step_id) for source, own in enumerate(masses) for step_id in own]
         check_ranks(mix, covered, lambda batch: keys_of(mix, batch.id), ranks=2)
+        if len(masses[0]) >= 1 and len(masses[1]) >= 3:
+            distinct = keys_of(mix, mix.sample(4, replace=False).id)
+            assert sorted(source for source, _ in set(distinct) & set(covered)) == [0, 1, 1, 1]
     return batch.id
 
 
@@ -132,13 +172,11 @@ def mixed_weights(mix, models, masses, keys):
     union = {(s, step_id): mass for s, own in enumerate(masses) for step_id, mass in own.items()}
 
     def raw(key):
-        if isinstance(models[key[0]].select, Weighted):
+        if (beta := models[key[0]].beta) is None:
             return 1.0
-        return (
-            raw_weight(union, key)
-            if mix.shares == "priority"
-            else raw_weight(masses[key[0]], key[1])
-        )
+        if mix.shares == "priority":
+            return raw_weight(union, key, beta)
+        return raw_weight(masses[key[0]], key[1], beta)
 
     anywhere = [
         key for key in positive(union) if getattr(models[key[0]].select, "weights", "") == "buffer"

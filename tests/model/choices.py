@@ -11,6 +11,7 @@ from replaybank import (
     Prioritized,
     Recent,
     Sequence,
+    Timesteps,
     Transition,
     Uniform,
     Weighted,
@@ -21,6 +22,10 @@ STREAMS = st.sampled_from([0, 0, 1, 5000, "agent"])
 _KNOWN = ["go"] * 8 + ["terminated", "truncated", "both", "jump"]
 KNOWN_EVENTS = st.sampled_from(_KNOWN)
 EVENTS = st.sampled_from([*_KNOWN, "terminated unknown", "truncated unknown"])
+# By time and stream, for vector steps.
+VECTOR_EVENTS = st.lists(
+    st.tuples(*[EVENTS | st.sampled_from(["go", "go", "skip"])] * 3), min_size=1, max_size=4
+)
 # What a second writer does: it extends a stream, cuts it, or clears the buffer.
 INTERLUDES = st.tuples(
     STREAMS, st.sampled_from(["cut", "clear"]) | st.lists(KNOWN_EVENTS, max_size=4)
@@ -28,25 +33,55 @@ INTERLUDES = st.tuples(
 ERRORS = st.sampled_from([0.0, 0.25, -1.0, 3.0, -7.0])
 
 _FLAGS = {name: st.booleans() for name in ("next_action", "one_step", "require_next")}
+_NAMES = st.sampled_from([(), (), ("cost",), ("bonus", "cost")])
+_OPTIONS = {
+    **_FLAGS,
+    "chunk": st.booleans(),
+    "next_fields": _NAMES,
+    "timeouts": st.sampled_from(["bootstrap", "bootstrap", "terminate"]),
+}
+_PADS = st.sampled_from([None, "zeros", "edge"])
 VIEWS = st.one_of(
     st.builds(Transition, **_FLAGS),
     st.builds(Transition, n_step=st.integers(1, 4), gamma=st.sampled_from([0, 0.5, 1]), **_FLAGS),
     st.builds(
+        Transition,
+        n_step=st.integers(1, 4),
+        gamma=st.sampled_from([0.5, 1, 0]),
+        fold=_NAMES,
+        **_OPTIONS,
+    ),
+    st.builds(
         Sequence,
         length=st.integers(1, 4),
         burn_in=st.integers(0, 3),
-        pad=st.sampled_from([None, "zeros", "edge"]),
+        pad=_PADS,
         stride=st.sampled_from([1, 1, 2, 3]),
         obs_steps=st.sampled_from([None, None, 1]),
+        next_action=st.booleans(),
     ),
-    st.just(Episode()),
+    st.builds(Episode, length=st.sampled_from([None, None, 2, 5])),
+    st.builds(Timesteps, length=st.integers(1, 7), across_episodes=st.booleans(), pad=_PADS),
 )
+# Between them these meet the rare cases, which random settings seldom do.
+DEMANDING_VIEWS = [
+    Transition(3, 0.5, one_step=True, chunk=True, fold=["cost"], next_fields=["bonus"]),
+    Transition(2, 0.5, next_action=True, one_step=True, fold=["bonus"], timeouts="terminate"),
+    Transition(3, 0.5, require_next=False, chunk=True, fold=["cost"]),
+    Sequence(2, burn_in=1, next_action=True),
+    Sequence(3, pad="edge", next_action=True),
+    Episode(length=3),
+    Timesteps(3),
+    Timesteps(4, across_episodes=True),
+    Timesteps(7, across_episodes=True, pad="edge"),
+]
 PRIORITIZED = st.builds(
     Prioritized,
     alpha=st.sampled_from([0.5, 1.0]),
     epsilon=st.sampled_from([0.0, 0.5]),
     weights=st.sampled_from(["batch", "buffer"]),
     initial=st.sampled_from([None, None, "action"]),
+    floor=st.sampled_from([0, 0, 0.5, 2]),
 )
 _BY_TIME = st.one_of(
     st.builds(Initial, st.integers(1, 3)),
@@ -68,6 +103,11 @@ _BY_VALUE = [
     {"mark": [1, 2]},
 ]
 FILTERS = st.just([]) | st.lists(_BY_TIME | st.sampled_from(_BY_VALUE), max_size=2)
+
+
+def never_too_short(view):
+    """For draws that are not to fail: the view, with any episode length at the largest capacity."""
+    return Episode(length=40) if isinstance(view, Episode) and view.length else view
 
 
 def with_bonus(steps):

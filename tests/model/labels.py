@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from model.checks import check_masses
+from model.checks import check_masses, check_reading
 from model.rows import STORED
+from model.sampler import ModelSampler
 from model.targets import model_return
 from model.world import assert_steps
-from replaybank import Buffer, InputError, returns
+from replaybank import Buffer, InputError, Sampler, Timesteps, Uniform, returns
 
 NAMES = ("task", "score", "context")
 
@@ -75,6 +76,14 @@ def check(world):
         for name in NAMES:
             expected = [np.asarray(model.value(episode[0], name)).tolist() for episode in whole]
             assert [label_of(subset, first, name) for first in firsts] == expected
+
+
+def check_across_episodes(world):
+    """Each element has its own episode's label, if all episodes have one."""
+    model, view = world.model, Timesteps(5, across_episodes=True, pad="zeros")
+    if model.held and all(model.value(step, "score") is not None for step in model.held):
+        real = Sampler(world.real, view=view, fields=["*", "score"])
+        check_reading(real, ModelSampler(model, Uniform(), view, None, None, labels=["score"]))
 
 
 def copy_an_episode(world, step_id):

@@ -4,7 +4,7 @@ import numpy as np
 
 from replaybank._nested import map_leaves
 
-STORED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "bonus")
+STORED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "bonus", "cost")
 
 
 def stack(values):
@@ -44,33 +44,55 @@ def relabelled(window, drawn, goal, hindsight):
     return window[start:stop], drawn - start
 
 
-def folded(window, gamma):
-    last = window[-1]
+def timed_out(step, view):
+    """The step with the flags that the view gives it."""
+    if view.timeouts == "terminate" and step["truncated"]:
+        return {**step, "terminated": True, "truncated": False}
+    return step
+
+
+def following(step, episode, name):
+    """That field of the step which starts at this one's next_obs."""
+    return zeros_like(step[name]) if step["terminated"] else episode[step["t"] + 1][name]
+
+
+def folded(view, window, episode):
+    last, gamma = window[-1], view.gamma
     row = {name: last[name] for name in ("next_obs", "terminated")}
-    row["reward"] = sum((gamma if k else 1) ** k * step["reward"] for k, step in enumerate(window))
+    for name in ("reward", *view.fold):
+        row[name] = sum((gamma if k else 1) ** k * step[name] for k, step in enumerate(window))
     if gamma is not None:
         row["discount"] = 0 if last["terminated"] or next_unknown(last) else gamma ** len(window)
+    if view.next_fields:
+        row["next"] = {name: following(last, episode, name) for name in view.next_fields}
     return row
 
 
 def transition_row(view, window, episode, names):
+    window = [timed_out(step, view) for step in window]
     first, last = window[0], window[-1]
     row = {name: first[name] for name in names}
-    row.update(folded(window, view.gamma), truncated=last["truncated"])
+    row.update(folded(view, window, episode), truncated=last["truncated"])
     if not view.require_next:
         row["next_known"] = last["next_known"]
     if view.next_action:
-        row["next_action"] = 0 if last["terminated"] else episode[last["t"] + 1]["action"]
+        row["next_action"] = following(last, episode, "action")
     if view.one_step:
-        row["one_step"] = folded([first], view.gamma)
+        row["one_step"] = folded(view, [first], episode)
+    if view.chunk:
+        missing = view.n_step - len(window)
+        row["action"] = np.array([step["action"] for step in window] + [0] * missing)
+        row["chunk_mask"] = np.array([True] * len(window) + [False] * missing)
     return row
 
 
-def sequence_row(view, window, drawn, names):
+def sequence_row(view, window, drawn, episode, names):
     def at(place):
         real = 0 <= place < len(window)
         step = window[min(max(place, 0), len(window) - 1)]
         values = {name: step[name] for name in (*names, "next_known")}
+        if view.next_action:
+            values["next_action"] = following(step, episode, "action")
         values = values if real or view.pad == "edge" else zeros_like(values)
         return {**values, "mask": real, "step_id": step["id"] if real else -1}
 
@@ -78,3 +100,26 @@ def sequence_row(view, window, drawn, names):
     for name in ("obs", "next_obs"):
         row[name] = map_leaves(lambda leaf: leaf[: view.obs_steps], row[name])
     return row
+
+
+def element(step, before, names):
+    """An observation with what led to it. `step` is None at an end, and `before` at a start."""
+    led = {name: before[name] if before else 0 for name in ("action", "reward")}
+    own = {name: step[name] if step else zeros_like(before[name]) for name in names}
+    return {
+        **own,
+        **led,
+        "obs": step["obs"] if step else before["next_obs"],
+        "is_first": before is None,
+        "is_last": step is None,
+        "is_terminal": step is None and before["terminated"],
+        "obs_known": step is not None or before["next_known"],
+        "mask": True,
+        "step_id": step["id"] if step else -1,
+    }
+
+
+def timesteps_row(view, elements):
+    filler = elements[-1] if view.pad == "edge" else zeros_like(elements[-1])
+    padding = [{**filler, "mask": False, "step_id": -1}] * (view.length - len(elements))
+    return stack(elements + padding)

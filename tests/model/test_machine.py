@@ -4,6 +4,8 @@ Samplers are checked by a rule and not an invariant, so they often have much to 
 """
 
 import contextlib
+import copy
+import dataclasses
 import pickle
 import sys
 import tempfile
@@ -13,9 +15,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from model import derived, labels, listings
-from model.checks import check_masses, check_mix, check_sampler, keys_of
+from model.checks import check_masses, check_mix, check_reading, check_sampler, keys_of
 from model.choices import (
     ANY_SELECTORS,
+    DEMANDING_VIEWS,
     ERRORS,
     EVENTS,
     FILTERS,
@@ -27,7 +30,9 @@ from model.choices import (
     SELECTORS,
     SIDES,
     STREAMS,
+    VECTOR_EVENTS,
     VIEWS,
+    never_too_short,
 )
 from model.sampler import ModelSampler
 from model.world import World
@@ -38,7 +43,9 @@ from replaybank import (
     Prioritized,
     Sampler,
     Sequence,
+    Timesteps,
     Transition,
+    Uniform,
     Weighted,
     restore,
     save,
@@ -59,6 +66,18 @@ FOLLOWERS = [
 ]
 
 
+def names_a_label(test):
+    names = test if isinstance(test, dict) else [getattr(test, "name", None)]
+    return any(name in labels.NAMES for name in names)
+
+
+def refuses(view, hindsight, where):
+    """Whether a sampler may not have these together."""
+    if not isinstance(view, Timesteps):
+        return False
+    return hindsight is not None or (view.across_episodes and any(map(names_a_label, where)))
+
+
 class Machine(RuleBasedStateMachine):
     @initialize(
         capacities=st.tuples(st.integers(1, 12), st.integers(1, 40)),
@@ -77,11 +96,13 @@ class Machine(RuleBasedStateMachine):
         by_priority, first, second, other, view, *hindsights = mixed
         if by_priority:
             first = Prioritized(second.alpha, epsilon=1.0, weights=second.weights)
-            second = Prioritized(second.alpha, epsilon=second.epsilon, weights=second.weights)
+            second = dataclasses.replace(second, initial=None)
         elif not isinstance(first, Prioritized):
             second = other
         (a, model_a), (b, model_b) = (
-            self.make_sampler(side, select, view, None, hindsights[side], mixed_filter)
+            self.make_sampler(
+                side, select, never_too_short(view), None, hindsights[side], mixed_filter
+            )
             for side, select in enumerate((first, second))
         )
         self.mix = Mix({"a": a, "b": b}, "priority" if by_priority else {"a": 1, "b": 3}, seed=0)
@@ -90,6 +111,11 @@ class Machine(RuleBasedStateMachine):
     def make_sampler(self, side, select, view, reward, hindsight, where):
         world = self.worlds[side]
         hindsight = None if world.form == "flat" else hindsight
+        if isinstance(view, Timesteps) and hindsight:
+            with pytest.raises(InputError, match="hindsight"):
+                Sampler(world.real, select, view, hindsight=hindsight)
+            hindsight = None
+        where = [test for test in where if not refuses(view, None, [test])]
         named = [name for name in labels.NAMES if Has(name) in where]
         options = {"reward": reward, "hindsight": hindsight, "where": where}
         real = Sampler(
@@ -104,11 +130,12 @@ class Machine(RuleBasedStateMachine):
 
     @rule(
         side=SIDES,
-        events=st.dictionaries(STREAMS, KNOWN_EVENTS, min_size=1),
-        skipped=st.sets(STREAMS, max_size=1),
+        streams=st.lists(STREAMS, min_size=1, max_size=3, unique=True),
+        times=VECTOR_EVENTS,
+        as_rollout=st.booleans(),
     )
-    def add_vector(self, side, events, skipped):
-        self.worlds[side].add_vector(events, skipped)
+    def add_vectors(self, side, streams, times, as_rollout):
+        self.worlds[side].add_vectors(streams, times, as_rollout)
 
     @rule(side=SIDES, stream=STREAMS, events=st.lists(KNOWN_EVENTS, min_size=1, max_size=15))
     def extend(self, side, stream, events):
@@ -130,17 +157,62 @@ class Machine(RuleBasedStateMachine):
     def add_a_sampler(self, setting):
         self.samplers = [*self.samplers[:2], *self.samplers[-3:], self.make_sampler(*setting)]
 
+    @rule(view=VIEWS, beta=st.sampled_from([0, 0.7, 1]), data=st.data())
+    def assign(self, view, beta, data):
+        real, model = data.draw(st.sampled_from(self.samplers))
+        if not refuses(view, model.hindsight, model.where):
+            real.view = model.view = view
+        if isinstance(model.select, Prioritized):
+            real.beta = model.beta = beta
+        check_sampler(real, model)
+
+    @rule(view=VIEWS, beta=st.sampled_from([0, 0.7, 1]))
+    def assign_to_the_mix(self, view, beta):
+        models = self.mixed_models
+        if not any(refuses(view, model.hindsight, model.where) for model in models):
+            self.mix.view = models[0].view = models[1].view = never_too_short(view)
+        for sampler, model in zip(self.mix.samplers.values(), models, strict=True):
+            if isinstance(model.select, Prioritized):
+                sampler.beta = model.beta = beta
+        self.mixed_ids = check_mix(self.mix, models)
+
+    @rule(view=VIEWS, data=st.data())
+    def read_with_another_view(self, view, data):
+        real, model = data.draw(st.sampled_from(self.samplers))
+        if not (refuses(view, model.hindsight, model.where) or model.labels):
+            other = copy.copy(model)
+            # A stride thins the draws, and any step can still be read.
+            other.view = dataclasses.replace(view, stride=1) if isinstance(view, Sequence) else view
+            check_reading(real, other, view=view)
+        check_masses(real, model)
+
     def draw_ids(self, data, buffer):
         """Some are evicted."""
         issued = range(len(buffer.steps))[-buffer.capacity - 2 :]
         return data.draw(st.lists(st.sampled_from(issued), max_size=5)) if issued else []
 
-    @rule(data=st.data())
-    def update_priorities(self, data):
+    @rule(resets=st.booleans(), data=st.data())
+    def update_priorities(self, resets, data):
         real, model = data.draw(st.sampled_from(self.samplers))
         ids = self.draw_ids(data, model.buffer)
         errors = [data.draw(ERRORS) for _ in ids]
         assert real.update_priorities(ids, errors) == model.update(ids, errors)
+        if resets and isinstance(model.select, Prioritized):
+            real.reset_highest()
+            model.reset_highest()
+
+    @rule(errors=st.lists(ERRORS, min_size=2, max_size=2), stream=STREAMS, event=EVENTS)
+    def start_a_step_at_a_lowered_highest(self, errors, stream, event):
+        real, model = self.samplers[1]
+        ids = [step["id"] for step in model.buffer.held]
+        for error in errors:
+            assert real.update_priorities(ids, [error] * len(ids)) == len(ids)
+            model.update(ids, [error] * len(ids))
+        real.reset_highest()
+        model.reset_highest()
+        self.worlds[0].add(stream, event)
+        model.note_new_steps()
+        check_masses(real, model)
 
     @rule(side=SIDES, field=st.sampled_from(["reward", "bonus"]), data=st.data())
     def write_back(self, side, field, data):
@@ -164,6 +236,7 @@ class Machine(RuleBasedStateMachine):
         if ids:
             labels.write(world, ids, names, numbers)
         labels.check(world)
+        labels.check_across_episodes(world)
         check_masses(*self.samplers[0])
 
     @rule(side=SIDES, data=st.data())
@@ -252,10 +325,11 @@ class Machine(RuleBasedStateMachine):
             for sampler, _ in self.samplers:
                 with contextlib.suppress(InputError):  # of a negative weight
                     sampler.can_sample()
+            self.mix.view = Transition(2, 0.25)
             restore(self.mix, self.folder.name)
             check_sampler(self.mix.samplers["a"], self.mixed_models[0])
         for _, model in self.samplers:  # those outside the checkpoint start afresh
-            model.highest, model.priorities = 1.0, {}
+            model.forget_priorities()
 
     @invariant()
     def buffers_agree(self):
@@ -264,7 +338,16 @@ class Machine(RuleBasedStateMachine):
         for model in [model for _, model in self.samplers] + self.mixed_models:
             model.note_new_steps()
 
+    def check_demanding_views(self, world):
+        real = Sampler(world.real, Uniform())
+        for view in DEMANDING_VIEWS:
+            real.view, model = view, ModelSampler(world.model, Uniform(), view, None, None)
+            check_masses(real, model)
+            check_reading(real, model)
+
     def teardown(self):
+        for world in getattr(self, "worlds", ())[:1]:
+            self.check_demanding_views(world)
         for pair in getattr(self, "samplers", ()):
             check_sampler(*pair)
         for world in getattr(self, "worlds", ()):

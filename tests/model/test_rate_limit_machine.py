@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from model.choices import KNOWN_EVENTS, STREAMS, VIEWS
+from model.choices import KNOWN_EVENTS, STREAMS, VIEWS, never_too_short
 from model.sampler import ModelSampler
 from model.world import World
 from replaybank import Initial, Mix, RateLimit, RateLimitTimeoutError, Sampler
@@ -26,7 +26,9 @@ LIMITS = st.builds(
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(limit=LIMITS, view=VIEWS, shared=st.booleans(), mixed=st.booleans())
+    @initialize(
+        limit=LIMITS, view=VIEWS.map(never_too_short), shared=st.booleans(), mixed=st.booleans()
+    )
     def start(self, limit, view, shared, mixed):
         self.shared = shared and sys.platform == "linux"
         self.world = World(CAPACITY, "flat", ["shared"] * self.shared, limit)
@@ -41,22 +43,24 @@ class Machine(RuleBasedStateMachine):
         return max(0, self.limit.min_size - len(self.world.model.held))
 
     @rule(
-        how=st.sampled_from(["add", "add_vector", "extend"]),
+        how=st.sampled_from(["add", "add_vector", "extend_vector", "extend"]),
         events=st.dictionaries(STREAMS, KNOWN_EVENTS, min_size=1),
     )
     def write(self, how, events):
         world, missing, (stream, event) = self.world, self.missing, next(iter(events.items()))
-        count, arguments = {
-            "add": (1, (stream, event)),
-            "add_vector": (len(events), (events, ())),
-            "extend": (len(events), (stream, list(events.values()))),
+        streams, row = list(events), list(events.values())
+        count, write, *arguments = {
+            "add": (1, world.add, stream, event),
+            "add_vector": (len(row), world.add_vectors, streams, [row], False),
+            "extend_vector": (2 * len(row), world.add_vectors, streams, [row, row], True),
+            "extend": (len(row), world.extend, stream, row),
         }[how]
         if missing or self.balance <= self.slack:
-            getattr(world, how)(*arguments)
+            write(*arguments)
             self.balance += max(0, count - missing) * self.limit.samples_per_step
         else:
             with pytest.raises(RateLimitTimeoutError, match="too few samples"):
-                getattr(world, how)(*arguments)
+                write(*arguments)
 
     @rule(rows=st.integers(1, 6))
     def sample(self, rows):

@@ -15,6 +15,8 @@ from replaybank._store.buffer import buffer_over
 from replaybank._store.shared_files import SharedFiles
 from replaybank._store.shared_store import SharedStore
 
+GAPS = (0, 1, 3, 100)
+
 
 def observation(form, recent):
     """From the last three observation numbers; no two observations have the same last one."""
@@ -110,24 +112,43 @@ class World:
             "terminated": terminated,
             "truncated": truncated,
             "bonus": float(number % 5),
+            "cost": np.int16([number, 1]),
         }
 
     def add(self, stream, event):
         step = self.next_step(stream, event)
         assert self.writer.add(**step, stream=stream) == self.model.add(**step, stream=stream)
 
-    def add_vector(self, events, skipped):
-        streams = list(events)
-        before = dict(self.current)
-        steps = [self.next_step(stream, event) for stream, event in events.items()]
-        where = np.array([stream not in skipped for stream in streams])
-        self.current.update({stream: before[stream] for stream in skipped if stream in before})
-        ids = self.writer.add_vector(**stack(steps), streams=streams, where=where)
-        assert ids.tolist() == [
-            self.model.add(**step, stream=stream)
-            for step, stream in zip(steps, streams, strict=True)
-            if stream not in skipped
+    def add_vectors(self, streams, times, as_rollout):
+        """`times` has an event for each stream at each time; "skip" leaves it out."""
+        grid = [
+            [
+                None if e == "skip" else self.next_step(s, e)
+                for s, e in zip(streams, at, strict=False)
+            ]
+            for at in times
         ]
+        vectors = [stack([self.as_row(step) for step in steps]) for steps in grid]
+        for mask in ("where", "next_known"):
+            if all(vector[mask].all() for vector in vectors):
+                vectors = [{k: v for k, v in vector.items() if k != mask} for vector in vectors]
+        if as_rollout:
+            ids = self.writer.extend_vector(**stack(vectors), streams=streams)
+        else:
+            ids = [self.writer.add_vector(**vector, streams=streams) for vector in vectors]
+        for steps, found in zip(grid, ids, strict=True):
+            pairs = zip(steps, streams, strict=True)
+            added = [
+                self.model.add(**step, stream=stream) if step else -1 for step, stream in pairs
+            ]
+            assert found.tolist() == [i for i in added if as_rollout or i >= 0]
+
+    def as_row(self, step):
+        """A step, or None, with its masks, and with nonsense in what they leave out."""
+        row = step or {**World(1, self.form).next_step(0, "go"), "reward": np.nan}
+        known = row["next_obs"] is not None
+        next_obs = row["next_obs"] if known else observation(self.form, (9999,) * 3)
+        return {**row, "next_obs": next_obs, "where": step is not None, "next_known": known}
 
     def extend(self, stream, events):
         steps = [self.next_step(stream, event) for event in events]
@@ -175,6 +196,8 @@ class World:
         if held:
             names = [name for name in held[0] if name != "note"]
             assert_steps(self.real.read(fields=names), held, names)
+            later = [[self.model.ahead(step, k)["id"] for k in GAPS] for step in held]
+            assert self.real.ahead(self.real.ids[:, None], GAPS).tolist() == later
         whole = [[step["id"] for step in episode] for episode in self.model.whole_episodes()]
         assert len(self.real.episodes) == len(whole)
         assert [episode.id.tolist() for episode in self.real.episodes] == whole
