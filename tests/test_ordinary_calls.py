@@ -266,7 +266,8 @@ def test_to_torch_copies_what_it_cannot_share():
 def test_no_two_arrays_of_any_batches_share_memory(view, reward):
     buffer = rb.Buffer(9)
     add_episode(buffer, 0, 5)
-    sampler = rb.Sampler(buffer, rb.Prioritized(), view, reward=reward)
+    where = rb.Initial() if view == rb.Episode() else None
+    sampler = rb.Sampler(buffer, rb.Prioritized(), view, reward=reward, where=where)
     mix, ids = rb.Mix({"only": sampler}), np.arange(2)
     batches = [source.sample(2) for source in (sampler, sampler, mix, mix)]
     batches += [sampler.read(ids), buffer.read(ids), mix.read(batches[-1].id)]
