@@ -45,7 +45,7 @@ class AuditedData:
         self.path, self.options, self.like = path, options, options.get("like")
         self.frames = frames
         asked = read_options(
-            *map(options.get, ("format", "columns", "time_limit", "fields", "episodes"))
+            *map(options.get, ("format", "columns", "time_limit", "fields", "episodes", "rows"))
         )
         self.columns, self.time_limit = asked.columns, asked.time_limit or time_limit_of(self.like)
         self.is_checkpoint = isinstance(path, Path) and is_checkpoint(path)

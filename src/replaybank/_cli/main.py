@@ -12,6 +12,7 @@ from replaybank import __version__
 from replaybank._cli import commands
 from replaybank._cli.output import print_problem
 from replaybank._errors import InputError, ReplayError, ReplayWarning
+from replaybank._formats.row_orders import ROW_ORDERS
 from replaybank._formats.writers.export import FORMATS
 from replaybank._optional import require
 
@@ -113,6 +114,12 @@ def _add_load_arguments(parser: argparse.ArgumentParser) -> None:
         type=_column,
         help="the file's names for obs, action, reward and so on; OURS=None ignores a column",
     )
+    group.add_argument(
+        "--rows",
+        metavar="ORDER",
+        choices=ROW_ORDERS,
+        help=f"what a row holds, in the order of time: {', '.join(ROW_ORDERS)}",
+    )
     group.add_argument("--time-limit", metavar="STEPS", type=_steps, help="an episode's most steps")
     group.add_argument(
         "--env", metavar="ID", help="a Gymnasium environment, for its spaces and its time limit"
@@ -145,6 +152,7 @@ def _load_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {
         "format": args.format,
         "columns": None if args.columns is None else dict(args.columns),
+        "rows": args.rows,
         "time_limit": args.time_limit,
         "like": None if args.env is None else _environment(args.env),
         "episodes": args.episodes,

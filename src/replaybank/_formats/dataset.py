@@ -8,6 +8,7 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.diagnostics import Diagnostics
+from replaybank._formats.row_orders import STEPS, RowOrder
 from replaybank._frames import Cache, Size
 from replaybank._nested import Fields, Nested
 from replaybank._store.cameras import Cameras
@@ -25,12 +26,21 @@ class ReadOptions:
     time_limit: int | None = None
     episodes: Pick = None
     format: str | None = None
-    after_action: bool = False  # whether each row's observation is the state after its action
+    rows: RowOrder | None = None  # unless it is the format's
     image_size: Size | dict[str, Size] | None = None
     lazy: bool | Literal["encoded"] = False  # which frames stay in their files, as references
     cache: Cache | None = None
     threads: int | None = None
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
+
+    def report_guess(self, taken: RowOrder, other: RowOrder, because: str) -> None:
+        """Reports that a file does not settle its row order, unless `rows=` has."""
+        if self.rows is None:
+            self.diagnostics.report(
+                "ambiguous-rows",
+                f'{because}. It was read as rows="{taken.name}"',
+                f'pass rows="{other.name}" if that is its order, or the former to confirm it',
+            )
 
 
 class Ending:
@@ -82,6 +92,7 @@ class Dataset:
     cameras: Cameras = field(default_factory=Cameras)  # whose leaves in the chunks are references
     images_in_memory: Sequence[str] = ()  # the leaves with images that cannot stay in their files
     lazy_bytes: int = 0  # of each step, in images that could have stayed there
+    rows: RowOrder = STEPS  # as the file was read
 
 
 def picked(pick: Pick, count: int, splits: Splits) -> Sequence[int]:

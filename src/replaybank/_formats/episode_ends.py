@@ -4,19 +4,20 @@
 steps, for the two things that need them: jumps in the observations, and the episodes' lengths.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, chunk_slices, rows_equal, rows_of, shape_of
+from replaybank._formats.arrays import Array, chunk_slices, rows_equal, rows_of, shape_of, taken
 from replaybank._formats.columns import BOUNDARIES, FLAGS, NEGATED, UNAMBIGUOUS_TERMINATED, Columns
 from replaybank._formats.dataset import Ending, ReadOptions, StepChunk
 from replaybank._formats.diagnostics import Diagnostics
-from replaybank._nested import leaves
+from replaybank._formats.row_orders import DUMMY_ROW, FINAL_ROW, RowOrder
+from replaybank._nested import Fields, leaves
 
 _SHORTEST_USUAL_LIMIT = 25
 _FEWEST_TIMEOUTS, _FEWEST_TIMEOUTS_IF_EXPLICIT = 2, 8
@@ -63,15 +64,19 @@ class ResolvedChunk(StepChunk):
     lengths: np.ndarray  # of the episodes that end in this chunk
 
 
-def find_ends(columns: Columns, outline: Outline | None, options: ReadOptions) -> Ends:
+def find_ends(
+    columns: Columns, outline: Outline | None, order: RowOrder, options: ReadOptions
+) -> Ends:
     """The ends that an outline gives, or else columns of boundaries, or else the flags."""
     steps, diagnostics = columns.count_steps(), options.diagnostics
     ending = _flagged(columns, steps, diagnostics)
     has_masks = _settle_by_masks(ending, columns, options)
-    if outline is not None:
-        _keep_to_boundaries(ending, last_steps(outline.lengths), diagnostics)
-    elif columns.roles.keys() & BOUNDARIES:
-        _keep_to_boundaries(ending, _stated_boundaries(columns, steps, diagnostics), diagnostics)
+    if outline is not None or columns.roles.keys() & BOUNDARIES:
+        last = last_steps(outline.lengths) if outline else _stated_boundaries(columns, diagnostics)
+        if order == FINAL_ROW:  # which may leave the flag to the last step
+            before = np.flatnonzero(last[1:] & ~last[:-1])
+            ending[before + 1], ending[before] = np.maximum(ending[before], ending[before + 1]), 0
+        _keep_to_boundaries(ending, last, diagnostics)
     else:
         _report_runs_of_flags(ending, columns, diagnostics)
         if "next_obs" not in columns.roles:  # with it, every reset shows as a jump
@@ -79,31 +84,47 @@ def find_ends(columns: Columns, outline: Outline | None, options: ReadOptions) -
                 if not has_masks:
                     _report_unseen_resets(ending, columns, diagnostics)
             elif "truncated" not in columns.roles or not ending.any():
-                _end_at_time_limit(ending, options.time_limit, diagnostics)
+                _end_at_time_limit(ending, options.time_limit, order, diagnostics)
         ending[-1] = ending[-1] or Ending.TRUNCATED
     return Ends(ending, _final_rows(columns, ending != Ending.NONE, outline))
 
 
-def drop_first_rows(columns: Columns, ends: Ends, options: ReadOptions) -> tuple[Columns, Ends]:
-    """The steps of a file whose rows hold the state after their action.
+def shift_rows(
+    columns: Columns, ends: Ends, order: RowOrder, states: Collection[str], options: ReadOptions
+) -> tuple[Columns, Ends]:
+    """The steps between the rows of a file whose rows are not steps themselves.
 
-    An episode's first row gives up all but its state, which leaves each other action between the
-    right two states, and the episode with a final row.
+    Each two rows that follow each other make a step, so an episode's last row has its final
+    observation. Other arrays go with the action, but for `states`, and `discount` with the reward.
     """
-    last = ends.last
-    first = np.append(True, last[:-1])
-    if first.all():
+    ends = cut_at_jumps(columns, cut_at_unknown_successors(columns, ends)[0])
+    first, last = np.append(True, ends.last[:-1]), ends.last
+    # An episode with an observation more than actions has left out its padding already.
+    is_whole = ends.finals[last] & (order in (FINAL_ROW, DUMMY_ROW))
+    whole = is_whole[np.cumsum(first) - 1]
+    earlier, later = np.flatnonzero(~last | whole), np.flatnonzero(~first | whole)
+    if not earlier.size:
         raise FormatError("each episode has one row, and so no step between two states")
-    if lone := np.count_nonzero(first & last):
-        message = f"skipped {lone:,} episodes of one row, which have no steps"
+    if (lone := first & last & ~whole).any():
+        message = f"skipped {lone.sum():,} episodes of one row, which have no steps"
         options.diagnostics.report("skipped-episodes", message)
-    # Afterwards these are a step short of the limit, and would pass for terminations.
     ending, last_rows = ends.ending.copy(), np.flatnonzero(last)
-    at_limit = last_rows[np.diff(last_rows, prepend=-1) == options.time_limit]
-    ending[at_limit[ending[at_limit] == Ending.DONE]] = Ending.TRUNCATED
-    steps = np.flatnonzero(~first)
-    states = (np.arange(len(last)) + np.cumsum(ends.finals) - ends.finals)[~(first & last)]
-    return columns.take(steps, states), Ends(ending[steps], last[steps])
+    if not order.spare_row:  # these come a step short of the limit, and would pass for terminations
+        at_limit = last_rows[np.diff(last_rows, prepend=-1) == options.time_limit]
+        ending[at_limit[ending[at_limit] == Ending.DONE]] = Ending.TRUNCATED
+    places = np.arange(len(last)) + np.cumsum(ends.finals) - ends.finals
+    obs_rows = np.sort(np.append(places[~lone], places[last & whole] + 1))
+    shifted = columns.take(later if order.action_led_here else earlier, obs_rows)
+
+    def moved(arrays: Fields, names: Collection[str], rows: np.ndarray) -> Fields:
+        return {name: taken(arrays[name], rows, len(last)) for name in names if name in arrays}
+
+    rewarded = later if order.reward_on_arriving else earlier
+    roles = {**shifted.roles, **moved(columns.roles, ["reward"], rewarded)}
+    roles = {role: roles[role] for role in roles if role not in ("next_obs", "next_known")}
+    others = {**shifted.others, **moved(columns.others, states, earlier)}
+    others |= moved(columns.others, ["discount"], rewarded)
+    return replace(shifted, roles=roles, others=others), Ends(ending[later], last[later])
 
 
 def cut_at_unknown_successors(columns: Columns, ends: Ends) -> tuple[Ends, np.ndarray]:
@@ -116,9 +137,9 @@ def cut_at_unknown_successors(columns: Columns, ends: Ends) -> tuple[Ends, np.nd
 
 
 def cut_at_jumps(columns: Columns, ends: Ends) -> Ends:
-    """The ends of a file with no flags, found ahead of the read so that episodes can be picked."""
+    """The ends with those that only next_obs shows, for what must know them ahead of the read."""
     obs, next_obs = leaves(columns.roles["obs"]), leaves(columns.roles.get("next_obs", ()))
-    if ends.last[:-1].any() or [a.shape for a in obs] != [a.shape for a in next_obs]:
+    if [a.shape for a in obs] != [a.shape for a in next_obs]:
         return ends
     jumps = np.zeros(len(ends.ending), bool)
     for rows in chunk_slices((*obs, *next_obs), 0, len(jumps) - 1):
@@ -257,8 +278,9 @@ def _settle_by_masks(ending: np.ndarray, columns: Columns, options: ReadOptions)
     return True
 
 
-def _stated_boundaries(columns: Columns, steps: int, diagnostics: Diagnostics) -> np.ndarray:
+def _stated_boundaries(columns: Columns, diagnostics: Diagnostics) -> np.ndarray:
     """A mask of the last steps, by the columns of starts, ends and episode numbers."""
+    steps = columns.count_steps()
     last = _flags(columns, "episode_end", steps)
     last[:-1] |= _flags(columns, "episode_start", steps)[1:]
     if "episode" in columns.roles:
@@ -289,9 +311,11 @@ def _keep_to_boundaries(ending: np.ndarray, last: np.ndarray, diagnostics: Diagn
     ending[last & (ending == Ending.NONE)] = Ending.TRUNCATED
 
 
-def _end_at_time_limit(ending: np.ndarray, time_limit: int, diagnostics: Diagnostics) -> None:
+def _end_at_time_limit(
+    ending: np.ndarray, time_limit: int, order: RowOrder, diagnostics: Diagnostics
+) -> None:
     """Finds resets by counting steps, the only way with no timeouts and no next_obs."""
-    at_limit = at_time_limit(ending != Ending.NONE, time_limit)
+    at_limit = at_time_limit(ending != Ending.NONE, time_limit + order.spare_row)
     if at_limit.any():
         ending[at_limit], row = Ending.TRUNCATED, int(np.argmax(at_limit))
         diagnostics.report(

@@ -1,6 +1,6 @@
 """What a layout hands over: its episodes if it keeps them apart, and otherwise its rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from replaybank._formats.arrays import (
 from replaybank._formats.columns import Columns, Names, find_columns, role_of
 from replaybank._formats.dataset import Label, ReadOptions, Splits, picked
 from replaybank._formats.episode_ends import Outline
+from replaybank._formats.row_orders import STEPS, RowOrder
 from replaybank._nested import Fields, Nested, leaves, map_leaves, named_leaves
 
 _NOT_PER_STEP = np.empty(())
@@ -33,7 +34,7 @@ _MOST_LISTED = 20
 class EpisodeList:
     """A dataset whose episodes each have their own arrays. Only the picked ones are opened.
 
-    An episode has a row for each step, and its observations may have one more, the final one.
+    An episode's arrays are equally long, but its observations may have one more row, the final one.
     """
 
     ids: Sequence[str | int]  # what messages call the episodes
@@ -48,6 +49,8 @@ class EpisodeList:
     # The format's own labels, each a function of the positions of the episodes that are read.
     labels: Mapping[str, Callable[[np.ndarray], Label | None]] = field(default_factory=dict)
     note: Any = None  # an export's JSON, unless the container has it
+    rows: RowOrder = STEPS
+    states: Collection[str] = ()  # the other arrays that go with the observation, not the action
 
 
 class Listing(NamedTuple):
@@ -73,6 +76,8 @@ class StepRows:
     note: Any = None
     info: Mapping[str, Any] | Callable[[Names], Mapping[str, Any]] = field(default_factory=dict)
     listing: Listing | None = None  # of the outline's episodes, if they were picked from a list
+    rows: RowOrder = STEPS
+    states: Collection[str] = ()  # as in EpisodeList
 
 
 def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
@@ -90,7 +95,8 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
         options.diagnostics.report("skipped-episodes", message)
     finals = kept & _has_finals(columns.roles["obs"], lengths)
     lacking = np.flatnonzero(kept & ~finals)
-    if lacking.size and (episodes.finals_expected or finals.any()):
+    is_shifted = (options.rows or episodes.rows) != STEPS  # which makes last rows final ones
+    if lacking.size and not is_shifted and (episodes.finals_expected or finals.any()):
         options.diagnostics.report(
             "missing-final-observation",
             f"{lacking.size:,} episodes lack their final observation, the first being "
@@ -116,7 +122,8 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
     outline, found = Outline(lengths[kept], finals[kept]), np.array(positions)[kept]
     labels = {name: label for name, get in episodes.labels.items() if (label := get(found))}
     listing = Listing(found, episodes.ids, labels)
-    return StepRows(columns, outline, episodes.details, None, episodes.note, episodes.info, listing)
+    shared = {key: getattr(episodes, key) for key in ("details", "note", "info", "rows", "states")}
+    return StepRows(columns, outline, listing=listing, **shared)
 
 
 def listed(episodes: Sequence[Any]) -> str:

@@ -44,6 +44,7 @@ from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.episode_ends import ResolvedChunk, resolve_ends
 from replaybank._formats.load_checks import StepChecks
 from replaybank._formats.registry import format_names, open_dataset
+from replaybank._formats.row_orders import ROW_ORDERS
 from replaybank._nested import Fields, Nested, dotted, map_leaves, map_named, named_leaves
 from replaybank._paths import as_path
 from replaybank._store.buffer import Buffer, schema_like, store_of
@@ -70,6 +71,7 @@ def load(
     capacity: int | None = None,
     format: str | None = None,
     columns: Mapping[str, str | list[str] | None] | None = None,
+    rows: str | None = None,
     time_limit: int | None = None,
     fields: Iterable[str] | None = None,
     episodes: Iterable[int] | slice | str | None = None,
@@ -95,6 +97,10 @@ def load(
         format: told by content unless given.
         columns: from this library's field names (dotted when nested) to the file's, or to None
             to ignore what would be found by name. A list of a table's columns makes a vector.
+        rows: what each row holds, in the order of time, if not what the format says:
+            "obs-action-reward", "reward-obs-action" or "action-reward-obs". Where an episode's
+            last row is only its final observation, "obs-action-reward+final"; where its first is
+            only the reset's, "dummy+action-reward-obs".
         time_limit: a flag that does not say how an episode ended is a truncation after exactly
             this many steps, and otherwise a termination.
         fields: the file's other arrays to keep as extra fields; all by default. Names such as
@@ -121,7 +127,7 @@ def load(
         raise InputTypeError(f"load takes a path or a dict of arrays, not {type(path).__name__}")
     source = path if isinstance(path, Mapping) else as_path("path", path)
     capacity = None if capacity is None else whole_number("capacity", capacity)
-    options = read_options(format, columns, time_limit, fields, episodes)
+    options = read_options(format, columns, time_limit, fields, episodes, rows)
     options = with_camera_options(options, image_size, lazy, cache, cache_limit, threads)
     constants, progress = _checked_extras(extras), truth_value("progress", progress)
     if isinstance(source, Path) and is_checkpoint(source):
@@ -197,6 +203,7 @@ def _origin(source: Path, options: ReadOptions) -> dict[str, Any]:
     return {
         "path": os.path.abspath(source) if source.exists() else str(source),  # or Minari's id
         "episodes": pick,
+        **({"rows": options.rows.name} if options.rows else {}),
         **{name: getattr(options, name) for name in _IN_ORIGIN},
     }
 
@@ -208,7 +215,7 @@ def _reopened(asked: ReadOptions, origin: Any, described: dict[str, Any]) -> Cam
         if isinstance(pick, dict):
             pick = range(*pick["range"]) if "range" in pick else slice(*pick["slice"])
         format, columns, time_limit, fields, size = map(origin.__getitem__, _IN_ORIGIN)
-        options = read_options(format, columns, time_limit, fields, pick)
+        options = read_options(format, columns, time_limit, fields, pick, origin.get("rows"))
         shapes = {name: tuple(map(count, camera["shape"])) for name, camera in described.items()}
     quiet = Diagnostics(quiet=True)
     options = replace(options, image_size=checked_image_size(size), lazy=True, diagnostics=quiet)
@@ -226,14 +233,14 @@ def _reopened(asked: ReadOptions, origin: Any, described: dict[str, Any]) -> Cam
 
 
 def read_options(
-    format: Any, columns: Any, time_limit: Any, fields: Any, episodes: Any
+    format: Any, columns: Any, time_limit: Any, fields: Any, episodes: Any, rows: Any
 ) -> ReadOptions:
     """These arguments of `load`, checked."""
     one_of("format", format, (None, *format_names()))
     limit = None if time_limit is None else whole_number("time_limit", time_limit)
-    return ReadOptions(
-        checked_columns(columns), field_names(fields), limit, _checked_pick(episodes), format
-    )
+    one_of("rows", rows, (None, *ROW_ORDERS))
+    pick, order = _checked_pick(episodes), ROW_ORDERS.get(rows)
+    return ReadOptions(checked_columns(columns), field_names(fields), limit, pick, format, order)
 
 
 def _checked_pick(episodes: Any) -> Pick:

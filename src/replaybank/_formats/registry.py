@@ -22,6 +22,7 @@ from replaybank._formats.layouts import (
     minari,
     robomimic,
 )
+from replaybank._formats.row_orders import ACTION_FIRST
 from replaybank._formats.steps import read_steps
 from replaybank._formats.tables import table
 
@@ -104,4 +105,5 @@ def _with_states_as_observations(options: ReadOptions) -> ReadOptions:
         return options
     others = {ours: theirs for ours, theirs in given.items() if ours not in (*after, "obs")}
     obs = {ours.removeprefix("next_"): theirs for ours, theirs in after.items()}
-    return replace(options, columns={**others, **obs, "next_obs": None}, after_action=True)
+    rows = options.rows or ACTION_FIRST
+    return replace(options, columns={**others, **obs, "next_obs": None}, rows=rows)

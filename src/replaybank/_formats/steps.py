@@ -14,6 +14,7 @@ from replaybank._formats.episode_ends import Ends
 from replaybank._formats.episodes import EpisodeList, Listing, StepRows, line_up
 from replaybank._formats.labels import Labeller, as_info, read_note
 from replaybank._formats.load_checks import report_overlooked
+from replaybank._formats.row_orders import STEPS
 from replaybank._nested import Fields, Nested, find_path, map_leaves
 from replaybank._store.labels import SOURCE_EPISODE
 
@@ -27,14 +28,15 @@ def read_steps(
         contents, pick = line_up(contents, options), None
     columns, outline, listing = contents.columns, contents.outline, contents.listing
     note = read_note(contents.note or note, options.diagnostics)
-    ends = episode_ends.find_ends(columns, outline, options)
+    order = options.rows or contents.rows
+    ends = episode_ends.find_ends(columns, outline, order, options)
     report_overlooked(columns, ends, options)
-    if options.after_action:
-        columns, ends = episode_ends.drop_first_rows(columns, ends, options)
+    if order != STEPS:
+        columns, ends = episode_ends.shift_rows(columns, ends, order, contents.states, options)
     label_names = (SOURCE_EPISODE, *(listing.labels if listing else ()), *note.labels)
     extras, extra_names = columns.extras(len(ends.ending), options, label_names)
     ends, next_known = episode_ends.cut_at_unknown_successors(columns, ends)
-    if pick is not None and outline is None:
+    if pick is not None and outline is None and not ends.last[:-1].any():
         ends = episode_ends.cut_at_jumps(columns, ends)
     stops = np.flatnonzero(ends.last) + 1
     if listing and outline:
@@ -69,6 +71,7 @@ def read_steps(
         finder.cameras,
         finder.left_in_memory,
         finder.bytes_to_spare,
+        order,
     )
 
 

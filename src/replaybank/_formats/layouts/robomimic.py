@@ -13,6 +13,7 @@ from replaybank._formats.columns import (
     STATE_NAMES,
     Names,
     names_a_task,
+    role_of,
 )
 from replaybank._formats.containers.container import Container, episode_group
 from replaybank._formats.containers.hdf5 import Group, attribute, text_attributes
@@ -20,6 +21,7 @@ from replaybank._formats.containers.metadata import hint, numbered, parse_json
 from replaybank._formats.dataset import Label, ReadOptions
 from replaybank._formats.episodes import EpisodeList
 from replaybank._formats.labels import label_of
+from replaybank._formats.row_orders import ACTION_FIRST, STEPS
 from replaybank._nested import Fields, leaves, map_named, named_leaves
 
 _NAMES = {
@@ -53,11 +55,12 @@ def read(container: Container, options: ReadOptions) -> EpisodeList:
     return EpisodeList(
         demos,
         lambda at: _arrays(demos[at], data[demos[at]], task),
-        functools.partial(_names, options),
+        functools.partial(_names, attribute(data, "bddl_file_name") is not None, options),
         {key: functools.partial(_filtered, masks, key, demos) for key in keys},
         details={key: value for key, value in details.items() if value},
         info={"env_id": details["env"], "splits": keys or None, **_environment(data)},
         labels={f"split_{key}": functools.partial(_in_split, masks, key, demos) for key in keys},
+        states=("robot_states",),  # LIBERO makes them from `obs`
     )
 
 
@@ -91,8 +94,16 @@ def _in_split(masks: Group, key: str, demos: Sequence[str], positions: np.ndarra
     return label_of([demos[at] in members for at in positions.tolist()])
 
 
-def _names(options: ReadOptions, demo: Fields) -> Names:
-    """The format's names. It reports if the simulator's states will stand in for `obs`."""
+def _names(is_libero: bool, options: ReadOptions, demo: Fields) -> Names:
+    """The format's names. It reports if `obs` is absent, or may come after the actions."""
+    chosen = [theirs or "" for ours, theirs in options.columns.items() if role_of(ours) == "obs"]
+    takes_obs = not chosen or any(theirs.startswith("obs") for theirs in chosen)
+    if is_libero and takes_obs and "obs" in demo and "next_obs" not in demo:
+        because = (
+            "LIBERO's own files have in each row the observation that its action returned, but "
+            "regenerated copies may have the one before"
+        )
+        options.report_guess(STEPS, ACTION_FIRST, because)
     has_states = any(name.lower() in STATE_NAMES["obs"] for name in demo)
     if has_states and "obs" not in demo and not any(k.startswith("obs") for k in options.columns):
         options.diagnostics.report(
