@@ -67,3 +67,33 @@ def test_every_error_is_a_replay_error_and_a_built_in():
     for error in errors:
         assert issubclass(error, replaybank.ReplayError)
         assert issubclass(error, (ValueError, OSError, ImportError, MemoryError, RuntimeError))
+
+
+@pytest.mark.parametrize("device", [None, "meta"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_to_torch_casts_only_floats(batch, device, dtype):
+    batch.id += 2**40
+    batch.task, batch.weight = np.array(list("abcd")), np.ones(4, np.float32)
+    tensors = batch.to_torch(device, dtype=dtype)
+    assert {tensors.action.dtype, tensors.weight.dtype, tensors.one_step.reward.dtype} == {dtype}
+    assert (tensors.obs["x"].dtype, tensors.terminated.dtype) == (torch.int64, torch.bool)
+    assert tensors.id is batch.id and tensors.task is batch.task
+    assert tensors.action.is_meta if device else tensors.action.tolist() == [0.5] * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, np.float32, "float32"])
+def test_to_torch_takes_only_a_float_dtype_of_pytorch(batch, dtype):
+    with pytest.raises(InputError, match="like torch.float32"):
+        batch.to_torch(dtype=dtype)
+
+
+def test_a_device_without_doubles_never_sees_one_given_a_dtype(batch, monkeypatch):
+    def to(tensor, target, to=torch.Tensor.to):
+        if target == "meta" and tensor.dtype == torch.float64:
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+        return to(tensor, target)
+
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    with pytest.raises(InputError, match="cannot hold action.*dtype=torch.float32"):
+        batch.to_torch("meta")
+    assert batch.to_torch("meta", torch.float32).action.is_meta

@@ -125,12 +125,17 @@ class Batch(Mapping[str, Any]):
         )
         return f"Batch({', '.join(described)})"
 
-    def to_torch(self, device: Any = None) -> "Batch":
+    def to_torch(self, device: Any = None, dtype: Any = None) -> "Batch":
         """The same fields as PyTorch tensors, sharing memory on the CPU.
 
-        Ids stay the same NumPy arrays.
+        Ids stay the same NumPy arrays. With `dtype`, every float field is cast to it on the host,
+        `reward` and `weight` too; integers and flags are not.
         """
         torch = require("torch", extra="torch", purpose="to_torch")
+        if dtype is not None:
+            require_float(torch, dtype)
+            cast = _mapped(functools.partial(_as_float, torch, dtype), self.to_torch())
+            return cast if device is None else cast.to_torch(device)
         from_numpy = torch.from_numpy
         try:
             if device is None:
@@ -241,6 +246,17 @@ def require_device(torch: Any, device: Any) -> None:
         raise InputError(f"PyTorch cannot use device={device!r}: {error}") from error
 
 
+def require_float(torch: Any, dtype: Any) -> None:
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise InputTypeError(
+            f"dtype is for the float fields, so it must be one like torch.float32, not {dtype!r}"
+        )
+
+
+def _as_float(torch: Any, dtype: Any, name: str, leaf: Any) -> Any:
+    return leaf.to(dtype) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf
+
+
 def _as_tensor(torch: Any, device: Any, name: str, leaf: Any) -> Any:
     """The slow way, for a batch with text, tensors, or arrays that PyTorch cannot share."""
     if name in _STAY_NUMPY or _is_text(leaf) or not hasattr(leaf, "__array__"):
@@ -248,7 +264,11 @@ def _as_tensor(torch: Any, device: Any, name: str, leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         array = as_numbers(name, leaf)
         leaf = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    return leaf.to(device)
+    try:
+        return leaf.to(device)
+    except TypeError as error:  # as MPS raises for float64
+        cure = "; pass dtype=torch.float32" if leaf.dtype == torch.float64 else ""
+        raise InputTypeError(f"{device} cannot hold {name}, of {leaf.dtype}{cure}") from error
 
 
 @functools.cache

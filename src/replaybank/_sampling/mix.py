@@ -22,6 +22,7 @@ from replaybank._errors import (
 from replaybank._native import MOST_SOURCES, check_errors, choose, split_ids, spread, tag_ids
 from replaybank._nested import Fields
 from replaybank._process import Lock
+from replaybank._sampling.destination import NO_DESTINATION, destination
 from replaybank._sampling.epochs import NO_LIST, Cycle, Epoch, Plan, Settings, require_alike
 from replaybank._sampling.merging import (
     Merger,
@@ -143,10 +144,18 @@ class Mix:
             tag_ids(parts[-1], index)
         return np.concatenate(parts)
 
-    def sample(self, batch_size: int, *, beta: float | None = None, replace: bool = True) -> Batch:
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float | None = None,
+        replace: bool = True,
+        out: Batch | None = None,
+    ) -> Batch:
         """Draw rows. `beta` overrides that of every prioritized source.
 
-        With `replace=False`, each source fills its share with different steps.
+        With `replace=False`, each source fills its share with different steps. `out` is as in
+        Sampler.sample.
         """
         if type(batch_size) is not int or not 0 < batch_size <= USUAL_ROWS:
             batch_size = checked_batch_size(batch_size, self._sources)
@@ -155,10 +164,13 @@ class Mix:
         if replace is not True and not (replace := truth_value("replace", replace)):
             for index, source in self._with_shares():
                 require_equal_masses(source, f"the source {self._names[index]!r}")
+        offered, finish = NO_DESTINATION
+        if out is not None:
+            offered, finish = destination(out, batch_size, self._sources, "weight", "source")
         try:
             while True:
                 shares, views = self._mixer.shares, self._views()
-                if not (drawn := self._draw_parts(shares, batch_size, beta, replace)):
+                if not (drawn := self._draw_parts(shares, batch_size, beta, replace, offered)):
                     self._await_steps()
                 elif self._views() is views:  # or another thread assigned one between two sources
                     break
@@ -173,7 +185,7 @@ class Mix:
         if not self._prioritized:
             fields["weight"] = np.empty(batch_size, np.float32)
             fields["weight"].fill(1)
-        return adopt(fields)
+        return finish(fields)
 
     def can_sample(self) -> bool:
         """Whether any source that has a share can be drawn from."""
@@ -300,14 +312,19 @@ class Mix:
         return [(n, s) for n, s in enumerate(self._sources) if not shares or shares.weights[n] > 0]
 
     def _draw_parts(
-        self, shares: "Shares | None", batch_size: int, beta: float | None, replace: bool
+        self,
+        shares: "Shares | None",
+        batch_size: int,
+        beta: float | None,
+        replace: bool,
+        offered: Shared,
     ) -> tuple[Ids, list[Fields | None], dict[int, float]] | None:
         """Each row's source, each source's rows, and the mass whose weight is 1 in those."""
         if not (assigned := self._mixer.assign_rows(shares, batch_size)):
             return None
         sources, counts = assigned
         parts: list[Fields | None] = [None] * len(counts)
-        arrays = Shared()
+        arrays = Shared(offered)
         leasts = {}
         try:
             for index, count in enumerate(counts):

@@ -24,6 +24,7 @@ from replaybank._errors import (
 )
 from replaybank._native import check_errors
 from replaybank._nested import Fields, leaves
+from replaybank._sampling.destination import NO_DESTINATION, destination
 from replaybank._sampling.epochs import NO_LIST, Epoch, Plan, Settings, require_alike
 from replaybank._sampling.filters import filters_of
 from replaybank._sampling.hindsight import Hindsight
@@ -36,6 +37,7 @@ from replaybank._sampling.transforms import Transform
 from replaybank._sampling.views import Transition, View
 from replaybank._store.backing import memory_limit
 from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.placement import Placement, Shared
 from replaybank._store.reading import field_names
 
 _Source = TypeVar("_Source", bound=RowSource)
@@ -76,11 +78,21 @@ class BaseSampler(Generic[_Source]):
         """The steps that it can draw now, oldest first."""
         return self._source.list_ids()
 
-    def sample(self, batch_size: int, *, beta: float | None = None, replace: bool = True) -> Batch:
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float | None = None,
+        replace: bool = True,
+        out: Batch | None = None,
+    ) -> Batch:
         """Draw rows independently. `beta` overrides the selector's for this batch.
 
         With `replace=False` they are of different steps, which needs a selector without priorities
         or weights. If there are too few steps, it waits under a rate limit, and otherwise raises.
+
+        `out` is an earlier batch, of NumPy arrays or CPU tensors, which is written over and
+        returned. Only text and the rows of `Episode()` can change length, and then get new arrays.
         """
         if type(batch_size) is not int or not 0 < batch_size <= USUAL_ROWS:
             batch_size = checked_batch_size(batch_size, [self._source])
@@ -89,8 +101,10 @@ class BaseSampler(Generic[_Source]):
         try:
             if replace is not True and not truth_value("replace", replace):
                 require_equal_masses(self._source)
-                return adopt(self._source.draw_distinct(batch_size))
-            return adopt(self._source.draw(batch_size, beta)[0])
+                return self._draw(batch_size, None, out, distinct=True)
+            if out is None:
+                return adopt(self._source.draw(batch_size, beta)[0])
+            return self._draw(batch_size, beta, out)
         except MemoryError as error:
             raise out_of_memory(error, FEWER_ROWS) from None
 
@@ -173,6 +187,17 @@ class BaseSampler(Generic[_Source]):
                 raise
         check_errors(np.where(real, errors, 0), 0, 0)  # names a row by its place among them all
         return self._source.update_priorities(ids[real], errors[real], True)
+
+    def _draw(self, rows: int, beta: float | None, out: Any, distinct: bool = False) -> Batch:
+        source, (arrays, finish) = self._source, self._destination(out, rows)
+        into = Placement(arrays, rows, np.arange(rows, dtype=np.int64)) if arrays else None
+        fields = source.draw_distinct(rows, into) if distinct else source.draw(rows, beta, into)[0]
+        arrays.read_frames()
+        return finish(fields)
+
+    def _destination(self, out: Any, rows: int) -> tuple[Shared, Callable[[Fields], Batch]]:
+        added = ["weight"] if self._source.prioritized else []
+        return NO_DESTINATION if out is None else destination(out, rows, [self._source], *added)
 
     def _epoch_rows(self, plan: Plan, batch: int) -> Fields | None:
         return plan.read(self._source, 0, batch, plan.ids(0, batch))

@@ -13,6 +13,7 @@ from replaybank._nested import Fields, children, get_at, leaves
 from replaybank._sampling.rows import Read, RowOptions, Rows, require_free
 from replaybank._sampling.selectors import Rule
 from replaybank._sampling.views import View
+from replaybank._store.placement import Placement, copy_with
 
 _FLAGS = ("is_first", "is_last", "is_terminal", "obs_known")
 # The fields of a step that these rows lack, and what stands for each.
@@ -113,6 +114,11 @@ class TimestepRows(Rows):
         numbers = store.schema.numbers if store.schema else {}
         obs_paths = [path for path in _paths(self._own.specs) if path[0] == "obs"]
         self._obs_leaves = [(get_at(numbers, path), path) for path in obs_paths]
+
+    def placing(self, into: Placement) -> Rows:
+        if len(into.rows) < into.size:  # final observations and edges are written by row number
+            return self
+        return copy_with(self, reader=self.reader.placing(into), _own=self._own.placing(into))
 
     def steps_of(self, ids: Ids) -> Ids:
         return timesteps(self._timeline, ids, self._view.length, self._view.across_episodes)[1]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from replaybank._arguments import real_number, seed_sequence, truth_value, whole_number
-from replaybank._batch import Batch, adopt
+from replaybank._batch import Batch
 from replaybank._casting import as_ids
 from replaybank._errors import InputError, InputTypeError
 from replaybank._paths import as_path
@@ -157,17 +157,25 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         )
         return Writer(settings)
 
-    def sample(self, batch_size: int, *, beta: float | None = None, replace: bool = True) -> Batch:
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float | None = None,
+        replace: bool = True,
+        out: Batch | None = None,
+    ) -> Batch:
         """As Sampler.sample. Rows with `replace=False` are never drawn ahead."""
         # A refused call must not count as a batch, which would age the prefetched rows.
         batch_size = whole_number("batch_size", batch_size)
         beta = None if beta is None else real_number("beta", beta, 0)
         if not truth_value("replace", replace):
             require_equal_masses(self._source)
-            return adopt(self._source.draw_distinct(batch_size))
+            return self._draw(batch_size, None, out, distinct=True)
+        finish = self._destination(out, batch_size)[1]
         with self._lock:
             self._source.poll()
-            return adopt(self._source.draw(batch_size, beta)[0])
+            return finish(self._source.draw(batch_size, beta)[0])
 
     def can_sample(self) -> bool:
         """Whether any step can be drawn."""
