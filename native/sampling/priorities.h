@@ -31,6 +31,9 @@ class MassFormula {
     return static_cast<float>(priority > 0 ? std::fmax(mass, 1e-37) : mass);
   }
 
+  // No step may start below the floor, or it would rank under those whose error is 0.
+  float start_at(float mass) const { return floor_ > 0 ? std::max(mass, mass_of(0)) : mass; }
+
  private:
   double alpha_, epsilon_, floor_, largest_priority_;
 };
@@ -42,7 +45,7 @@ class Priorities {
 
   void start_over(size_t slots) {
     tree = SumTree(slots, tree.tracks_least());
-    highest = 1;
+    highest = formula.start_at(1);
   }
 
   void admit(size_t slot, bool eligible) { tree.set(slot, eligible ? highest : -highest); }
@@ -56,7 +59,8 @@ class Priorities {
 
   MassFormula formula;
   SumTree tree;
-  float highest = 1;  // new steps start at it, and any larger mass that is assigned raises it
+  // New steps start at it, and any larger mass that is assigned raises it.
+  float highest = formula.start_at(1);
 };
 
 }  // namespace replaybank

@@ -194,7 +194,7 @@ void Selection::raise_highest(float mass) {
 
 void Selection::set_highest(float mass) {
   require(mass > 0 && mass < INFINITY, "the mass is not usable");
-  priorities().highest = mass;
+  priorities().highest = priorities().formula.start_at(mass);
 }
 
 float Selection::highest_held() {

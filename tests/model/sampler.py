@@ -34,14 +34,17 @@ class ModelSampler:
         self.note_new_steps()
 
     def forget_priorities(self):
-        self.highest, self.priorities = 1.0, {}
+        self.highest, self.priorities = self.above_floor(1.0), {}
+
+    def above_floor(self, priority):
+        return max(priority, self.priority(0)) if getattr(self.select, "floor", 0) else priority
 
     def priority(self, error):
         return max(abs(error), self.select.floor) + self.select.epsilon
 
     def reset_highest(self):
         held = [self.priorities[step["id"]] for step in self.buffer.held]
-        self.highest = max(held, default=0) or 1.0
+        self.highest = self.above_floor(max(held, default=0) or 1.0)
 
     def note_new_steps(self):
         """Called after every write: the model is eager where the real sampler is lazy."""

@@ -104,6 +104,13 @@ def test_a_view_that_does_not_suit_one_source_changes_none(options, message):
     assert "discount" not in samplers["b"].sample(3)
 
 
+def test_a_view_whose_rows_lack_a_transformed_field_is_refused():
+    sampler = rb.Sampler(buffer_of(5), transform={"next_obs": lambda obs: obs})
+    with pytest.raises(rb.InputError, match="transform names 'next_obs'"):
+        sampler.view = rb.Timesteps(2)
+    assert "next_obs" in sampler.sample(1)
+
+
 def test_an_assigned_beta_is_as_if_it_were_passed_with_every_batch():
     sampler = rb.Sampler(buffer_of(9), rb.Prioritized(beta=0.4), seed=0)
     sampler.update_priorities(np.arange(9), np.arange(1, 10))

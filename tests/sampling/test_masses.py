@@ -42,6 +42,15 @@ def test_the_floor_comes_before_epsilon_and_holds_for_initial_errors():
         sampler.update_priorities([0], [np.nan])
 
 
+def test_new_steps_never_start_below_the_floor():
+    buffer = rb.Buffer(3)
+    sampler = rb.Sampler(buffer, rb.Prioritized(alpha=1, epsilon=0, floor=5))
+    sampler.reset_highest()
+    ids = [buffer.add(t, 0, 0.0, t + 1, False, False) for t in range(2)]
+    sampler.update_priorities(ids[:1], [0.0])
+    assert sampler.priorities(ids).tolist() == [5, 5]
+
+
 @pytest.mark.parametrize("floor", [-1, np.nan, np.inf, 1e20, "1"])
 def test_an_unusable_floor_is_refused(floor):
     with pytest.raises(rb.ReplayError, match="floor"):

@@ -82,9 +82,9 @@ class Uniform(Selector):
 class Prioritized(Selector):
     """Draws steps in proportion to their mass, `(max(abs(error), floor) + epsilon) ** alpha`.
 
-    New steps start at the highest priority seen so far (at least 1), or at the error in the field
-    that `initial` names. `batch.weight` is `(N * P(i)) ** -beta` over its largest value in the
-    batch, or among all eligible steps with `weights="buffer"`.
+    New steps start at the highest priority seen so far (at least 1, and the floor), or at the error
+    in the field that `initial` names. `batch.weight` is `(N * P(i)) ** -beta` over its largest
+    value in the batch, or among all eligible steps with `weights="buffer"`.
     """
 
     alpha: float = 0.6

@@ -86,6 +86,8 @@ class StoreSource(RowSource):
                 except InputError:
                     if self._without_rows():  # or the fault is not this view's
                         raise
+                if self._transforms and (fields := self._without_rows(view)):
+                    self._transforms.require_names(fields)
         if not self._rule.needs_whole:
             self._warn_of_long_episodes(self._drawn_rule(view))
         return lambda: self.set_view(view)

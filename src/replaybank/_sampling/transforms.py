@@ -80,6 +80,12 @@ class Transforms:
             f"{leaf}.".startswith(f"{target}.") for target in self._givers
         )
 
+    def require_names(self, fields: Fields) -> None:
+        """Raise if a function would have nothing to do in rows with these fields."""
+        used = {name for target, name in self._givers.items() if _path_of(fields, target)}
+        if unused := self._given.keys() - used:
+            raise _no_such_field(min(unused), fields)
+
     def apply(self, fields: Fields) -> Fields:
         if self._of_batch is not None:
             return self._apply_to_batch(self._of_batch, fields)

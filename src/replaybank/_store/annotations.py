@@ -90,8 +90,9 @@ class Annotation(Column):
         return (
             f"step {step} has no {self.name!r}: it was added since, or was not among the ids of "
             "the last annotate, which replaces the whole field. Fill it in with "
-            f"update(ids, {self.name}=...), annotate again, draw only the steps that have it with "
-            f"where=Has({self.name!r}), or remove the field with annotate({self.name!r}, None)"
+            f"update(ids, {self.name}=...), annotate again, remove it with "
+            f"annotate({self.name!r}, None), or for rows of one step draw only those that have it "
+            f"with where=Has({self.name!r})"
         )
 
 
