@@ -7,7 +7,7 @@ import sys
 import warnings
 
 GROUPS = (
-    *("speed", "shapes", "growth", "memory", "soak", "processes"),
+    *("speed", "in_loop", "shapes", "growth", "memory", "soak", "processes"),
     *("checkpoints", "loading", "training", "sharding"),
 )
 
