@@ -21,7 +21,7 @@ LAYERS = [
     "_arguments _casting _optional _paths _process",
     "_batch _callbacks _frames",
     "_store",
-    "_sampling",
+    "_device _sampling",
     "_recipes _returns",
     "_checkpoint",
     "_formats _recording",

@@ -22,10 +22,11 @@ from replaybank._sampling.mix import Mix, mixer_of, samplers_of
 from replaybank._sampling.sampler import BaseSampler, Sampler, source_of
 from replaybank._store.buffer import store_of
 from replaybank._store.rate_limit import STOP_WAITING
+from replaybank.integrations._device_replay import DeviceReplay
 
 torch = require("torch", extra="torch", purpose="replaybank.integrations.torch")
 
-__all__ = ["Prefetcher", "ReplayDataset"]
+__all__ = ["DeviceReplay", "Prefetcher", "ReplayDataset"]
 
 _LONGEST_CLOSE = 5.0  # seconds; a thread that is stuck in a callback, or on a lock, is left behind
 _COMPARED: Counter[str] = Counter()  # how often this rank has compared an epoch of each name

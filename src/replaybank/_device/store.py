@@ -1,0 +1,328 @@
+"""Steps in tensors, written and drawn without reading any value back from their device.
+
+Each environment has a column of rows, used as a ring. A step's `next_obs` is the `obs` of the row
+after it, so an episode's newest or final observation takes a row that is no step. That row is what
+stops a window, at an episode's end and at the write head alike. One more column holds the
+demonstrations, in the same layout.
+
+Whatever changes is a tensor that is updated in place, so that a CUDA graph can replay the calls.
+"""
+
+import contextlib
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaybank._device.fields import (
+    Field,
+    Tensor,
+    bits_of,
+    checked,
+    map_matching,
+    require_tensor,
+    torch,
+)
+from replaybank._errors import InputError, NothingToSampleError
+from replaybank._nested import Fields, Nested, leaves, map_leaves, map_named
+from replaybank._process import Lock
+
+# A row's flags, of which a row that is no step has none. Checkpoints hold them.
+SERVED, TERMINATED, TRUNCATED, NEXT_UNKNOWN = 1, 2, 4, 8
+
+# SplitMix64's constants, as signed integers.
+_STRIDE = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+
+
+class Settings(NamedTuple):
+    capacity: int
+    num_envs: int
+    n_step: int
+    gamma: float
+    demo_share: float
+    demo_rows: int  # 0 without demonstrations
+
+
+def flags_of(terminated: np.ndarray, truncated: np.ndarray, unknown: np.ndarray) -> np.ndarray:
+    """Steps' flags. Termination wins, and needs no `next_obs`; an unknown one ends the episode."""
+    ends = [SERVED | TERMINATED, TRUNCATED, SERVED | TRUNCATED]
+    flags = np.select([terminated, unknown, truncated], ends, SERVED)
+    return np.asarray(flags | unknown * NEXT_UNKNOWN, np.uint8)
+
+
+def random_bits(counters: Tensor) -> Tensor:
+    """SplitMix64 at these counters. A torch.Generator could not be compiled, or be on `meta`."""
+
+    def folded(bits: Tensor, shift: int) -> Tensor:
+        return bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))
+
+    bits = counters * _STRIDE
+    for shift, factor in _ROUNDS:
+        bits = folded(bits, shift) * factor
+    return folded(bits, 31)
+
+
+class DeviceStore:
+    """The tensors behind a DeviceReplay. Column `c` starts at row `c * height`."""
+
+    def __init__(self, settings: Settings, device: Any, counter: int) -> None:
+        self.settings, self.device, self.num_envs = settings, device, settings.num_envs
+        envs, self.height = self.num_envs, -(-settings.capacity // settings.num_envs) + 1
+        self.demo_start, demo_height = envs * self.height, max(settings.demo_rows, 1)
+        # The last row takes the writes of environments that are left out of a step.
+        self.rows = self.demo_start + demo_height + 1
+        self.width = min(settings.n_step, max(self.height, demo_height))
+        self.share = Fraction(settings.demo_share).limit_denominator(2**30).as_integer_ratio()
+        self.obs: Nested = None
+        self.action: Nested = None
+        self.started = False
+        self._lock = Lock()
+        self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
+
+        def constant(values: Any, dtype: Any = torch.int64) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=device)
+
+        with torch.inference_mode(False):  # or they could be changed only in that mode
+            self.flags = torch.zeros(self.rows, dtype=torch.uint8, device=device)
+            self.reward = torch.zeros(self.rows, dtype=torch.float32, device=device)
+            self.counter = constant(counter)
+            # Each column's place of its newest observation.
+            self.head = constant([self.height - 1] * envs)
+            # The places of each column's served steps, oldest first: a ring from `first` to `end`.
+            self._served = torch.zeros(self.rows, dtype=torch.int32, device=device)
+            self._first, self._end = constant([0] * (envs + 1)), constant([0] * envs + [1])
+            self._envs = constant(range(envs))
+            self._heights = constant([self.height] * envs + [demo_height])
+            self._offsets = constant(range(self.width + 1))
+            wide = torch.float32 if device.type == "mps" else torch.float64
+            self._powers = constant(np.cumprod([1, *[settings.gamma] * self.width]), wide)
+            by_masks = flags_of(*np.indices((2, 2, 2), bool).reshape(3, -1))
+            self._flags_by_masks = constant(by_masks.reshape(2, 2, 2), torch.uint8)
+            self.flags[self.demo_start] = SERVED
+
+    def locked(self) -> Any:
+        """The lock, to be followed by `settle`. A compiled graph cannot hold one."""
+        return contextlib.nullcontext() if torch.compiler.is_compiling() else self._lock.held
+
+    def settle(self) -> None:
+        """Finish the write in progress, which a signal handler or Ctrl-C may have interrupted.
+
+        Its parts can all be made twice.
+        """
+        for target, places, values in self._pending:
+            target.index_copy_(0, places, values)
+        self._pending = []
+
+    def _write(self, writes: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+        try:
+            self._pending = writes
+            self.settle()
+        finally:
+            self.settle()
+
+    def fields_like(self, obs: Nested, action: Nested) -> tuple[Nested, Nested]:
+        """New fields for values like these, which have an axis of rows."""
+
+        def field(name: str, value: Tensor) -> Field:
+            made = Field(self.rows, tuple(value.shape[1:]), value.dtype, self.device)
+            if value.dtype.is_floating_point:
+                nan = torch.full(made.shape, torch.nan, device=self.device).to(value.dtype)
+                made.bits[self.demo_start] = bits_of(nan)
+            return made
+
+        with torch.inference_mode(False):
+            # Without demonstrations, their column has one step of NaN, which is drawn when no
+            # other can be. The host cannot know when that is, so it cannot raise.
+            self.reward[self.demo_start] = torch.nan
+            return map_named(field, obs), map_named(field, action)
+
+    def add(
+        self,
+        obs: Nested,
+        action: Nested,
+        reward: Tensor,
+        next_obs: Nested,
+        terminated: Tensor,
+        truncated: Tensor,
+        next_known: Tensor = None,
+        where: Tensor = None,
+    ) -> None:
+        """Add a step of each environment, or of those in the mask `where`."""
+        envs, device = self.num_envs, self.device
+
+        def as_bits(name: str, like: Any, value: Any) -> Tensor:
+            return bits_of(checked(name, value, (envs, *like.shape), like.dtype, device))
+
+        def first_row(name: str, value: Any) -> Tensor:
+            require_tensor(name, value, device)
+            return value.new_empty(value.shape[1:])
+
+        with self.locked():
+            like_obs, like_action = self.obs, self.action
+            if like_obs is None:
+                like_obs = map_named(first_row, obs, "obs")
+                like_action = map_named(first_row, action, "action")
+            bits = [
+                leaves(map_matching(as_bits, "obs", like_obs, obs)),
+                leaves(map_matching(as_bits, "action", like_action, action)),
+                leaves(map_matching(as_bits, "next_obs", like_obs, next_obs)),
+            ]
+            reward = checked("reward", reward, (envs,), None, device).detach().float()
+            self._mask("terminated", terminated)
+            self._mask("truncated", truncated)
+            for name, mask in (("next_known", next_known), ("where", where)):
+                if mask is not None:
+                    self._mask(name, mask)
+            if self.obs is None:
+                self.obs, self.action = self.fields_like(obs, action)
+            self.settle()
+            self._write(self._writes(*bits, reward, terminated, truncated, next_known, where))
+            self.started = True
+
+    def _mask(self, name: str, value: Any) -> Tensor:
+        return checked(name, value, (self.num_envs,), torch.bool, self.device)
+
+    def _writes(
+        self,
+        obs: list[Tensor],
+        action: list[Tensor],
+        next_obs: list[Tensor],
+        reward: Tensor,
+        terminated: Tensor,
+        truncated: Tensor,
+        known: Tensor,
+        where: Tensor,
+    ) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """What adding these checked steps changes, in order, as arguments for `index_copy_`."""
+        envs, height, obs_fields = self._envs, self.height, leaves(self.obs)
+        starts = envs * height
+        newest, latest = starts + self.head, starts + (self.head - 1) % height
+        before = self.flags[latest]
+        is_open = before == SERVED
+        restarts = ~is_open
+        for field, bits in zip(obs_fields, obs, strict=True):
+            restarts = restarts | field.differs(newest, bits)
+        place = (self.head + restarts) % height
+        head = (place + 1) % height
+        row, next_row = starts + place, starts + head
+        unknown = torch.zeros_like(terminated) if known is None else ~known
+        flags = self._flags_by_masks[terminated.long(), truncated.long(), unknown.long()]
+        first = self._first[:-1] + (self.flags[row] & SERVED) + (self.flags[next_row] & SERVED)
+        end = self._end[:-1] + (flags & SERVED)
+        slot = starts + self._end[:-1] % height
+        if known is not None:  # as in Buffer, the step's own obs stands in
+            next_obs = [
+                after.where(known.view(-1, *[1] * (after.ndim - 1)), own)
+                for own, after in zip(obs, next_obs, strict=True)
+            ]
+        if where is not None:
+            row, next_row, latest = (r.where(where, self.rows - 1) for r in (row, next_row, latest))
+            head = head.where(where, self.head)
+            first, end = first.where(where, self._first[:-1]), end.where(where, self._end[:-1])
+        return [
+            (self.flags, latest, before.masked_fill(is_open & restarts, SERVED | TRUNCATED)),
+            (self.flags, row, flags),
+            (self.flags, next_row, torch.zeros_like(flags)),
+            (self.reward, row, reward),
+            *[(f.bits, row, bits) for f, bits in zip(obs_fields, obs, strict=True)],
+            *[(f.bits, next_row, bits) for f, bits in zip(obs_fields, next_obs, strict=True)],
+            *[(f.bits, row, bits) for f, bits in zip(leaves(self.action), action, strict=True)],
+            (self._served, slot, place.int()),
+            (self._first, envs, first),
+            (self._end, envs, end),
+            (self.head, envs, head),
+        ]
+
+    def cut(self, where: Tensor = None) -> None:
+        """End the open episodes as truncated: all, or those of the environments in this mask."""
+        with self.locked():
+            self.settle()
+            latest = self._envs * self.height + (self.head - 1) % self.height
+            flags = self.flags[latest]
+            cut = flags == SERVED
+            if where is not None:
+                cut = cut & self._mask("where", where)
+            self.flags.index_copy_(0, latest, flags.masked_fill(cut, SERVED | TRUNCATED))
+
+    def sample(self, size: int) -> Fields:
+        has_demos = self.settings.demo_rows > 0
+        if not (self.started or has_demos):
+            raise NothingToSampleError("nothing to sample: no step has been added")
+        with self.locked():
+            self.settle()
+            column, place = self._draw(size)
+            fields = self._transitions(column, place)
+        return {**fields, "source": (column < self.num_envs).long()} if has_demos else fields
+
+    def _draw(self, size: int) -> tuple[Tensor, Tensor]:
+        """The columns and places of served steps: demonstrations at their share, each uniformly."""
+        counters = self.counter + torch.arange(size, device=self.device)
+        self.counter.add_(size)
+        counts = self._end - self._first
+        bounds = counts.cumsum(0)
+        online, bits = bounds[-2], random_bits(counters)
+        ranks = bits % online.clamp(min=1)  # of none, rank 0 is the last column's first step
+        if self.settings.demo_rows:
+            parts, whole = self.share
+            is_demo = (counters % whole * parts % whole < parts) | (online == 0)
+            ranks = torch.where(is_demo, online + bits % counts[-1], ranks)
+        column = torch.searchsorted(bounds, ranks, right=True)
+        slot = (ranks + (self._end - bounds)[column]) % self._heights[column]
+        return column, self._served[column * self.height + slot]
+
+    def _transitions(self, column: Tensor, place: Tensor) -> Fields:
+        """The rows of Transition(n_step, gamma) that start at these steps."""
+        window = (place + self._offsets[:, None]) % self._heights[column] + column * self.height
+        row = window[0]
+        if self.width == 1:
+            reward, discount = self.reward[row], self._powers[1]
+            last, next_row = row, window[1]
+        else:
+            steps = window[:-1]
+            taken = (self.flags[steps] & SERVED).cumprod(0)
+            rewards = self.reward[steps].masked_fill(taken == 0, 0)
+            reward = (rewards * self._powers[:-1, None]).sum(0).float()
+            count = taken.sum(0, keepdim=True)
+            last, next_row = window.gather(0, count - 1)[0], window.gather(0, count)[0]
+            discount = self._powers[count[0]]
+        flags = self.flags[last]
+        terminated = (flags & TERMINATED).bool()
+        return {
+            "obs": map_leaves(lambda field: field.take(row), self.obs),
+            "action": map_leaves(lambda field: field.take(row), self.action),
+            "reward": reward,
+            "next_obs": map_leaves(lambda field: field.take(next_row), self.obs),
+            "terminated": terminated,
+            "truncated": (flags & TRUNCATED).bool(),
+            "discount": discount.float() * ~terminated,
+        }
+
+    def rows_by_age(self) -> Tensor:
+        """The rows of each environment's column, oldest first, as (environment, height)."""
+        places = (
+            self.head[:, None] + 1 + torch.arange(self.height, device=self.device)
+        ) % self.height
+        return self._envs[:, None] * self.height + places
+
+    def index(self) -> None:
+        """List the served steps afresh, after the flags and heads have been replaced."""
+        rows = self.rows_by_age()
+        served = self.flags[rows] & SERVED
+        in_order = rows.gather(1, served.argsort(dim=1, descending=True, stable=True))
+        self._served[: self.demo_start] = (in_order % self.height).flatten()
+        self._first.zero_()
+        self._end[:-1] = served.sum(1)
+        demos = self.flags[self.demo_start : -1] & SERVED
+        self._served[self.demo_start : -1] = demos.argsort(descending=True, stable=True)
+        self._end[-1] = demos.sum()
+
+    @property
+    def nbytes(self) -> int:
+        fields = [field.bits for field in leaves((self.obs, self.action)) if field is not None]
+        tensors = [own for own in vars(self).values() if isinstance(own, torch.Tensor)]
+        return sum(tensor.nbytes for tensor in (*fields, *tensors))
+
+    def require_values(self, purpose: str) -> None:
+        if self.device.type == "meta":
+            raise InputError(f"{purpose} needs values, which the meta device does not keep")
