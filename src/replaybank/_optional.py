@@ -16,6 +16,7 @@ PACKAGE_OF_EXTRA = {
     "pettingzoo": "pettingzoo",
     "ray": "ray",
     "report": "matplotlib",
+    "rlds": "protobuf google-crc32c",
     "sb3": "stable-baselines3",
     "torch": "torch",
     "torchrl": "torchrl",

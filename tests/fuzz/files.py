@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from formats.records import example, record
 
 from fuzz.mutations import mutated, mutated_bytes
 
@@ -36,7 +37,7 @@ def write_damaged(rng, folder, files):
 def encoded(rng, name, value):
     if isinstance(value, bytes):
         return value
-    _WRITERS[name.rpartition(".")[2]](rng, file := io.BytesIO(), value)
+    _WRITERS[name.rpartition(".")[2].partition("-")[0]](rng, file := io.BytesIO(), value)
     return file.getvalue()
 
 
@@ -122,8 +123,15 @@ def _arrow(rng, file, columns):
         writer.write_table(table, rng.choice((2, 100)))
 
 
+def _tfrecord(rng, file, episodes):
+    """Some records' bytes are changed before their checksums are taken, to reach the parser."""
+    for features in episodes:
+        data = example(features, packed=rng.random() < 0.9)
+        file.write(record(mutated_bytes(rng, data) if rng.random() < 0.08 else data))
+
+
 _WRITERS = {
     **dict.fromkeys(("json", "zarray", "zgroup"), _json),
     **{"jsonl": _json_lines, "csv": _csv, "parquet": _parquet, "arrow": _arrow},
-    **{"npy": _npy, "npz": _npz, "hdf5": _hdf5},
+    **{"npy": _npy, "npz": _npz, "hdf5": _hdf5, "tfrecord": _tfrecord},
 }

@@ -20,7 +20,9 @@ from replaybank._formats.layouts import (
     imitation,
     lerobot,
     minari,
+    rlds,
     robomimic,
+    tianshou,
 )
 from replaybank._formats.row_orders import ACTION_FIRST
 from replaybank._formats.steps import read_steps
@@ -40,9 +42,11 @@ class Format(NamedTuple):
 FORMATS = [
     Format("minari", minari.is_folder, minari.read_folder),
     Format("lerobot", lerobot.matches, lerobot.read),
+    Format("rlds", rlds.matches, rlds.read),
     Format("imitation", imitation.is_folder, imitation.read_folder),
     Format("minari", minari.is_file, minari.read_file),
     Format("robomimic", robomimic.matches, robomimic.read),
+    Format("tianshou", tianshou.matches, tianshou.read),
     Format("d3rlpy", d3rlpy.matches, d3rlpy.read),
     Format("zarr", diffusion_policy.matches, diffusion_policy.read),
     Format("imitation", imitation.is_file, imitation.read_file),

@@ -27,7 +27,7 @@ _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "z
 MOST_MEMBERS = 5_000_000
 MOST_METADATA_BYTES = 256 << 20
 MOST_AXES = 16
-_MOST_ROW_BYTES = 1 << 30
+MOST_ROW_BYTES = 1 << 30
 _MOST_EXPANSION = 10_000  # deflate reaches about 1,000 on constant data
 _ALWAYS_PLAUSIBLE_BYTES = 64 << 20
 
@@ -89,7 +89,7 @@ def beyond_limits(
             f"declares {declared:,} bytes, over the limit of {_MOST_EXPANSION:,} times the "
             f"{file_bytes:,} on disk, so it was probably never written"
         )
-    if row_bytes > _MOST_ROW_BYTES:
+    if row_bytes > MOST_ROW_BYTES:
         return Unreadable(f"declares {row_bytes:,} bytes a row, and the limit is 1 GiB")
     return None
 

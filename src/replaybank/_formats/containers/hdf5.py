@@ -65,9 +65,11 @@ class Group(Mapping[str, Any]):
                 return Group(file, node, (*self._above, self._group.id))
             return file.array(node)
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str, of: str | None = None) -> Any:
+        """An attribute of the group, or of one of its members."""
         with _reading(f"the attribute {name!r}"):
-            return _plain(self._group.attrs.get(name))
+            node = self._group if of is None else self._file.resolve(self._group, self._names[of])
+            return _plain(getattr(node, "attrs", {}).get(name))
 
     def attribute_names(self) -> list[str]:
         with _reading("the attributes"):
