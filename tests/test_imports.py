@@ -161,7 +161,8 @@ def test_each_extra_names_the_package_that_it_installs():
         "optional-dependencies"
     ]
     del extras["formats"], extras["examples"]  # bundles of the others
-    assert {extra: need.partition(">")[0] for extra, (need,) in extras.items()} == PACKAGE_OF_EXTRA
+    names = {extra: [need.partition(">")[0] for need in needs] for extra, needs in extras.items()}
+    assert names == {extra: packages.split() for extra, packages in PACKAGE_OF_EXTRA.items()}
 
 
 def test_an_absent_package_and_a_broken_one_are_told_apart(tmp_path, monkeypatch):
