@@ -39,9 +39,13 @@ from replaybank._formats.writers.export import (
     checked_target,
     export_merged,
     format_by_name,
+    lerobot_options,
 )
+from replaybank._formats.writers.lerobot_features import Feature
+from replaybank._formats.writers.note import labels_at
 from replaybank._optional import require
 from replaybank._paths import as_path
+from replaybank._store.buffer import Buffer, store_of
 
 _NARROWEST, _WIDEST = 40, 100
 _MOST_TASKS, _LONGEST_TEXT = 20, 120
@@ -111,16 +115,38 @@ def convert(args: argparse.Namespace, options: Options) -> int:
             f"{', '.join(FORMATS)}"
         )
     target, format = checked_target(destination, args.to, args.force)
+    features = None if args.features is None else dict(args.features)
+    for_lerobot = lerobot_options(format, args.fps, args.lossless, features)
     _allow_open_files(_FILES_A_SOURCE * len(args.sources))
     # The steps wait on disk, so that they need not fit in memory. Frames stay in their files,
     # unless there are spaces that they may have to be cast to.
     options = {**options, "lazy": "like" not in options}
     with target.scratch() as scratch:
         buffers = {source: load(source, directory=scratch, **options) for source in args.sources}
-        request = Request(target, format, options.get("like"), args.drop_unknown, progress=True)
-        steps, episodes = export_merged(buffers, request)
+        for buffer in buffers.values():
+            _describe(buffer, args.task, args.robot_type)
+        request = Request(target, format, options.get("like"), args.drop_unknown, True, for_lerobot)
+        steps, episodes, written = export_merged(buffers, request)
     print(f"wrote {counted(steps, 'step')} in {counted(episodes, 'episode')} as {format}")
+    print_lines(f"  {line}" for line in aligned(list(map(_feature_row, written))))
     return 0
+
+
+def _describe(buffer: Buffer, task: str | None, robot_type: str | None) -> None:
+    """Sets the robot's type, and the task of the episodes that have none."""
+    if robot_type is not None:
+        buffer.info["robot_type"] = robot_type
+    if task is not None:
+        firsts = buffer.episodes.table().first_id
+        if label := labels_at(store_of(buffer), firsts).get("task"):
+            firsts = firsts[~label.present | (label.values == "")]
+        if len(firsts):
+            buffer.label(firsts, task=task)
+
+
+def _feature_row(feature: Feature) -> tuple[str, ...]:
+    kind = feature.dtype.name if feature.kind == "numbers" else feature.kind
+    return feature.key, f"{kind} {feature.shape}", ", ".join(part.name for part in feature.parts)
 
 
 def _require_apart(sources: list[str], destination: Path) -> None:

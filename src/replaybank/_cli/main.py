@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--report", metavar="HTML", help="also write a page with plots and frames")
     check.epilog = "The exit status is 1 if it finds errors, and 2 if it cannot read the data."
     convert.add_argument("sources", metavar="SRC", nargs="+", help="anything that load opens")
-    convert.add_argument("destination", metavar="DST", help="the file or Minari dataset to write")
+    convert.add_argument("destination", metavar="DST", help="the file or folder to write")
     convert.add_argument(
         "--to",
         metavar="FORMAT",
@@ -89,6 +89,9 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="leave out truncated episodes' last steps where the final observation is unknown",
     )
+    convert.add_argument("--task", metavar="TEXT", help="the task of episodes that have none")
+    convert.add_argument("--robot-type", metavar="NAME", help="the kind of robot, as in aloha")
+    _add_lerobot_arguments(convert)
     for command in (inspect, check, convert):
         _add_load_arguments(command)
     return parser
@@ -101,6 +104,24 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def _discard_output() -> None:
     """Points standard output nowhere, or Python's flush at exit would fail again and say so."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _add_lerobot_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("with --to lerobot")
+    group.add_argument("--fps", type=float, help="the steps a second, if the source does not say")
+    group.add_argument(
+        "--lossless",
+        action=argparse.BooleanOptionalAction,
+        help="store cameras exactly, as PNG; by default they become video, which is lossy",
+    )
+    group.add_argument(
+        "--features",
+        metavar="KEY=FIELD[,FIELD]",
+        nargs="+",
+        action="extend",
+        type=_feature,
+        help="the fields to put under LeRobot's keys, as in observation.state=obs.qpos,obs.qvel",
+    )
 
 
 def _add_load_arguments(parser: argparse.ArgumentParser) -> None:
@@ -185,6 +206,16 @@ def _column(text: str) -> tuple[str, str | None]:
             f"{text!r} is not OURS=THEIRS, as in obs=states; paths go before the options"
         )
     return ours, None if theirs in ("", "None") else theirs
+
+
+def _feature(text: str) -> tuple[str, list[str]]:
+    key, _, fields = text.partition("=")
+    if not (key and fields):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not KEY=FIELD, as in observation.state=obs.qpos; paths go before the "
+            "options"
+        )
+    return key, fields.split(",")
 
 
 def _image_size(text: str) -> tuple[str | None, tuple[int, int]]:

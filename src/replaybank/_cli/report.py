@@ -209,7 +209,7 @@ def checked_destination(report: Path, dataset: Path) -> Path:
 
 
 def write_atomically(destination: Path, page: str) -> None:
-    with Target(destination, is_folder=False, overwrite=True).staged() as draft:
+    with Target(destination, folder=None, overwrite=True).staged() as draft:
         draft.write_text(page, "utf-8")
 
 

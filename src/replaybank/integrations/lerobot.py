@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -136,7 +137,9 @@ class _LeRobotRows(Rows):
                 f"delta_timestamps names {min(unknown)!r}, but the rows have "
                 f"{', '.join(self._keys.values())}"
             )
-        given = [*self._keys.values(), *(f"{key}_is_pad" for key in offsets)]
+        self._joined = _joined(store, self._keys)
+        lone = [key for key in self._keys.values() if key not in self._joined]
+        given = [*lone, *self._joined, *(f"{key}_is_pad" for key in offsets)]
         if clash := next((key for key in given if given.count(key) > 1), None):
             raise InputError(f"two fields would be called {clash!r}; leave one out with fields=")
         self._before = -min([0, *map(min, offsets.values())])
@@ -155,7 +158,8 @@ class _LeRobotRows(Rows):
         def apart(name: str) -> bool:
             key = self._keys[name]
             is_changed = name in self._in_metres or bool(into.apart and into.apart(key))
-            return is_changed or key != _usual_key(name)  # sources share arrays by our names
+            # Sources share arrays by our names.
+            return is_changed or key in self._joined or key != _usual_key(name)
 
         rows, keyed = copy.copy(self), into._replace(apart=apart)
         rows._readers = {steps: reader.placing(keyed) for steps, reader in self._readers.items()}
@@ -190,11 +194,14 @@ class _LeRobotRows(Rows):
         fields, index_columns = fetched
         if self.copier:
             fields = super().finish(fields)
-        rows = {}
+        read = {}
         for reader, group in zip(self._readers.values(), fields.pop("groups"), strict=True):
             values = reader.decode(group) if self.copier else reader.finish(group)
             for name, leaf in named_leaves(values):
-                rows[self._keys[name]] = leaf * 1e3 if name in self._in_metres else leaf
+                read[name] = leaf * 1e3 if name in self._in_metres else leaf
+        rows = {self._keys[name]: leaf for name, leaf in read.items()}
+        for key, names in self._joined.items():
+            rows[key] = _end_to_end([read[name] for name in names], 1 + (key in self._offsets))
         for key in rows.keys() & _INDICES:  # some files store these as floats
             if rows[key].dtype.kind == "f" and (rows[key] % 1 == 0).all():
                 rows[key] = rows[key].astype(np.int64)
@@ -246,6 +253,20 @@ def _keys(store: Store, names: Iterable[str]) -> dict[str, str]:
         is_image = name == "obs" and len(spec.shape) == 3
         keys[name] = in_file.get(name, "observation.image" if is_image else _usual_key(name))
     return keys
+
+
+def _joined(store: Store, keys: Mapping[str, str]) -> dict[str, list[str]]:
+    """The keys under which an export joined several of these leaves, and those in their order."""
+    groups: dict[str, list[str]] = {}
+    for name, key in store.info.get("lerobot_keys", {}).items():
+        groups.setdefault(key, []).extend([name] * (name in keys))
+    found = list(keys.values())
+    return {key: names for key, names in groups.items() if 1 < len(names) == found.count(key)}
+
+
+def _end_to_end(parts: list[np.ndarray], leading_axes: int) -> np.ndarray:
+    flat = [p.reshape(*p.shape[:leading_axes], math.prod(p.shape[leading_axes:])) for p in parts]
+    return np.concatenate(flat, -1)
 
 
 def _in_metres(info: Mapping[str, Any]) -> set[str]:
@@ -316,6 +337,7 @@ class Metadata:
         if store.schema is None:
             raise InputError("this buffer has no shapes yet; add a step to it first")
         self._keys = _keys(store, store.usual_names)
+        self._joined = _joined(store, self._keys)
         self._specs: dict[str, Spec] = dict(named_leaves(store.reader(self._keys).specs))
         self._channels = {
             name: _channel_axis(self._keys[name], spec.shape, spec.dtype == np.uint8)
@@ -349,6 +371,9 @@ class Metadata:
                 axes = ["height", "width"]
                 axes.insert(channels % 3, "channels")
                 features[key].update(dtype="video", shape=(*shape, 1)[:3], names=axes)
+        for key, parts in self._joined.items():
+            row = _end_to_end([self._specs[name].no_rows() for name in parts], 1)
+            features[key] = {"dtype": row.dtype.name, "shape": row.shape[1:], "names": None}
         return features
 
     @property
@@ -364,7 +389,7 @@ class Metadata:
         ids = store_of(self._buffer).held_ids() if self._ids is None else self._ids
         few = np.random.default_rng(0).choice(ids, min(len(ids), _FRAMES_IN_STATS), replace=False)
         found = {}
-        for name, key in self._keys.items():
+        for name in self._keys:
             spec, channels = self._specs[name], self._channels[name]
             camera: Any = channels is not None and ("last" if channels == -1 else "first")
             camera = camera and ("single" if len(spec.shape) == 2 else camera)
@@ -375,6 +400,10 @@ class Metadata:
             shape = (-1, 1, 1) if camera else spec.shape or (1,)
             scale = 1000.0 if name in _in_metres(self._info) else 1.0
             scale /= 255 if camera and spec.dtype == np.uint8 else 1
-            found[key] = {kind: np.reshape(value, shape) * scale for kind, value in values.items()}
-            found[key]["count"] = np.array([len(chosen)])
-        return found
+            found[name] = {kind: np.reshape(value, shape) * scale for kind, value in values.items()}
+            found[name]["count"] = np.array([len(chosen)])
+        by_key = {key: found[name] for name, key in self._keys.items()}
+        for key, names in self._joined.items():
+            for kind in by_key[key].keys() - {"count"}:
+                by_key[key][kind] = _end_to_end([found[name][kind] for name in names], 0)
+        return by_key

@@ -20,6 +20,7 @@ from replaybank._formats.diagnostics import Diagnostic, Diagnostics
 from replaybank._formats.episodes import EpisodeList, listed
 from replaybank._formats.labels import label_of
 from replaybank._formats.layouts.lerobot_metadata import Entry, Metadata, is_seconds
+from replaybank._formats.layouts.lerobot_note import Note
 from replaybank._frames import Camera, File, VideoFile
 from replaybank._nested import Fields, map_leaves
 
@@ -51,24 +52,28 @@ def read(container: Container, options: ReadOptions) -> EpisodeList:
     assert container.folder is not None
     metadata = Metadata(container.folder, options.diagnostics)
     tables = _Tables(metadata, container.stack.enter_context(closing(SmallTables())))
-    reader, splits = _Reader(metadata, tables, options.diagnostics), metadata.splits()
+    note = Note(metadata, options)
+    reader, splits = _Reader(metadata, tables, note, options.diagnostics), metadata.splits()
     return EpisodeList(
         [entry["episode_index"] for entry in metadata.entries],
         lambda at: reader.arrays(metadata.entries[at]),
-        lambda arrays: _names(arrays.keys(), list(metadata.cameras)),
+        lambda arrays: _names(arrays.keys(), list(metadata.cameras), note),
         splits,
         details={"version": metadata.version, "splits": list(splits), "fps": metadata.fps},
         info=reader.info,
         labels={"task": reader.tasks},
+        note=note.labels,
     )
 
 
-def _names(present: Collection[str], cameras: list[str]) -> Names:
+def _names(present: Collection[str], cameras: list[str], note: Note) -> Names:
     names = {
         ours: theirs
         for ours, theirs in _AFTER_THE_STEP.items()
         if theirs in present and ours not in present
     }
+    if note.parts:
+        return names | note.names
     obs = [name for name in present if name.startswith("observation.")]
     if cameras and not obs:
         obs = [name for name in present if name in ("state", "observation", "obs")]
@@ -153,7 +158,10 @@ class _Tables:
 class _Reader:
     """Gives each episode's rows and cameras as lazy arrays."""
 
-    def __init__(self, metadata: Metadata, tables: _Tables, diagnostics: Diagnostics) -> None:
+    def __init__(
+        self, metadata: Metadata, tables: _Tables, note: Note, diagnostics: Diagnostics
+    ) -> None:
+        self._note = note
         self._metadata, self._tables, self._diagnostics = metadata, tables, diagnostics
         self._videos = {
             name: _Videos(metadata, name, diagnostics)
@@ -173,13 +181,15 @@ class _Reader:
         arrays: Fields = map_leaves(lambda member: part_of(member, start, stop), columns)
         if times is None:
             times = np.arange(stop - start) / self._metadata.fps
-        return arrays | {name: videos.frames(entry, times) for name, videos in self._videos.items()}
+        arrays |= {name: videos.frames(entry, times) for name, videos in self._videos.items()}
+        return self._note.arrays(arrays, entry["episode_index"]) if self._note.parts else arrays
 
     def info(self, file_names: Names) -> dict[str, Any]:
         """Buffer.info. Only now is it known which cameras are read, and so whose flaws matter."""
         metadata, dimensions, units = self._metadata, {}, {}
-        for ours, theirs in file_names.items():
-            if names := metadata.dimensions(theirs):
+        keys = self._note.keys(file_names)
+        for ours, theirs in keys.items():
+            if not self._note.parts and (names := metadata.dimensions(theirs)):
                 dimensions[ours] = names
             if theirs in self._videos:
                 self._videos[theirs].report_overlaps(ours)
@@ -188,11 +198,12 @@ class _Reader:
             elif metadata.depth(theirs):  # other videos of depth give their codes
                 units[ours] = "mm"
         return {
+            **self._note.info,
             **{key: metadata.info.get(key) for key in ("fps", "robot_type")},
             "tasks": metadata.tasks or None,
-            "names": dimensions or None,
+            "names": dimensions or self._note.info.get("names"),
             "depth_units": units or None,
-            "lerobot_keys": dict(file_names),
+            "lerobot_keys": keys,
         }
 
     def tasks(self, positions: np.ndarray) -> Label | None:

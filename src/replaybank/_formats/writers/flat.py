@@ -16,7 +16,6 @@ from replaybank._formats.containers.npz import as_comment
 from replaybank._formats.tables import names
 from replaybank._formats.writers.hdf5 import create_datasets, most_bytes, new_hdf5, put_rows
 from replaybank._formats.writers.layout import (
-    EPISODE,
     NEXT_KNOWN,
     REWARD,
     TERMINATED,
@@ -27,7 +26,7 @@ from replaybank._formats.writers.layout import (
     members,
     slashed_leaves,
 )
-from replaybank._formats.writers.steps import ExportedSteps
+from replaybank._formats.writers.steps import EPISODE, ExportedSteps
 from replaybank._nested import Fields, Nested
 from replaybank._optional import require
 from replaybank._store.schema import Spec

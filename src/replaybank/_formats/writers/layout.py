@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank._casting import BOOL, FLOAT32, INT64
+from replaybank._casting import BOOL, FLOAT32
 from replaybank._errors import InputError
 from replaybank._formats.columns import has_usual_name
 from replaybank._formats.writers.steps import OutputArray
@@ -18,7 +18,6 @@ REWARD = OutputArray(("reward",), Spec((), FLOAT32))
 TERMINATED = OutputArray(("terminated",), Spec((), BOOL))
 TRUNCATED = OutputArray(("truncated",), Spec((), BOOL))
 NEXT_KNOWN = OutputArray(("next_known",), Spec((), BOOL))
-EPISODE = OutputArray(("episode",), Spec((), INT64))
 
 # Slashes and dots alone mean something in HDF5 and zip paths; the rest cannot be encoded.
 _UNFIT_IN_NAMES = re.compile(r"[/\\\0\ud800-\udfff]|\A\.{0,2}\Z")

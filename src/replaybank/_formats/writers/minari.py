@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from replaybank._formats.containers.files import NOTE
 from replaybank._formats.layouts.minari import MAIN_FILE, datasets_root
 from replaybank._formats.writers.hdf5 import create_datasets, most_bytes, new_hdf5, put_rows
 from replaybank._formats.writers.layout import (
-    EPISODE,
     REWARD,
     TERMINATED,
     TRUNCATED,
@@ -134,7 +133,7 @@ def _write_episodes(root: Any, steps: ExportedSteps, layout: Layout, infos: Fiel
     reset_infos = map_leaves(lambda leaf: np.zeros((1, *leaf.spec.shape), leaf.spec.dtype), infos)
     columns = {"obs": layout.obs, "next_obs": layout.next_obs, "step": per_step, "infos": infos}
     done = 0
-    for number, piece in _pieces(steps, columns):
+    for number, piece in steps.by_episode(columns):
         length = int(steps.lengths[number])
         if done == 0:
             group = root.create_group(f"episode_{number}")
@@ -153,14 +152,6 @@ def _write_episodes(root: Any, steps: ExportedSteps, layout: Layout, infos: Fiel
             put_rows(obs_sets, length, _final_row(piece["next_obs"], usable))
             group.attrs.update(_attributes(number, np.concatenate(rewards, dtype=np.float64)))
             done = 0
-
-
-def _pieces(steps: ExportedSteps, columns: Fields) -> Iterator[tuple[int, Fields]]:
-    """The steps in pieces that each lie in one episode, with its number."""
-    for numbers, chunk in steps.read((EPISODE, columns)):
-        starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
-        for start, stop in zip(starts, [*starts[1:], len(numbers)], strict=True):
-            yield int(numbers[start]), rows_of(chunk, slice(start, stop))
 
 
 def _final_row(next_obs: Nested, usable: bool) -> Nested:

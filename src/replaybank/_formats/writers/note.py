@@ -28,14 +28,17 @@ def note_of(
     extras: Collection[str],
     rules: Rules,
     losses: list[str],
+    settled: Collection[str] = (),
 ) -> Fields:
     """The note, empty if there is nothing to keep. `extras` are the file's extra fields.
 
-    If not all fits, the smallest labels and entries of `info` are kept.
+    If not all fits, the smallest labels and entries of `info` are kept. The entries that are
+    `settled` by the format itself are left out.
     """
     labels = _merged_labels(steps, losses)
     labels = renamed(labels, {name: _free_name(name, extras) for name in labels}, losses)
-    parts = {("info", key): value for key, value in _common_info(stores, losses).items()}
+    info = _common_info(stores, settled, losses)
+    parts = {("info", key): value for key, value in info.items()}
     for name, label in labels.items():
         if label.values.size * _FEWEST_BYTES_A_VALUE > _MOST_BYTES:
             losses.append(f"skipped the label {name!r}, {_TOO_LARGE}")
@@ -129,11 +132,13 @@ def _free_name(name: str, extras: Collection[str]) -> str:
     return name
 
 
-def _common_info(stores: Mapping[str, Store], losses: list[str]) -> Fields:
+def _common_info(
+    stores: Mapping[str, Store], settled: Collection[str], losses: list[str]
+) -> Fields:
     """What is true of every source, and all their `tasks`."""
     infos = [_json_values(store.info, losses) for store in stores.values()]
     common, differing = {}, []
-    for key in dict.fromkeys(key for info in infos for key in info):
+    for key in dict.fromkeys(key for info in infos for key in info if key not in settled):
         given = [info[key] for info in infos if key in info]
         texts = [json.dumps(value, sort_keys=True) for value in given]
         if len(texts) == len(infos) and len(set(texts)) == 1:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._casting import Ids, cast
+from replaybank._casting import INT64, Ids, cast
 from replaybank._errors import InputError
+from replaybank._formats.arrays import rows_of
 from replaybank._formats.load import progress_bar
 from replaybank._native import End
 from replaybank._nested import (
@@ -48,6 +49,9 @@ class OutputArray:
         return cast(self.name, values, self.spec.dtype)
 
 
+EPISODE = OutputArray(("episode",), Spec((), INT64))
+
+
 class ExportedSteps:
     """The steps to write. `lengths`, `terminated` and `final_known` have an entry an episode.
 
@@ -77,11 +81,22 @@ class ExportedSteps:
 
     def firsts(self) -> Iterator[tuple[Store, Ids]]:
         """Each store, and the id of the first step written of each of its episodes."""
-        starts, done = np.cumsum(self.lengths) - self.lengths, 0
-        for store, ids in self._parts:
-            low, high = np.searchsorted(starts, [done, done + len(ids)])
-            yield store, ids[starts[low:high] - done]
-            done += len(ids)
+        return self._at(np.cumsum(self.lengths) - self.lengths)
+
+    def finals(self, columns: Nested) -> Iterator[tuple[Ids, Nested]]:
+        """Some episodes whose final observations are known, and the values at their last steps."""
+        episodes, done = np.flatnonzero(self.final_known), 0
+        for store, ids in self._at(np.cumsum(self.lengths)[episodes] - 1):
+            for chunk in store.chunks(ids, store.history, _field_names(store, leaves(columns))):
+                yield episodes[done : done + len(chunk["id"])], _values(columns, chunk)
+                done += len(chunk["id"])
+
+    def by_episode(self, columns: Fields) -> Iterator[tuple[int, Fields]]:
+        """The values in pieces that each lie in one episode, with its number."""
+        for numbers, chunk in self.read((EPISODE, columns)):
+            starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
+            for start, stop in zip(starts, [*starts[1:], len(numbers)], strict=True):
+                yield int(numbers[start]), rows_of(chunk, slice(start, stop))
 
     def read(self, columns: Nested) -> Iterator[Nested]:
         """Nested OutputArrays' values, for a few megabytes of steps at a time."""
@@ -98,6 +113,14 @@ class ExportedSteps:
                     yield _values(columns, chunk)
                     if self._progress:
                         advance(len(rows))
+
+    def _at(self, rows: Ids) -> Iterator[tuple[Store, Ids]]:
+        """Each store, and its ids among these ascending rows of the file."""
+        done = 0
+        for store, ids in self._parts:
+            low, high = np.searchsorted(rows, [done, done + len(ids)])
+            yield store, ids[rows[low:high] - done]
+            done += len(ids)
 
 
 def _field_specs(store: Store) -> Fields:

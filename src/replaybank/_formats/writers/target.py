@@ -8,13 +8,32 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from replaybank._errors import FileAccessError, ReplayError
 from replaybank._paths import sync
 
-_MINARI_MEMBER = re.compile(
+
+class FolderFormat(NamedTuple):
+    """How to tell a folder that holds a dataset and nothing else, and so may be replaced."""
+
+    name: str
+    members: str  # a pattern that every path in it matches
+    signs: tuple[str, ...]  # globs, of which it has one unless it is empty
+
+
+MINARI = FolderFormat(
+    "Minari",
     r"data(/(metadata\.json|(main_data|additional_data_\d+)\.hdf5"
-    r"|\d+(/(metadata\.json|part-\d+\.(arrow|parquet)))?))?|(.*/)?\.DS_Store"
+    r"|\d+(/(metadata\.json|part-\d+\.(arrow|parquet)))?))?",
+    ("data/main_data.hdf5", "data/*/part-*"),
+)
+LEROBOT = FolderFormat(
+    "LeRobot",
+    r"(data|meta/episodes|videos/[^/]+)(/chunk-\d+(/file-\d+\.(parquet|mp4))?)?|videos|images"
+    r"|meta(/(info\.json|stats\.json|tasks\.parquet))?"
+    r"|replaybank(/(note\.json|final_observations\.parquet))?",
+    ("meta/info.json",),
 )
 
 
@@ -25,7 +44,7 @@ class ExistingFileError(FileAccessError, FileExistsError):
 @dataclass(frozen=True)
 class Target:
     path: Path
-    is_folder: bool
+    folder: FolderFormat | None  # None for a file
     overwrite: bool
 
     @property
@@ -77,31 +96,29 @@ class Target:
         place = self.real_path
         if not place.is_dir():
             return "is not a regular file" if place.exists() and not place.is_file() else None
-        if not self.is_folder:
+        if self.folder is None:
             return "is a folder"
+        is_empty = True
         for member in place.rglob("*"):
             name = member.relative_to(place).as_posix()
-            if not _MINARI_MEMBER.fullmatch(name):
-                return f"holds {name!r}, which is not part of a Minari dataset"
-        data = place / "data"
-        if (
-            data.exists()
-            and not any(data.glob("main_data.hdf5"))
-            and not any(data.glob("*/part-*"))
-        ):
-            return "is not a Minari dataset"
+            if member.name != ".DS_Store":
+                is_empty = False
+                if not re.fullmatch(self.folder.members, name):
+                    return f"holds {name!r}, which is not part of a {self.folder.name} dataset"
+        if not is_empty and not any(any(place.glob(sign)) for sign in self.folder.signs):
+            return f"is not a {self.folder.name} dataset"
         return None
 
     def _publish(self, new: Path, aside: Path) -> None:
         place = self.real_path
-        if self.is_folder and self.overwrite and place.exists():
+        if self.folder and self.overwrite and place.exists():
             try:
                 os.rename(place, aside)
                 os.rename(new, place)
             finally:
                 if aside.exists() and new.exists():
                     os.rename(aside, place)
-        elif self.is_folder or self.overwrite:
+        elif self.folder or self.overwrite:
             os.replace(new, place)
         else:
             try:

@@ -1,0 +1,61 @@
+"""The statistics with which LeRobot normalises, gathered while the rows go by."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_MOST_KEPT = 1 << 20  # values, from which the quantiles are taken
+_PIXELS_A_SIDE = 64
+
+
+class Summary:
+    """A feature's statistics over `count` rows, by its last axis as in LeRobot.
+
+    The quantiles are of a random sample once the rows are many. A camera's statistics are of a grid
+    of pixels in every frame, and from 0 to 1 if it is uint8.
+    """
+
+    def __init__(self, count: int, is_camera: bool, random: np.random.Generator) -> None:
+        self._count, self._is_camera, self._random = count, is_camera, random
+        self._seen = 0
+        self._kept: list[np.ndarray] = []
+        self._mean: Any = 0.0
+        self._squares: Any = 0.0
+        self._min: Any = np.inf
+        self._max: Any = -np.inf
+
+    @np.errstate(all="ignore")
+    def include(self, rows: np.ndarray) -> None:
+        if self._is_camera:
+            down, across = (math.ceil(side / _PIXELS_A_SIDE) for side in rows.shape[1:3])
+            rows = rows[:, down // 2 :: down, across // 2 :: across]
+        values = rows.reshape(-1, rows.shape[-1]).T.astype(np.float64, order="C")
+        if self._is_camera and rows.dtype == np.uint8:
+            values /= 255
+        more, mean = values.shape[1], values.mean(1)
+        shift, share = mean - self._mean, more / (self._seen + more)
+        self._squares += np.square(values - mean[:, None]).sum(1) + shift**2 * self._seen * share
+        self._mean += shift * share
+        self._min = np.minimum(self._min, values.min(1))
+        self._max = np.maximum(self._max, values.max(1))
+        if (chance := _MOST_KEPT / (self._count * rows[0].size)) < 1:
+            wanted = self._random.binomial(more, chance) or int(not self._kept)
+            values = values[:, self._random.choice(more, wanted, replace=False)]
+        self._kept += [values] * bool(values.size)
+        self._seen += more
+
+    @np.errstate(all="ignore")
+    def result(self) -> dict[str, np.ndarray]:
+        ordered = np.sort(np.concatenate(self._kept, 1))
+        places = np.array(list(QUANTILES.values())) * (ordered.shape[1] - 1)
+        below, above = ordered[:, places.astype(int)], ordered[:, np.ceil(places).astype(int)]
+        stats = {
+            **{"min": self._min, "max": self._max, "mean": self._mean},
+            "std": np.sqrt(self._squares / self._seen),
+            **dict(zip(QUANTILES, (below + (above - below) * (places % 1)).T, strict=True)),
+        }
+        if self._is_camera:
+            stats = {name: values.reshape(-1, 1, 1) for name, values in stats.items()}
+        return {**stats, "count": np.array([self._count])}
