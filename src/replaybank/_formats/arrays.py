@@ -94,6 +94,19 @@ class Unavailable(Unreadable):
 
 
 @dataclass(frozen=True)
+class Mismatched(Unreadable):
+    """A member on which the episodes disagree, where that is an error unless it is left out."""
+
+    example: tuple[int, int]  # an episode that has it, and its rows there
+
+    def refusal(self, name: str) -> FormatError:
+        return FormatError(
+            f"{name!r} {self.reason}; take episodes that agree with episodes=, or leave it out "
+            "with fields= or columns="
+        )
+
+
+@dataclass(frozen=True)
 class Encoded(Unreadable):
     """Strings of bytes, which a format that knows them for images can decode."""
 

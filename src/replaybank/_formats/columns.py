@@ -12,7 +12,15 @@ import numpy as np
 
 from replaybank._arguments import LARGEST_COUNT
 from replaybank._errors import FormatError, InputError, InputTypeError
-from replaybank._formats.arrays import Text, Unavailable, Unreadable, mapped, shape_of, taken
+from replaybank._formats.arrays import (
+    Mismatched,
+    Text,
+    Unavailable,
+    Unreadable,
+    mapped,
+    shape_of,
+    taken,
+)
 from replaybank._formats.containers.images import as_images
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.diagnostics import Diagnostics
@@ -59,6 +67,8 @@ _TASK_NAMES = (
     *("task", "language_instruction", "natural_language_instruction", "instruction"),
     *("task_description", "task_name", "language", "lang", "prompt", "mission"),
 )
+_TELLS_THE_FUTURE = re.compile(r"^next_|action|reward|success", re.I)
+_NO_SENSOR = re.compile(r"time_?stamp|^time$|(^|_)(end|final)_(pose|pos|state)", re.I)
 _SLICE = re.compile(r"(.+)\[(-?\d{0,9})(:?)(-?\d{0,9})\]")
 
 
@@ -146,6 +156,8 @@ class Columns:
             if isinstance(leaf, Text):
                 if not (leaf.is_incidental and "." in name):  # as the settings of D4RL's policies
                     self.texts.setdefault(name, leaf)
+            elif isinstance(leaf, Mismatched):
+                raise leaf.refusal(name)
             elif isinstance(leaf, Unreadable):
                 options.diagnostics.report("skipped", f"skipped {name!r}, which {leaf.reason}")
             return shape_of(leaf)[:1] == (steps,)
@@ -175,6 +187,27 @@ def _incidental(text: Text) -> Text:
 def has_usual_name(name: str, *roles: str) -> bool:
     """Whether `name` would be taken for one of these roles, or with none named, for any."""
     return any(name.lower() in USUAL_NAMES[role] for role in roles or USUAL_NAMES)
+
+
+def loose_observations(arrays: Fields, options: ReadOptions) -> Names:
+    """Makes observations of all arrays that play no other role, if none is named as they are."""
+    if any(has_usual_name(name, "obs") for name in arrays):
+        return {}
+    free = [n for n in arrays if not has_usual_name(n) and not _TELLS_THE_FUTURE.search(n)]
+    names = {f"obs.{name.replace('.', '_')}": name for name in free}
+    is_chosen = "obs" in map(role_of, (*options.columns, *(options.fields or ())))
+    spoken_for = {*options.columns, *options.columns.values()}
+    doubted = [name for name in free if _NO_SENSOR.search(name) and name not in spoken_for]
+    if doubted and not is_chosen:
+        options.diagnostics.report(
+            "doubtful-observations",
+            f"{', '.join(map(repr, doubted))} became observations, since the file names none, but "
+            "a policy could not see a recording's clock or how its episode will end",
+            f"name the right ones, as in fields={[k for k in names if names[k] not in doubted]}",
+        )
+    if not options.columns and all(f"next_{name}" in arrays for name in free):
+        names |= {f"next_{ours}": f"next_{theirs}" for ours, theirs in names.items()}
+    return names
 
 
 def checked_columns(columns: Any) -> dict[str, str | None]:
@@ -333,7 +366,7 @@ def _narrow_observations(columns: Columns, options: ReadOptions) -> None:
                 f".obs.{name}".endswith(f".{key.removeprefix('observation.')}")
                 for key in (options.image_size if isinstance(options.image_size, dict) else ())
             )
-            if isinstance(leaf, Unavailable) and is_named:
+            if isinstance(leaf, Mismatched) or (isinstance(leaf, Unavailable) and is_named):
                 raise leaf.refusal(f"obs.{name}")
             if isinstance(leaf, Text):
                 columns.texts[name] = _incidental(leaf)

@@ -29,6 +29,7 @@ class Outline(NamedTuple):
 
     lengths: np.ndarray
     finals: np.ndarray | bool  # whether an episode's observations have one more row, the final one
+    may_hold_more: bool = False  # whether each is a file, inside which episodes can end too
 
 
 class Ends(NamedTuple):
@@ -73,6 +74,8 @@ def find_ends(
     has_masks = _settle_by_masks(ending, columns, options)
     if outline is not None or columns.roles.keys() & BOUNDARIES:
         last = last_steps(outline.lengths) if outline else _stated_boundaries(columns, diagnostics)
+        if outline and outline.may_hold_more:
+            last |= _ends_inside(ending, outline, columns, order, options)
         if order == FINAL_ROW:  # which may leave the flag to the last step
             before = np.flatnonzero(last[1:] & ~last[:-1])
             ending[before + 1], ending[before] = np.maximum(ending[before], ending[before + 1]), 0
@@ -123,7 +126,7 @@ def shift_rows(
     roles = {**shifted.roles, **moved(columns.roles, ["reward"], rewarded)}
     roles = {role: roles[role] for role in roles if role not in ("next_obs", "next_known")}
     others = {**shifted.others, **moved(columns.others, states, earlier)}
-    others |= moved(columns.others, ["discount"], rewarded)
+    others |= moved(columns.others, ["discount", "file_discount"], rewarded)
     return replace(shifted, roles=roles, others=others), Ends(ending[later], last[later])
 
 
@@ -296,6 +299,32 @@ def _stated_boundaries(columns: Columns, diagnostics: Diagnostics) -> np.ndarray
             )
     last[-1] = True
     return last
+
+
+def _ends_inside(
+    ending: np.ndarray, files: Outline, columns: Columns, order: RowOrder, options: ReadOptions
+) -> np.ndarray:
+    """A mask of the ends that files which should be an episode each have before their last row.
+
+    Flags that stay set to a file's end mark success, as do any in a file with a final observation.
+    """
+    last, flagged = last_steps(files.lengths), ending != Ending.NONE
+    inner = np.zeros_like(last)
+    inner[:-1] = flagged[:-1] & ~flagged[1:] & ~(last[1:] & (order == FINAL_ROW))
+    is_whole = np.repeat(np.broadcast_to(files.finals, files.lengths.shape), files.lengths)
+    inner |= _stated_boundaries(columns, Diagnostics(quiet=True))
+    if (inner := inner & ~last & ~is_whole).any():
+        options.diagnostics.report(
+            "episodes-inside-files",
+            f"{inner.sum():,} episodes end inside files, the first at "
+            f"{columns.place(int(np.argmax(inner)))}; episodes= counts the files",
+            "if those flags mark success and not an end, ignore them with columns=",
+        )
+    if options.time_limit and not columns.roles.keys() & {"next_obs", "truncated"}:
+        counted = (inner | last | is_whole).astype(np.int8)
+        _end_at_time_limit(counted, options.time_limit, order, options.diagnostics)
+        inner |= (counted != Ending.NONE) & ~is_whole
+    return np.asarray(inner)
 
 
 def _keep_to_boundaries(ending: np.ndarray, last: np.ndarray, diagnostics: Diagnostics) -> None:

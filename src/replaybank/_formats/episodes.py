@@ -1,5 +1,6 @@
 """What a layout hands over: its episodes if it keeps them apart, and otherwise its rows."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from replaybank._formats.arrays import (
     Block,
     Encoded,
     Joined,
+    Mismatched,
     Text,
     Unavailable,
     Unreadable,
@@ -51,6 +53,9 @@ class EpisodeList:
     note: Any = None  # an export's JSON, unless the container has it
     rows: RowOrder = STEPS
     states: Collection[str] = ()  # the other arrays that go with the observation, not the action
+    format: str | None = None  # as in StepRows
+    must_agree: bool = False  # whether a field that differs between episodes is an error
+    may_hold_more: bool = False  # as in Outline
 
 
 class Listing(NamedTuple):
@@ -86,7 +91,7 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
     ids = [str(episodes.ids[at]) for at in positions]
     arrays = [episodes.arrays(at) for at in positions]
     names = episodes.names(arrays[0]) if callable(episodes.names) else episodes.names
-    columns = find_columns(_joined(arrays, ids), options, names)
+    columns = find_columns(joined(arrays, ids, episodes.must_agree), options, names)
     lengths = _checked_lengths(columns, ids)
     kept = lengths > 0
     if not kept.all():
@@ -106,6 +111,9 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
     def per_step(array: Any) -> Any:
         if isinstance(array, Text):
             return _text_per_step(array, lengths)
+        if isinstance(array, Mismatched):
+            at, rows = array.example
+            return array if rows - lengths[at] in (0, 1) else _NOT_PER_STEP
         if not isinstance(array, Joined):
             return array
         fits = np.isin(array.lengths - lengths, (0, 1)).all()
@@ -119,11 +127,12 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
     roles, others = {**columns.roles, "obs": obs}, map_leaves(per_step, columns.others)
     texts = {name: per_step(text) for name, text in columns.texts.items()}
     columns = replace(columns, roles=roles, others=others, place=place, texts=texts)
-    outline, found = Outline(lengths[kept], finals[kept]), np.array(positions)[kept]
+    outline = Outline(lengths[kept], finals[kept], episodes.may_hold_more)
+    found = np.array(positions)[kept]
     labels = {name: label for name, get in episodes.labels.items() if (label := get(found))}
     listing = Listing(found, episodes.ids, labels)
-    shared = {key: getattr(episodes, key) for key in ("details", "note", "info", "rows", "states")}
-    return StepRows(columns, outline, listing=listing, **shared)
+    shared = ("details", "format", "note", "info", "rows", "states")
+    return StepRows(columns, outline, listing=listing, **{k: getattr(episodes, k) for k in shared})
 
 
 def listed(episodes: Sequence[Any]) -> str:
@@ -133,14 +142,14 @@ def listed(episodes: Sequence[Any]) -> str:
     return f"the episode{'s' * (len(episodes) > 1)} {names}"
 
 
-def _joined(members: list[Any], ids: list[str]) -> Nested:
+def joined(members: list[Any], ids: list[str], must_agree: bool) -> Nested:
     """One member of every episode as one; None stands for an episode that lacks it."""
     shapes = set(map(shape_of, members))
     if all(shape and shape[0] for shape in shapes) and len({shape[1:] for shape in shapes}) == 1:
         return Joined(members)  # the usual case, in one pass over what can be many episodes
     if all(isinstance(member, Mapping) for member in members):
         keys = dict.fromkeys(key for member in members for key in member)
-        return {key: _joined([member.get(key) for member in members], ids) for key in keys}
+        return {key: joined([m.get(key) for m in members], ids, must_agree) for key in keys}
     if texts := [member for member in members if isinstance(member, Text)]:
         rows = [member.rows if isinstance(member, Text) else _NO_TEXT for member in members]
         return replace(texts[0], rows=Joined(rows))
@@ -149,6 +158,8 @@ def _joined(members: list[Any], ids: list[str]) -> Nested:
     if lacking := [at for at, member in enumerate(members) if isinstance(member, Unavailable)]:
         first = members[lacking[0]]
         return replace(first, reason=f"{first.reason}, in {listed([ids[at] for at in lacking])}")
+    if must_agree and (mismatch := _mismatch(members, ids)):
+        return mismatch
     for member, episode in zip(members, ids, strict=True):
         if isinstance(member, Unreadable):
             return member
@@ -164,6 +175,29 @@ def _joined(members: list[Any], ids: list[str]) -> Nested:
             return Unreadable(f"changes its shape in the episode {episode!r}")
         parts.append(member if shape[0] else View(usual, 0, 0))
     return Joined(parts)
+
+
+def _mismatch(members: list[Any], ids: list[str]) -> Mismatched | None:
+    """How the episodes that are not like most differ in a member, if any with rows do."""
+
+    def form(member: Any) -> str:
+        if isinstance(member, Encoded | Mapping):
+            return "is encoded" if isinstance(member, Encoded) else "is a group"
+        if member is None or isinstance(member, Unreadable):
+            return getattr(member, "reason", "is missing")
+        return f"has rows of shape {member.shape[1:]}" if member.shape else "is a single value"
+
+    rows = {
+        at: max((shape_of(getattr(leaf, "rows", leaf))[:1] for leaf in leaves(member)), default=())
+        for at, member in enumerate(members)
+    }
+    forms = {at: form(member) for at, member in enumerate(members) if rows[at] != (0,)}
+    counts, example = Counter(forms.values()).most_common(), max(rows, key=rows.__getitem__)
+    if len(counts) < 2 or not rows[example]:
+        return None
+    (usual, _), (odd, _) = counts[:2]
+    where = listed([repr(ids[at]) for at in forms if forms[at] == odd])
+    return Mismatched(f"{odd} in {where}, but {usual} in others", (example, rows[example][0]))
 
 
 def _text_per_step(text: Text, lengths: np.ndarray) -> Text:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,17 @@ from replaybank._formats.containers.container import Container
 from replaybank._formats.dataset import Dataset, ReadOptions
 from replaybank._formats.episodes import EpisodeList, StepRows
 from replaybank._formats.layouts import (
+    collection,
     d3rlpy,
     diffusion_policy,
+    dreamer,
+    drq,
     episode_arrays,
+    episodic,
     flat,
     imitation,
     lerobot,
+    maniskill,
     minari,
     rlds,
     robomimic,
@@ -38,6 +44,12 @@ class Format(NamedTuple):
     aliases: tuple[str, ...] = ()  # other values of format= that mean it
 
 
+def _also_in_folders(name: str, matches: collection.Matches, read: collection.Read) -> list[Format]:
+    """A format whose files hold many episodes, and folders of such files."""
+    holds, read_all = partial(collection.holds, matches), partial(collection.read, matches, read)
+    return [Format(name, matches, read), Format(name, holds, read_all)]
+
+
 # The first that matches is taken. Those that look at little come before those that look at all.
 FORMATS = [
     Format("minari", minari.is_folder, minari.read_folder),
@@ -45,13 +57,18 @@ FORMATS = [
     Format("rlds", rlds.matches, rlds.read),
     Format("imitation", imitation.is_folder, imitation.read_folder),
     Format("minari", minari.is_file, minari.read_file),
-    Format("robomimic", robomimic.matches, robomimic.read),
     Format("tianshou", tianshou.matches, tianshou.read),
+    *_also_in_folders("robomimic", robomimic.matches, robomimic.read),
+    *_also_in_folders("maniskill", maniskill.matches, maniskill.read),
+    *_also_in_folders("episodes", episodic.are_groups, episodic.read_groups),
     Format("d3rlpy", d3rlpy.matches, d3rlpy.read),
     Format("zarr", diffusion_policy.matches, diffusion_policy.read),
     Format("imitation", imitation.is_file, imitation.read_file),
     Format("ogbench", flat.is_ogbench, flat.read_ogbench),
-    Format("episode-arrays", episode_arrays.matches, episode_arrays.read),
+    Format("drq", drq.matches, drq.read, ("dreamer",)),
+    Format("dreamer", dreamer.matches, dreamer.read),
+    *_also_in_folders("episode-arrays", episode_arrays.matches, episode_arrays.read),
+    Format("episodes", episodic.are_files, episodic.read_files, ("aloha",)),
     Format("flat", flat.matches, flat.read, ("d4rl",)),
     Format("table", table.matches, table.read, ("csv", "jsonl", "parquet")),
 ]

@@ -66,3 +66,13 @@ def test_what_tells_the_future_is_no_part_of_a_zarrs_observations():
     steps = load({"data": data, "meta": {"episode_ends": [4]}}).read()
     assert list(steps.obs) == ["state"] and steps.next_obs["state"].tolist() == [1, 2, 3, 4]
     assert steps.abs_action.tolist() == t.tolist() and steps.success[-1]
+
+
+def test_umis_clock_and_end_pose_are_warned_of_as_observations():
+    names = ("robot0_eef_pos", "robot0_demo_start_pose", "robot0_demo_end_pose", "timestamp")
+    umi = {"data": dict.fromkeys((*names, "action"), np.ones(4)), "meta": {"episode_ends": [4]}}
+    with pytest.warns(ReplayWarning, match="'robot0_demo_end_pose', 'timestamp' became") as said:
+        assert tuple(load(umi).read().obs) == names
+    cure = [f"obs.{name}" for name in names[:2]]
+    assert f"fields={cure}" in str(said[0].message)
+    assert tuple(load(umi, fields=cure).read().obs) == names[:2]

@@ -12,6 +12,7 @@ from replaybank._casting import as_numbers
 from replaybank._errors import FormatError, InputError
 from replaybank._formats.arrays import Unreadable, as_text
 from replaybank._formats.columns import names_a_task
+from replaybank._formats.containers.episode_files import EpisodeFiles
 from replaybank._formats.containers.files import NOTE, kind_of_file
 from replaybank._formats.containers.hdf5 import attribute, open_hdf5, text_attributes, whole
 from replaybank._formats.containers.npz import npz_note, open_npy, open_npz
@@ -36,9 +37,17 @@ class Container:
         if self.folder and (self.folder / "demo.hdf5").is_file():  # as robosuite leaves it
             self._source = self.folder / "demo.hdf5"
 
-    def open(self, path: Path) -> "Container":
-        """Another file of the same dataset, which is closed with this one."""
-        return Container(path, self.stack, self._diagnostics)
+    def open(self, path: Path, stack: ExitStack | None = None) -> "Container":
+        """Another file of the same dataset, which is closed with this one unless given a stack."""
+        return Container(path, stack or self.stack, self._diagnostics)
+
+    @functools.cached_property
+    def episode_files(self) -> EpisodeFiles | None:
+        """The path taken as a folder of episodes or as one of them, if it holds any arrays."""
+        if self.path is None or self._source != self.path or not (self.folder or self.kind):
+            return None
+        files = EpisodeFiles(self, self.path, self._diagnostics)
+        return files if files.paths else None
 
     @functools.cached_property
     def kind(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,6 +23,12 @@ _PICKLE_STARTS = (
     *(b"(dp", b"(lp", b"}q", b"]q", b"cnumpy", b"ccopy_reg"),
 )
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+TABLE_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather", ".csv", ".tsv", ".jsonl", ".ndjson")
+NOT_DATA = re.compile(  # the names of the other files that lie among a dataset's
+    r"[._~]|(readme|licen[cs]e|notes?|changelog|manifest|meta|metadata|info|dataset_info|state"
+    r"|config|params|stats)(\.|$)",
+    re.I,
+)
 
 # Limits on what a file may declare, so that a small one cannot ask for hours of work.
 MOST_MEMBERS = 5_000_000
@@ -104,6 +111,12 @@ def reporting_damage(signs: tuple[type[Exception], ...], what: str) -> Iterator[
     except signs as error:
         cause = str(error).partition("\n")[0]
         raise FormatError(f"{what} is damaged or cut off ({cause}); fetch it again") from error
+
+
+def natural_order(name: str) -> list[int | str]:
+    """A sort key that puts part-2 before part-10."""
+    pieces = re.split(r"(\d{1,255})", name.lower())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
 def nest_by_slashes(members: Mapping[str, Any]) -> Fields:

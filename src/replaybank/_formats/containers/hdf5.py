@@ -123,7 +123,10 @@ class _File:
     def for_frames(self) -> tuple[File, Hdf5File, bool]:
         """The file as cameras know and read it, and whether OpenCV wrote its JPEGs, as ALOHA's."""
         file = File(self._path)
-        return file, Hdf5File(file.path), self.root.get("compress_len", getlink=True) is not None
+        has_lengths = self.root.get("compress_len", getlink=True) is not None
+        with _reading("the attribute 'compress'"):
+            is_alohas = has_lengths or _plain(self.root.attrs.get("compress")) == 1
+        return file, Hdf5File(file.path), is_alohas
 
     def count(self, members: int) -> None:
         """Raises once more members were seen than the file can hold, as when links repeat them."""

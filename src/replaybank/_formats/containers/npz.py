@@ -7,7 +7,7 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -24,7 +24,8 @@ from replaybank._formats.containers.files import (
     nest_by_slashes,
     reporting_damage,
 )
-from replaybank._nested import Fields
+from replaybank._formats.containers.stored_rows import PlainRows
+from replaybank._nested import Fields, get_at
 
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, OverflowError),
@@ -58,17 +59,21 @@ class _Member:
 
 
 @contextmanager
-def open_npz(path: Path) -> Iterator[Fields]:
+def open_npz(path: Path, only: str | None = None) -> Iterator[Fields]:
+    """The file's arrays, or only one that it is known to have."""
     with ExitStack() as stack:
         with _reading("the zip file"):
             archive = stack.enter_context(zipfile.ZipFile(path))
-            _check_directory(archive)
+            if only is None:
+                _check_directory(archive)
             entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
             if not entries:
                 raise FormatError(_explain_foreign_zip(archive.namelist()))
         members = {}
         for entry in entries:
             name = entry.filename.removesuffix(".npy")
+            if only not in (None, name):
+                continue
             with _reading(f"the member {name!r}"):
                 stream = stack.enter_context(archive.open(entry))
                 members[name] = _member(name, stream, entry.file_size, path.stat().st_size)
@@ -84,6 +89,29 @@ def open_npy(path: Path) -> Iterator[Fields]:
         if isinstance(member, Unreadable):
             raise FormatError(f"it {member.reason}; {OPEN_IT_YOURSELF}")
         yield {"array": member}
+
+
+def rows_in_place(path: Path, name: str) -> tuple[Callable[[np.ndarray], Any], int]:
+    """A function that reads any rows of a member later, and how many are unpacked together."""
+    with _reading(f"the member {name!r}"), path.open("rb") as file, ExitStack() as stack:
+        stream: IO[bytes] = file
+        start, is_packed = 0, False
+        if not (is_lone := file.peek(1).startswith(b"\x93")):
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            entry = archive.getinfo(f"{name}.npy")
+            stream = stack.enter_context(archive.open(entry))
+            start, is_packed = file.tell(), entry.compress_type != zipfile.ZIP_STORED
+        shape, column_major, dtype = _header(stream)
+        if is_packed or column_major:
+            return functools.partial(_unpacked_rows, path.absolute(), name, is_lone), shape[0]
+        return PlainRows(str(path.absolute()), start + stream.tell(), shape[1:], dtype), 1
+
+
+def _unpacked_rows(path: Path, name: str, is_lone: bool, rows: np.ndarray) -> Iterator[np.ndarray]:
+    with open_npy(path) if is_lone else open_npz(path, name) as members:
+        array = get_at(members, tuple(name.split("/")))
+        for row in rows.tolist():
+            yield array[row : row + 1][0]
 
 
 def as_comment(note: str) -> bytes:
@@ -110,10 +138,13 @@ def _check_directory(archive: zipfile.ZipFile) -> None:
             raise ValueError("one directory entry runs into the next")
 
 
-def _member(name: str, stream: IO[bytes], size: int, size_on_disk: int) -> Any:
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     major, _ = npy.read_magic(stream)
-    read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-    shape, column_major, dtype = read_header(stream)
+    return (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)
+
+
+def _member(name: str, stream: IO[bytes], size: int, size_on_disk: int) -> Any:
+    shape, column_major, dtype = _header(stream)
     if dtype.hasobject:
         return Unreadable("holds pickled objects, which are never loaded")
     is_text = dtype.kind in "SU" and dtype.itemsize > 0 and shape[1:] in ((), (1,))

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from replaybank._frames import File
 from replaybank._optional import require
 from replaybank._process import mend_after_fork
 
-_MOST_DATASETS = 64
+_MOST_FILES, _MOST_DATASETS = 16, 64
 
 
 class Recent:
@@ -54,7 +54,11 @@ class Recent:
         with self._lock:
             self._kept[key] = value
             if len(self._kept) > self._most:
-                del self._kept[next(iter(self._kept))]
+                self.drop(list(self._kept)[0])  # noqa: RUF015, a finalizer may drop one meanwhile
+
+    def drop(self, key: Hashable) -> None:
+        """Forgets a value. It takes no lock, so a finalizer can call it."""
+        self._kept.pop(key, None)
 
 
 @dataclass(frozen=True)
@@ -84,23 +88,34 @@ class PlainRows:
 
 
 class Hdf5File:
-    """A file whose datasets are read by name."""
+    """A file whose datasets are read by name. A process keeps only a few such files open."""
+
+    _opened = Recent(_MOST_FILES)
 
     def __init__(self, path: str) -> None:
-        self._path, self._root, self._datasets = path, Recent(1), Recent(_MOST_DATASETS)
+        self._path, self._key = path, object()
+        weakref.finalize(self, self._opened.drop, self._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hdf5File, (self._path,)
 
     def rows(self, name: str, rows: np.ndarray) -> Any:
-        dataset = self._datasets.get(name, lambda: self._root.get(None, self._open)[name])
+        file = self._opened.get(self._key, lambda: _OpenHdf5(self._path))
+        dataset = file.datasets.get(name, lambda: file.root[name])
         return dataset[rows[0] : rows[-1] + 1][rows - rows[0]]
 
-    def _open(self) -> Any:
+
+class _OpenHdf5:
+    """An open file, which closes once no thread reads it and it is no longer recent."""
+
+    def __init__(self, path: str) -> None:
         h5py = require("h5py", extra="hdf5", purpose="reading HDF5")
-        # Through Python's file, HDF5 neither locks it nor shares a position with a forked parent.
-        file = open(self._path, "rb", buffering=0)  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        root = h5py.File(file, "r", rdcc_nbytes=0)
-        weakref.finalize(self, root.close)
-        return root
+        with ExitStack() as stack:
+            # Through Python's file, HDF5 neither locks it nor shares a position with a parent.
+            file = stack.enter_context(open(path, "rb", buffering=0))
+            self.root = stack.enter_context(h5py.File(file, "r", rdcc_nbytes=0))
+            weakref.finalize(self, stack.pop_all().close)
+        self.datasets = Recent(_MOST_DATASETS)
 
 
 class ZarrRows:

@@ -4,7 +4,12 @@ import re
 from pathlib import Path
 
 from replaybank._errors import FormatError
-from replaybank._formats.containers.files import refuse_unsupported
+from replaybank._formats.containers.files import (
+    NOT_DATA,
+    TABLE_SUFFIXES,
+    natural_order,
+    refuse_unsupported,
+)
 from replaybank._formats.tables.arrow_file import read_arrow
 from replaybank._formats.tables.csv_file import read_csv
 from replaybank._formats.tables.json_file import looks_like_json, read_json
@@ -18,16 +23,7 @@ _MOST_CONTROL_CHARACTERS = 8  # in the first 1,024 of a file that is text
 _ARROW_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _WORKBOOK_STARTS = (b"\xd0\xcf\x11\xe0", b"PK\x03\x04")
 # In a folder, the first of these sets that any file has picks the shards.
-_SUFFIXES = (
-    {".parquet", ".pq", ".arrow", ".feather", ".csv", ".tsv", ".jsonl", ".ndjson"},
-    {".json"},
-    {".txt", ".dat", ".log", ""},
-)
-_NOT_A_SHARD = re.compile(
-    r"[._~]|(readme|licen[cs]e|notes?|changelog|manifest|meta|metadata|info|dataset_info|state"
-    r"|config|params|stats)(\.|$)",
-    re.I,
-)
+_SUFFIXES = (TABLE_SUFFIXES, (".json",), (".txt", ".dat", ".log", ""))
 _DEEPEST_FOLDER = 3
 
 
@@ -89,11 +85,13 @@ def _shards_in(folder: Path, format: str | None) -> list[Path]:
         files = [file for file in files if _may_be(file, format)]
     for suffixes in _SUFFIXES:
         if shards := [file for file in files if file.suffix.lower() in suffixes]:
-            return sorted(shards, key=lambda shard: _natural(shard.relative_to(folder)))
+            return sorted(
+                shards, key=lambda shard: natural_order(shard.relative_to(folder).as_posix())
+            )
     example = f"; to load a file in it, such as {files[0].name!r}, name that file" if files else ""
     raise FormatError(
-        "it is a folder with no tables (.csv, .jsonl, .parquet), no known layout, and no "
-        f"manifest.json as a checkpoint would have{example or '; check the path'}"
+        "it is a folder with no tables (.csv, .jsonl, .parquet), no episodes (.npz, .hdf5), no "
+        f"known layout, and no manifest.json as a checkpoint has{example or '; check the path'}"
     )
 
 
@@ -101,7 +99,7 @@ def _files_in(folder: Path, depth: int = 0) -> list[Path]:
     """The files in a folder and its partitions, like part=3. Other subfolders may be other data."""
     files: list[Path] = []
     for entry in sorted(folder.iterdir()):
-        if _NOT_A_SHARD.match(entry.name):
+        if NOT_DATA.match(entry.name):
             continue
         if entry.is_file():
             files.append(entry)
@@ -117,12 +115,6 @@ def _may_be(file: Path, format: str | None) -> bool:
         return _kind(file) == format
     except FormatError:  # a damaged shard must not be passed over
         return True
-
-
-def _natural(path: Path) -> list[int | str]:
-    """A sort key that puts part-2 before part-10."""
-    pieces = re.split(r"(\d+)", path.as_posix().lower())
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
 def _check_same_fields(fields: dict[str, set[Key]], sheet: Sheet) -> None:

@@ -1,0 +1,226 @@
+"""A folder with a file or a folder for each episode: which they are, and what each holds."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from replaybank._errors import FormatError
+from replaybank._formats.arrays import LONGEST_TEXT, Text, lone_text
+from replaybank._formats.columns import STATE_NAMES, has_usual_name, names_a_task
+from replaybank._formats.containers import side_files
+from replaybank._formats.containers.files import NOT_DATA, TABLE_SUFFIXES, natural_order
+from replaybank._formats.containers.hdf5 import attribute, text_attributes, whole
+from replaybank._formats.containers.images import first_sound
+from replaybank._formats.containers.npz import open_npz
+from replaybank._formats.containers.reopening import Keys, Origin, Reopener, blaming
+from replaybank._formats.diagnostics import Diagnostics
+from replaybank._nested import Fields, named_leaves
+
+if TYPE_CHECKING:
+    from replaybank._formats.containers.container import Container
+
+EPISODE_NAME = re.compile(r"(episode|eps?|traj|trajectory|demo)[-_ ]?[0-9]{1,18}", re.I)
+_ARRAY_SUFFIXES = (".npz", ".npy", ".hdf5", ".h5", ".hdf", ".zarr")
+_NUMBER = re.compile(r"[0-9]+")
+_ENDING = re.compile(r"(?<=[0-9])[-_. ][^0-9]+$")  # as in episode_3_instruction
+_RATES = ("fps", "frame_rate", "control_freq")
+
+
+class EpisodeFiles:
+    """The episodes in a folder, in natural order, or the one that a path is. None stays open."""
+
+    def __init__(self, container: "Container", path: Path, diagnostics: Diagnostics) -> None:
+        self._container, self._diagnostics = container, diagnostics
+        self._reopener = Reopener(container.stack)
+        self._folder, self.paths = path.parent, [path]
+        self.files: list[Path] = []  # all that hold arrays, whatever their names
+        if container.folder and not container.kind:
+            entries = _entries(path)
+            self.files = [entry for entry in entries if _holds_arrays(entry)]
+            self.paths = _episodes(path, entries, self.files)
+            self._folder = path.parent if self.paths == [path] else path
+        self.ids = [path.name for path in self.paths]
+        self.fps: float | None = None  # as the last episode read says
+
+    @functools.cached_property
+    def sample(self) -> tuple[Path, Fields]:
+        """The first episode that opens, by which formats know theirs. With none it is empty."""
+        with suppress(FormatError):
+            return first_sound(
+                lambda at: (self.paths[at], self.stored(at)[0]), range(len(self.ids))
+            )
+        return Path(), {}
+
+    @property
+    def tables(self) -> int:
+        """How many files in the folder may be tables of steps, and not notes on the episodes."""
+        stems = {path.stem for path in (*self.paths, *self.files)}
+        notes = {path for stem in stems for path in self._sides.get(stem, ())}
+        return sum(
+            path.suffix.lower() in (*TABLE_SUFFIXES, *side_files.SUFFIXES)
+            and not (path in notes or NOT_DATA.match(path.name) or _names_a_task(path))
+            for path in _entries(self._container.folder or self._folder)
+        )
+
+    def report_strays(self) -> None:
+        """Reports the files of arrays that were not taken for episodes."""
+        if strays := [] if self.paths[0] == self._container.path else {*self.files} - {*self.paths}:
+            self._diagnostics.report(
+                "skipped-episodes",
+                f"skipped {len(strays):,} files not numbered as the episodes are, as "
+                f"{min(strays).name!r}",
+                "if they are episodes, rename them",
+            )
+
+    def arrays(self, at: int) -> Fields:
+        """An episode's arrays and text, with its instruction as "task"."""
+        (arrays, said), path = self.stored(at), self.paths[at]
+        beside = self._sides.get(path.name if path.is_dir() else path.stem, [])
+        inside = [entry for entry in _entries(path) if _is_note(entry)] if path.is_dir() else []
+        said |= side_files.read_side_files([*inside, *beside], self._diagnostics)
+        listed = self._shared.get(path.name, self._shared.get(path.stem))
+        said = (listed if isinstance(listed, dict) else {"task": listed}) | said
+        rates = (source.get(name) for source in (said, self._shared) for name in _RATES)
+        self.fps = next(
+            (rate for rate in rates if isinstance(rate, int | float) and rate > 0), None
+        )
+        return with_notes(arrays, said, self._shared_task)
+
+    def stored(self, at: int) -> tuple[Fields, dict[str, Any]]:
+        """The arrays in an episode's own files, and their attributes."""
+        path, name = self.paths[at], f"{self.ids[at]!r} (position {at})"
+        if not path.is_dir() or _holds_arrays(path) or self._container.kind:
+            with blaming(name):
+                return self._file(path, name)
+        parts, said = {}, dict[str, Any]()
+        for file in filter(_holds_arrays, _entries(path)):
+            with blaming(inner := f"{file.name!r} of {name}"):
+                arrays, attributes = self._file(file, inner)
+            is_lone = file.suffix.lower() == ".npy" and "array" in arrays
+            parts[file.stem], said = (
+                {file.stem: arrays["array"]} if is_lone else arrays,
+                said | attributes,
+            )
+        if not parts:
+            with blaming(name):
+                raise FormatError("there is no .npz, .npy or HDF5 file; fetch it again")
+        merged = {key: member for part in parts.values() for key, member in part.items()}
+        return merged if len(merged) == sum(map(len, parts.values())) else parts, said
+
+    def _file(self, path: Path, name: str) -> tuple[Fields, dict[str, Any]]:
+        with ExitStack() as stack:
+            file = self._container.open(path, stack)
+            if file.kind is None:
+                raise FormatError("the file is not .npz, .npy, HDF5 or zarr; fetch it again")
+            reopen = functools.partial(self._reopen, path, file.kind)
+            origin = Origin(name, reopen, path if file.kind in ("npz", "npy") else None)
+            said = {key: text.rows[:][0] for key, text in text_attributes(file.members)}
+            said |= {key: rate for key in _RATES if (rate := attribute(file.members, key))}
+            return self._reopener.detached(whole(file.members), origin), said
+
+    def _reopen(self, path: Path, kind: str, stack: ExitStack, keys: Keys) -> Any:
+        member: Any = (
+            stack.enter_context(open_npz(path, only="/".join(keys)))
+            if kind == "npz"
+            else self._container.open(path, stack).members
+        )
+        for key in keys:
+            member = member.get(key) if isinstance(member, Mapping) else None
+        return member
+
+    @functools.cached_property
+    def _sides(self) -> dict[str, list[Path]]:
+        """The folder's JSON and text files, by the name of the episode that each would be about."""
+        found, entries = defaultdict(list), list[Path]()
+        with suppress(PermissionError):  # a lone file's folder
+            entries = _entries(self._folder)
+        for path in entries:
+            if path.suffix.lower() in side_files.SUFFIXES and path.is_file():
+                found[path.stem].append(path)
+                if _is_note(path) and (stem := _ENDING.sub("", path.stem)) != path.stem:
+                    found[stem].append(path)
+        return found
+
+    @functools.cached_property
+    def _shared(self) -> dict[str, Any]:
+        """What the folder says of all its episodes, or of each by name."""
+        paths = [
+            path
+            for stem, found in self._sides.items()
+            for path in found
+            if _is_note(path) and not _NUMBER.search(stem)
+            if _names_a_task(path)
+            or (self._folder == self._container.path and NOT_DATA.match(stem))
+        ]
+        return side_files.read_side_files(paths, self._diagnostics)
+
+    @functools.cached_property
+    def _shared_task(self) -> str | None:
+        general = {key: value for key, value in self._shared.items() if not _NUMBER.search(key)}
+        return side_files.instruction_in(general)
+
+
+def with_notes(arrays: Fields, said: dict[str, Any], usual_task: str | None = None) -> Fields:
+    """The arrays with the strings that a JSON object has, and its instruction unless they do."""
+    texts = {
+        key: text
+        for key, text in said.items()
+        if isinstance(text, str) and len(text) <= LONGEST_TEXT and "." not in key
+        if not (has_usual_name(key) or key.lower() in STATE_NAMES["obs"] or key == "task")
+    }
+    notes = {key: lone_text(text) for key, text in texts.items()}
+    own = [x for name, x in named_leaves(arrays) if isinstance(x, Text) and names_a_task(name)]
+    if own:  # under one name, since the next episode's may come from elsewhere
+        notes["task"] = replace(own[0], is_incidental=True)
+    elif task := side_files.instruction_in(said) or usual_task:
+        notes["task"] = lone_text(task)
+    return arrays | {key: text for key, text in notes.items() if key not in arrays}
+
+
+def _entries(folder: Path) -> list[Path]:
+    visible = (entry for entry in folder.iterdir() if not entry.name.startswith((".", "_", "~")))
+    return sorted(visible, key=lambda entry: natural_order(entry.name))
+
+
+def _holds_arrays(path: Path) -> bool:
+    is_data = not NOT_DATA.match(path.name) or path.stem.lower() == "state"
+    return (
+        is_data
+        and path.suffix.lower() in _ARRAY_SUFFIXES
+        and (path.suffix.lower() == ".zarr" or not path.is_dir())
+    )
+
+
+def _names_a_task(path: Path) -> bool:
+    return side_files.is_task_name(re.sub(r".*[0-9][-_. ]", "", path.stem))
+
+
+def _is_note(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return (suffix == ".json" or (suffix == ".txt" and _names_a_task(path))) and path.is_file()
+
+
+def _episodes(folder: Path, entries: list[Path], files: list[Path]) -> list[Path]:
+    """The numbered files or folders, whichever are more; failing those, all the files."""
+    folders = [e for e in entries if _NUMBER.search(e.name) and e.is_dir() and not _holds_arrays(e)]
+    filled = {entry for entry in folders if any(map(_holds_arrays, entry.iterdir()))}
+    patterns = {_NUMBER.sub("0", entry.name) for entry in filled}  # so that an empty one is missed
+    folders = [entry for entry in folders if _NUMBER.sub("0", entry.name) in patterns]
+    numbered = [file for file in files if _NUMBER.search(file.stem)]
+    has_columns = any(file.suffix.lower() == ".npy" for file in {*files} - {*numbered})
+    is_one = EPISODE_NAME.fullmatch(folder.name) or (
+        has_columns and len(numbered) * 2 <= len(files)
+    )
+    if files and is_one and not folders and not any(map(is_episode, numbered)):
+        return [folder]
+    return max(numbered, folders, key=len) or files
+
+
+def is_episode(path: Path) -> bool:
+    """Whether it is named as one episode."""
+    return EPISODE_NAME.fullmatch(path.name.partition(".")[0]) is not None

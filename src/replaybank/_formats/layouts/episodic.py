@@ -1,0 +1,154 @@
+"""A file, folder or group for each episode, under the usual names: ALOHA, ACT and home-made sets.
+
+The formats that differ from these only in names and row order build on `from_files` and `groups`.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from replaybank._errors import FormatError
+from replaybank._formats.arrays import Text, shape_of
+from replaybank._formats.columns import (
+    BOUNDARIES,
+    FLAGS,
+    STATE_NAMES,
+    Names,
+    loose_observations,
+    match_names,
+)
+from replaybank._formats.containers.container import Container, episode_group
+from replaybank._formats.containers.episode_files import (
+    EPISODE_NAME,
+    EpisodeFiles,
+    is_episode,
+    with_notes,
+)
+from replaybank._formats.containers.files import natural_order
+from replaybank._formats.containers.hdf5 import text_attributes
+from replaybank._formats.containers.side_files import instruction_in
+from replaybank._formats.dataset import ReadOptions
+from replaybank._formats.episodes import EpisodeList
+from replaybank._nested import Fields, leaves
+
+_GROUPS_OF_EPISODES = ("data", "episodes", "trajectories", "demos")
+
+
+def files_of(container: Container, options: ReadOptions) -> EpisodeFiles | None:
+    """The episodes at the path, unless it is a folder of tables with some arrays among them."""
+    files = container.episode_files
+    if files is None or container.kind or options.format or not (tables := files.tables):
+        return files
+    return (
+        files if len(files.ids) > tables and "action" in _roles(files.sample[1], options) else None
+    )
+
+
+def are_files(container: Container, options: ReadOptions) -> bool:
+    files = files_of(container, options)
+    if files is None or container.kind is None or options.format is not None:
+        return files is not None
+    is_named = is_episode(files.paths[0]) or _is_aloha(container.members)
+    return bool(is_named) and _is_one_episode(_roles(container.arrays, options))
+
+
+def read_files(container: Container, options: ReadOptions) -> EpisodeList:
+    files = container.episode_files
+    assert files is not None
+
+    def without_lengths(arrays: Fields) -> Fields:  # of ALOHA's JPEGs, by camera and then by step
+        return {name: member for name, member in arrays.items() if name != "compress_len"}
+
+    format = "aloha" if _is_aloha(files.sample[1]) else None
+    names = functools.partial(_names, options)
+    return from_files(container, without_lengths, names=names, format=format, may_hold_more=True)
+
+
+def from_files(
+    container: Container, adapt: Callable[[Fields], Fields], **format: Any
+) -> EpisodeList:
+    """The container's files as episodes, each with its arrays as `adapt` leaves them."""
+    if (files := container.episode_files) is None:
+        return EpisodeList([0], lambda _: adapt(container.arrays), **format)
+    files.report_strays()
+    return EpisodeList(
+        files.ids,
+        lambda at: adapt(files.arrays(at)),
+        info=lambda _: {"fps": files.fps},
+        must_agree=True,
+        **format,
+    )
+
+
+def groups(container: Container) -> tuple[Mapping[str, Any], list[str]]:
+    """The group that has a member for each episode, and their names in natural order."""
+    root = container.members
+    for parent in (root, *map(root.get, _GROUPS_OF_EPISODES)):
+        if isinstance(parent, Mapping):
+            names = [name for name in parent if _names_an_episode(name, parent)]
+            if names:
+                return parent, sorted(names, key=natural_order)
+    return {}, []
+
+
+def are_groups(container: Container, options: ReadOptions) -> bool:
+    parent, names = groups(container)
+    first = parent[names[0]] if names else None
+    return isinstance(first, Mapping) and "action" in _roles(episode_group("", first), options)
+
+
+def read_groups(container: Container, options: ReadOptions) -> EpisodeList:
+    parent, names = groups(container)
+    above = (*text_attributes(container.members), *text_attributes(parent))
+    task = instruction_in({name: text.rows[:][0] for name, text in above})
+    return EpisodeList(
+        names,
+        lambda at: with_notes(episode_group(names[at], parent[names[at]]), {}, task),
+        functools.partial(_names, options),
+        must_agree=True,
+    )
+
+
+def _names_an_episode(name: str, parent: Mapping[str, Any]) -> bool:
+    if EPISODE_NAME.fullmatch(name) or re.fullmatch("[0-9]+", name):
+        return True
+    return EPISODE_NAME.match(name) is not None and isinstance(parent[name], Mapping)
+
+
+def _names(options: ReadOptions, arrays: Fields) -> Names:
+    has_states = any(name.lower() in STATE_NAMES["obs"] for name in arrays)
+    actions = _roles(arrays, options).get("action")
+    rows = shape_of(actions)[:1]
+    per_step = {
+        name: member
+        for name, member in arrays.items()
+        if not isinstance(member, Text)
+        if any(_has_steps(getattr(leaf, "rows", leaf), rows) for leaf in leaves(member))
+    }
+    return {} if has_states else loose_observations(per_step, options)
+
+
+def _has_steps(array: Any, actions: tuple[int, ...]) -> bool:
+    rows = shape_of(array)[:1]
+    return bool(rows) and (not actions or rows[0] - actions[0] in (0, 1))
+
+
+def _roles(arrays: Fields, options: ReadOptions) -> Fields:
+    with suppress(FormatError):  # which reading will report
+        return match_names(arrays, options.columns).roles
+    return {}
+
+
+def _is_aloha(members: Mapping[str, Any]) -> bool:
+    obs = members.get("observations")
+    return "action" in members and isinstance(obs, Mapping) and "qpos" in obs
+
+
+def _is_one_episode(roles: Fields) -> bool:
+    """Whether nothing in a lone file could end an episode before its last row."""
+    flags = [roles[role] for role in FLAGS if role in roles]
+    if roles.keys() & BOUNDARIES or ("next_obs" in roles and not flags):
+        return False
+    return all(shape_of(flag) and not flag[:][:-1].any() for flag in flags)

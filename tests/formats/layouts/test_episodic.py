@@ -1,0 +1,307 @@
+"""A file, folder or group for each episode. Step t of episode e is at 100 e + t."""
+
+import json
+import os
+import resource
+from contextlib import contextmanager
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+from formats.footage import encoded
+from formats.samples import ends
+
+from replaybank import FormatError, ReplayWarning, load, save
+from replaybank._cli.main import main
+from replaybank._nested import named_leaves
+
+pytestmark = pytest.mark.filterwarnings("ignore:there are no rewards")
+KINDS = (".npz", ".z.npz", ".hdf5", "/data.npz", "/data.h5", "/", ".zarr")
+RGB = np.uint8([200, 40, 10])
+
+
+def at(number):
+    return 100.0 * number + np.arange(2 + number % 3)
+
+
+def episode(number, **changed):
+    t = at(number)
+    pixels = np.full((len(t), 16, 16, 3), number, np.uint8) + np.uint8(t % 100)[:, None, None, None]
+    arrays = {"obs": {"pos": t, "rgb": pixels}, "action": t + 0.5, "reward": -t, "force": 2 * t}
+    return {name: rows for name, rows in (arrays | changed).items() if rows is not None}
+
+
+def write(path, arrays, **attributes):
+    members = {name.replace(".", "/"): rows for name, rows in named_leaves(arrays)}
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix == ".npz":
+        (np.savez_compressed if ".z" in path.suffixes else np.savez)(path, **members)
+    elif path.suffix == ".zarr":
+        root = zarr.open_group(path, mode="w")
+        for name, rows in members.items():
+            root.create_array(name, data=rows, config={"write_empty_chunks": True})
+    elif path.suffix:
+        with h5py.File(path, "w") as file:
+            file.update(members)
+            file.attrs.update(attributes)
+    else:  # an .npy for each array, and an .npz for each group
+        write(path / "obs.npz", {"obs": arrays["obs"]})
+        for name in arrays.keys() - {"obs"}:
+            np.save(path / name, arrays[name])
+    return path
+
+
+def folder_of(folder, kind, numbers=(10, 2, 1)):
+    for number in numbers:
+        write(folder / f"episode_{number}{kind}", episode(number))
+    return folder
+
+
+def assert_holds(buffer, numbers):
+    steps, t = buffer.read(), np.concatenate([at(number) for number in numbers])
+    assert [episode.size for episode in buffer.episodes] == [len(at(n)) for n in numbers]
+    assert steps.obs["pos"].tolist() == (steps.action - 0.5).tolist() == t.tolist()
+    assert (-steps.reward).tolist() == (steps.force / 2).tolist() == t.tolist()
+    assert steps.obs["rgb"][:, 0, 0, 0].tolist() == (t // 100 + t % 100).tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_episodes_come_in_natural_order_past_stray_files(tmp_path, kind):
+    folder_of(tmp_path, kind)
+    strays = (".DS_Store", "._episode_1.npz", "README.md", "episode_1.mp4", "episode_11.npz.part")
+    for name in (*strays, "log.csv", "stats.npz", "Thumbs.db", "videos/1.mp4", "__MACOSX/1.npz"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(b"\0\5\26\7")
+    assert_holds(load(tmp_path), (1, 2, 10))
+    picked = load(tmp_path, episodes=[2, 0])
+    assert_holds(picked, (10, 1))
+    assert picked.episodes.table().source_episode.tolist() == [2, 0]
+    assert_holds(load(tmp_path / f"episode_2{kind}"[: None if kind[0] == "." else 9]), [2])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_frames_can_stay_in_their_files(tmp_path, kind):
+    (tmp_path / "data").mkdir()
+    folder = folder_of(tmp_path / "data", kind)
+    eager = load(folder, image_size=(8, 8), fields=["obs.rgb"]).read()
+    assert (eager.obs["rgb"].shape[1:], list(eager.obs)) == ((8, 8, 3), ["rgb"])
+    for options in ({"lazy": True}, {"cache": tmp_path / "cache", "progress": False}):
+        assert load(folder, image_size=(8, 8), fields=["obs.rgb"], **options).read() == eager
+    save(load(folder, lazy=True), tmp_path / "saved")
+    assert_holds(load(tmp_path / "saved"), (1, 2, 10))
+
+
+@pytest.mark.parametrize("parent", ["", "data/"])
+@pytest.mark.parametrize("prefix", ["episode_", "traj", ""])
+def test_groups_are_episodes(tmp_path, parent, prefix):
+    groups = {f"{parent}{prefix}{number}": episode(number) for number in (10, 2, 1)}
+    buffer = load(write(tmp_path / "a.h5", groups, instruction="wipe"))
+    assert_holds(buffer, (1, 2, 10))
+    assert buffer.episodes.table().task.tolist() == ["wipe"] * 3
+
+
+def test_a_folder_of_files_of_groups_is_one_dataset(tmp_path):
+    for name, numbers in (("open_it", (1, 2)), ("SCENE2_shut_it", (10,))):
+        demos = {f"demo_{number}": episode(number) for number in numbers}
+        with h5py.File(write(tmp_path / f"{name}.hdf5", {"data": demos}), "r+") as file:
+            file["data"].attrs["problem_info"] = json.dumps({"language_instruction": name})
+            file["data"].attrs["bddl_file_name"] = name
+    with pytest.warns(ReplayWarning, match="LIBERO") as said:
+        buffer = load(tmp_path, lazy=True)
+    assert_holds(buffer, (1, 2, 10))
+    assert (len(said), buffer.info) == (1, {})
+    assert buffer.episodes.table().task.tolist() == ["open_it", "open_it", "SCENE2_shut_it"]
+    (tmp_path / "wipe.hdf5").write_bytes((tmp_path / "open_it.hdf5").read_bytes()[:900])
+    with pytest.raises(FormatError, match=r"'wipe.hdf5' \(position 3\).*cut off.*episodes="):
+        load(tmp_path, rows="action-reward-obs")
+    steps = load(tmp_path, rows="action-reward-obs", episodes=[1]).read()
+    assert (steps.obs["pos"] + 1.5).tolist() == steps.action.tolist() == [201.5, 202.5, 203.5]
+
+
+@pytest.mark.parametrize("kind", [".npz", ".hdf5", "/data.npz"])
+@pytest.mark.parametrize("kept", [0, 3, 600])
+@pytest.mark.parametrize("position", [0, 2])
+def test_a_cut_off_file_is_named_and_the_others_can_be_reached(tmp_path, kind, kept, position):
+    numbers = [1, 2, 10]
+    path = folder_of(tmp_path, kind) / f"episode_{numbers.pop(position)}{kind}"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(
+        FormatError, match=rf"{path.name}.*position {position}.*episodes=$"
+    ) as error:
+        load(tmp_path)
+    assert "\n" not in str(error.value)
+    assert_holds(load(tmp_path, episodes={0, 1, 2} - {position}), numbers)
+
+
+def test_an_episodes_folder_that_was_never_filled_is_missed(tmp_path):
+    (folder_of(tmp_path, "/data.npz") / "episode_11").mkdir()
+    with pytest.raises(FormatError, match="'episode_11'.*no .npz"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changed", "said"),
+    [
+        ({"force": None}, "'force' is missing in the episode 'episode_1.npz'"),
+        ({"reward": None}, "'reward' is missing in the episode 'episode_1.npz'"),
+        ({"speed": at(1)}, r"'speed' has rows of shape \(\) in the episode 'episode_1.npz'"),
+        ({"action": np.ones((3, 2))}, r"'action' has rows of shape \(2,\) in .* 'episode_1.npz'"),
+        ({"obs": {"pos": at(1)}}, "'obs.rgb' is missing in the episode 'episode_1.npz'"),
+        ({"reward": np.ones(9)}, "'reward' has 9 rows in the episode 'episode_1.npz'"),
+    ],
+)
+def test_episodes_that_disagree_are_refused_with_the_cure(tmp_path, changed, said):
+    write(folder_of(tmp_path, ".npz") / "episode_1.npz", episode(1, **changed))
+    with pytest.raises(FormatError, match=f"{said}.*episodes="):
+        load(tmp_path)
+    assert_holds(load(tmp_path, episodes=slice(1, None)), (2, 10))
+
+
+def test_a_field_that_disagrees_can_be_left_out_and_one_without_steps_may_differ(tmp_path):
+    write(folder_of(tmp_path, ".npz") / "episode_1.npz", episode(1, speed=at(1), gains=np.ones(9)))
+    assert_holds(load(tmp_path, fields=["force"]), (1, 2, 10))
+    write(tmp_path / "episode_1.npz", episode(1, gains=np.ones(9)))
+    assert_holds(load(tmp_path), (1, 2, 10))
+
+
+def test_pickled_episodes_are_never_opened(tmp_path):
+    for number in range(2):
+        np.save(tmp_path / f"episode_{number}", np.array([{"action": 1}]))
+    with pytest.raises(FormatError, match="episode_0.npy.*pickled"):
+        load(tmp_path)
+
+
+def test_a_merged_copy_among_the_episodes_is_not_read_again(tmp_path):
+    write(folder_of(tmp_path, ".npz") / "all.npz", episode(5))
+    with pytest.warns(ReplayWarning, match="skipped 1 files.*'all.npz'"):
+        assert_holds(load(tmp_path), (1, 2, 10))
+
+
+def test_a_folder_of_tables_stays_one_beside_some_arrays(tmp_path):
+    (tmp_path / "steps.csv").write_text("obs,action,done\n7,8,1\n")
+    write(tmp_path / "episode_1.npz", episode(1))
+    assert load(tmp_path).read().obs.tolist() == [7]
+    assert_holds(load(tmp_path, format="episodes"), [1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "content"),
+    [
+        (".npz", "episode_2.txt", "Rühre um\r\n".encode("utf-8-sig")),
+        (".npz", "episode_2_instruction.txt", "Rühre um".encode("utf-16")),
+        (".npz", "episode_2.json", {"task": "stir_v2", "language_instruction": "Rühre um"}),
+        (".npz", "episode_2_meta.json", {"meta": {"instructions": ["Rühre um", "Stir"]}}),
+        (".npz", "instructions.json", {"episode_2": "Rühre um"}),
+        (".npz", "metadata.json", {"episode_2.npz": {"prompt": "Rühre um"}}),
+        ("/data.npz", "episode_2/lang.txt", "Rühre um".encode("cp1252")),
+        ("/data.npz", "episode_2/meta.json", {"task": "Rühre um", "action": "joints"}),
+        ("/data.npz", "episode_2/instruction.json", "Rühre um"),
+    ],
+)
+def test_an_instruction_beside_an_episode_is_its_task(tmp_path, kind, name, content):
+    data = content if isinstance(content, bytes) else json.dumps(content).encode()
+    (folder_of(tmp_path, kind) / name).write_bytes(data)
+    assert load(tmp_path).episodes.table().task.tolist() == ["", "Rühre um", ""]
+    (tmp_path / "task.txt").write_text("wipe")
+    assert load(tmp_path, fields=[]).episodes.table().task.tolist() == ["wipe", "Rühre um", "wipe"]
+
+
+def test_attributes_and_strings_are_labels_and_a_damaged_note_is_warned_of(tmp_path):
+    write(tmp_path / "episode_1.h5", episode(1), instruction="lift", fps=30)
+    write(tmp_path / "episode_2.h5", episode(2, prompt=np.bytes_(b"wipe")), fps=30, operator="a")
+    (tmp_path / "episode_2.json").write_text('{"task": "li')
+    with pytest.warns(ReplayWarning, match="episode_2.json.*cannot be read"):
+        buffer = load(tmp_path)
+    table = buffer.episodes.table()
+    assert (table.task.tolist(), table.operator.tolist()) == (["lift", "wipe"], ["", "a"])
+    assert buffer.info == {"fps": 30}
+
+
+def test_unnamed_arrays_make_up_the_observation_and_a_final_row_is_used(tmp_path):
+    for number in range(2):
+        arrays = {"joints": np.arange(4), "grip": np.ones(4), "actions": [1, 2, 3], "seed": 5}
+        write(tmp_path / f"{number}.npz", arrays | {"gains": np.ones(9), "done": [0, 0, number]})
+    buffer = load(tmp_path)
+    assert buffer.episodes[1].next_obs["joints"].tolist() == [1, 2, 3]
+    assert list(buffer.read().obs) == ["joints", "grip"]
+    assert ends(buffer) == [(3, "truncated"), (3, "terminated")]
+
+
+def test_flags_inside_a_file_end_episodes_unless_they_last_to_its_end(tmp_path):
+    for name, done in (("a1", [0, 1, 0, 0]), ("a2", [0, 0, 1, 1])):
+        write(tmp_path / f"{name}.npz", {"obs": np.arange(4), "action": np.ones(4), "done": done})
+    with pytest.warns(ReplayWarning, match="1 episodes end inside files|flags lie inside"):
+        buffer = load(tmp_path)
+    assert ends(buffer) == [(2, "terminated"), (2, "truncated"), (4, "terminated")]
+    assert buffer.episodes.table().source_episode.tolist() == [0, 0, 1]
+
+
+def aloha(folder, number, compress):
+    t = at(number)[:, None] + np.zeros(14)
+    frames = np.broadcast_to(RGB, (len(t), 16, 24, 3))
+    arrays = {"action": t + 0.5, "base_action": t[:, :2]}
+    if compress:  # by OpenCV, which takes RGB for BGR
+        jpeg = np.frombuffer(encoded(np.ascontiguousarray(frames[0, ..., ::-1]), "JPEG"), np.uint8)
+        frames = np.tile(np.pad(jpeg, (0, 10 + number)), (len(t), 1))
+        arrays["compress_len"] = np.full((2, len(t)), len(jpeg), np.float32)
+    arrays["observations"] = {"qpos": t, "images": {"top": frames, "wrist": frames}}
+    return write(folder / f"episode_{number}.hdf5", arrays, sim=False, compress=compress)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_alohas_frames_are_rgb_however_they_are_stored(tmp_path, compress, lazy):
+    paths = [aloha(tmp_path, number, compress) for number in (0, 10, 2)]
+    for path, numbers in ((tmp_path, (0, 2, 10)), (paths[0].rename(tmp_path / "._"), [0])):
+        numbers = numbers[path == tmp_path :]
+        steps = load(path, lazy=lazy).read()
+        assert steps.obs["qpos"][:, 0].tolist() == np.concatenate(list(map(at, numbers))).tolist()
+        assert (steps.action == steps.obs["qpos"] + 0.5).all() and "compress_len" not in steps
+        assert steps.obs["images"]["top"].shape[1:] == (16, 24, 3)
+        assert np.abs(steps.obs["images"]["wrist"] - RGB.astype(int)).max() <= 2
+
+
+def test_aloha_episodes_that_are_stored_differently_are_told_apart(tmp_path):
+    for number in range(3):
+        aloha(tmp_path, number, number == 1)
+    with pytest.raises(FormatError, match="is encoded in the episode 'episode_1.hdf5'"):
+        load(tmp_path)
+
+
+def test_the_commands_take_a_folder(tmp_path, capsys):
+    for number in range(3):
+        aloha(tmp_path / "data", number, True)
+    assert main(["inspect", str(tmp_path / "data"), "--json", "--episodes", "1:"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert (summary["format"], summary["episodes"], summary["steps"]) == ("aloha", 2, 7)
+    assert main(["check", str(tmp_path / "data")]) == 0
+    assert main(["convert", str(tmp_path / "data"), str(tmp_path / "all.npz")]) == 0
+    assert load(tmp_path / "all.npz").read() == load(tmp_path / "data").read()
+
+
+@contextmanager
+def few_files(more):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = max(map(int, os.listdir("/dev/fd")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + more, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("kind", ["npz", "hdf5", "groups"])
+def test_a_folder_takes_few_open_files(tmp_path, kind):
+    (folder := tmp_path / "data").mkdir()
+    for number in range(45):
+        arrays = episode(number)
+        with_groups = {"traj_0": arrays} if kind == "groups" else arrays
+        path = write(folder / f"{number}.{'npz' if kind == 'npz' else 'h5'}", with_groups)
+        if kind != "npz":  # chunks are read through HDF5, which needs the file open
+            with h5py.File(path, "r+") as file:
+                group = file.get("traj_0", file)["obs"]
+                group.create_dataset("rgb", data=group.pop("rgb")[:], compression="gzip")
+    with few_files(40):
+        for options in ({}, {"cache": tmp_path / "cache", "progress": False}):
+            assert_holds(load(folder, threads=2, **options), range(45))
