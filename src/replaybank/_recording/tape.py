@@ -10,6 +10,7 @@ from replaybank._arguments import instance_of
 from replaybank._casting import as_numbers, require_shape
 from replaybank._errors import InputError, InputTypeError, warn
 from replaybank._nested import Fields, Nested, children, dotted, is_mapping, map_named
+from replaybank._recording.masks import Mask
 from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.schema import require_free_name
 
@@ -73,6 +74,19 @@ class Tape:
     def warn_if_copy(self) -> None:
         if store_of(self.buffer).is_copy:
             self.warn_once(_IN_A_COPY)
+
+    def kept(self, name: str, value: Nested) -> Nested:
+        """A copy to hold while the environment steps."""
+        return copied(name, value)
+
+    def cut_members(self, streams: list[str], members: Mask) -> None:
+        for index in np.flatnonzero(members):
+            self.buffer.cut(streams[index])
+
+    def add_members(
+        self, streams: list[str], step: tuple[Any, ...], real: Mask, known: Mask, extras: Fields
+    ) -> None:
+        self.buffer.add_vector(*step, streams=streams, where=real, next_known=known, **extras)
 
     def intervention(self, info: Mapping[str, Any]) -> Nested:
         """The action that `info` says was taken in place of the one given, or None."""
