@@ -57,7 +57,7 @@ class Adds:
         return time.perf_counter() - start
 
 
-def median_microseconds(timers: dict[str, Timer]) -> dict[str, float]:
+def median_microseconds(timers: dict[str, Timer], rounds: int = ROUNDS) -> dict[str, float]:
     calls = {}
     for name, timer in timers.items():
         timer(3)  # compiles and catches up
@@ -66,7 +66,7 @@ def median_microseconds(timers: dict[str, Timer]) -> dict[str, float]:
         calls[name] = max(3, round(5 * ROUND_SECONDS / (time.perf_counter() - start)))
     samples: dict[str, list[float]] = {name: [] for name in timers}
     gc.collect()
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, timer in timers.items():
             samples[name].append(timer(calls[name]) / calls[name] * 1e6)
     return {name: statistics.median(values) for name, values in samples.items()}

@@ -1,9 +1,11 @@
 """Steps whose values say where they come from, and the device that these tests run on."""
 
 import os
+import warnings
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import replaybank as rb
 from replaybank._nested import leaves, map_leaves, named_leaves
@@ -78,9 +80,26 @@ class Simulator:
         return targets[0]
 
 
+class Recorder(TorchDispatchMode):
+    """Notes each operation, and where its tensors are. `before` is called ahead of each."""
+
+    def __init__(self, before=lambda operation: None):
+        super().__init__()
+        self.operations, self.devices, self.before = [], set(), before
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.before(operation)
+        result = operation(*arguments, **options or {})
+        used = torch.utils._pytree.tree_leaves((arguments, result))
+        self.operations.append((operation, [own.shape for own in used if torch.is_tensor(own)]))
+        self.devices |= {own.device.type for own in used if torch.is_tensor(own)}
+        return result
+
+
 def demonstrations(steps=10, capacity=1000, **options):
     """Their actions are negative."""
-    return Simulator(3, first=-1000, seed=7, **options).fill(steps, rb.Buffer(capacity))
+    with warnings.catch_warnings(action="ignore", category=rb.ReplayWarning):  # of the cuts
+        return Simulator(3, first=-1000, seed=7, **options).fill(steps, rb.Buffer(capacity))
 
 
 def rows_by_action(buffer, n_step=1, gamma=0.9):

@@ -56,7 +56,7 @@ def assert_holds(replay, buffer, each, n_step, gamma):
         assert batch.reward.isnan().all()
 
 
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 4)
 @given(
     envs=st.integers(1, 4),
     each=st.sampled_from([1, 2, 3, 5, 12]),

@@ -1,4 +1,4 @@
-"""Saves and restores a Buffer, a Sampler or a Mix, with everything beneath it."""
+"""Saves and restores a Buffer, a Sampler, a Mix or a DeviceReplay, with all beneath it."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,10 +10,11 @@ from replaybank._arguments import instance_of
 from replaybank._checkpoint import folder as folders
 from replaybank._checkpoint import sampling_state
 from replaybank._checkpoint.folder import Folder
-from replaybank._checkpoint.layout import MANIFEST, validating
+from replaybank._checkpoint.layout import DEVICE_REPLAY, MANIFEST, validating
 from replaybank._checkpoint.reader import BufferReader
 from replaybank._checkpoint.sampling_state import priority_column
 from replaybank._checkpoint.writer import BufferWriter, Masses
+from replaybank._device.face import OnDevice, device_store_of
 from replaybank._errors import FormatError, InputError, InputTypeError
 from replaybank._paths import as_path
 from replaybank._process import signals_deferred
@@ -23,7 +24,8 @@ from replaybank._store.buffer import Buffer, store_of
 from replaybank._store.cameras import Cameras, Lazy
 from replaybank._store.store import Store, locks_released
 
-Target: TypeAlias = Buffer | Sampler | Mix
+Target: TypeAlias = Buffer | Sampler | Mix | OnDevice
+_KINDS = "Buffer or Sampler or Mix or DeviceReplay"
 
 
 def save(target: Target, path: str | os.PathLike[str]) -> None:
@@ -32,9 +34,9 @@ def save(target: Target, path: str | os.PathLike[str]) -> None:
     The save is atomic: whatever happens, the folder holds the previous checkpoint or this one.
     Steps that this buffer already saved there, or restored from there, are not written again,
     except to merge small parts. Other threads can go on adding steps meanwhile, and a signal
-    handler can call it at any moment.
+    handler can call it at any moment. A DeviceReplay is written whole, and its `add` waits.
     """
-    instance_of("target", target, Buffer, Sampler, Mix)
+    instance_of("target", target, Buffer, Sampler, Mix, OnDevice, wanted=_KINDS)
     with folders.writing(as_path("path", path)) as folder:
         write_to(target, folder)
 
@@ -45,7 +47,7 @@ def restore(target: Target, path: str | os.PathLike[str]) -> None:
     The next batches then equal those of an uninterrupted run. Every file is checked first, and if
     any is damaged or the target does not match, the target is unchanged.
     """
-    instance_of("target", target, Buffer, Sampler, Mix)
+    instance_of("target", target, Buffer, Sampler, Mix, OnDevice, wanted=_KINDS)
     with folders.reading(as_path("path", path)) as folder:
         read_from(target, folder)
 
@@ -63,8 +65,10 @@ def open_saved(
     buffer, `reopen` gives the cameras from what the checkpoint says of its dataset and of them.
     """
     with folders.reading(path) as folder:
+        if DEVICE_REPLAY in (content := folder.manifest()):
+            raise FormatError("it holds a DeviceReplay; build that, restore it, and use to_buffer")
         with validating(MANIFEST):
-            entry, *others = folder.manifest()["buffers"]
+            entry, *others = content["buffers"]
         if others:
             raise FormatError("it holds a Mix of several buffers; build that Mix and restore it")
         reader = BufferReader(folder, entry)
@@ -82,6 +86,10 @@ def open_saved(
 
 
 def write_to(target: Target, folder: Folder) -> None:
+    if isinstance(target, OnDevice):
+        from replaybank._checkpoint import device
+
+        return device.write_to(device_store_of(target), folder)
     graph = _Graph(target)
     with ExitStack() as stack:
         if len(graph.stores) > 1 and any(store.locked_here for store in graph.stores):
@@ -107,6 +115,10 @@ def _write(graph: "_Graph", folder: Folder) -> None:
 
 
 def read_from(target: Target, folder: Folder) -> None:
+    if isinstance(target, OnDevice):
+        from replaybank._checkpoint import device
+
+        return device.read_from(device_store_of(target), folder)
     graph = _Graph(target)
     content = folder.manifest()
     try:
@@ -126,7 +138,7 @@ def read_from(target: Target, folder: Folder) -> None:
 class _Graph:
     """The distinct sources of rows and stores beneath a target, and how they are joined."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Buffer | Sampler | Mix) -> None:
         self.mixer = mixer_of(target) if isinstance(target, Mix) else None
         members = dict(target.samplers) if isinstance(target, Mix) else {"": target}
         for name, member in members.items():

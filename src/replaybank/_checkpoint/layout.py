@@ -26,6 +26,7 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "replaybank checkpoint", 2
+DEVICE_REPLAY = "device_replay"  # the key of its entry in a manifest
 PART_NAME = re.compile(r"[0-9a-f]{64}\.npz(\.lz4)?")
 END_FLAGS = ("terminated", "truncated", "next_known")
 
@@ -83,6 +84,8 @@ def decode_manifest(data: bytes) -> dict[str, Any]:
 
 def _version(content: dict[str, Any]) -> int:
     """The earliest format that can hold the content, so that earlier releases read all they can."""
+    if DEVICE_REPLAY in content:
+        return 2
     with contextlib.suppress(*_INVALID):  # the reader says what is wrong with such content
         for entry in content["buffers"]:
             # `load` gives that label unasked, and a release without labels can do without it.

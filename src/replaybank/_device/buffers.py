@@ -70,7 +70,7 @@ def put_demos(store: DeviceStore, column: DemoColumn) -> None:
         return tensor
 
     demos, rows = map_named(as_tensor, column._asdict(), "demos"), slice(store.demo_start, -1)
-    store.obs, store.action = store.fields_like(demos["obs"], demos["action"])
+    store.define(demos["obs"], demos["action"])
     pairs = zip(
         leaves((store.obs, store.action)), leaves((demos["obs"], demos["action"])), strict=True
     )

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Nested, dotted, is_mapping
 from replaybank._optional import require
@@ -28,14 +30,28 @@ class Field:
 
     def __init__(self, rows: int, shape: tuple[int, ...], dtype: Any, device: Any) -> None:
         self.shape, self.dtype = shape, dtype
-        self.bits = torch.zeros((rows, *shape), dtype=bits_dtype(dtype), device=device)
+        self.bits = _empty((rows, *shape), bits_dtype(dtype), device).zero_()
 
     def take(self, rows: Tensor) -> Tensor:
-        return self.bits.index_select(0, rows).view(self.dtype)
+        return self._bits_at(rows).view(self.dtype)
 
     def differs(self, rows: Tensor, bits: Tensor) -> Tensor:
         """Whether each of these rows holds anything other than its row of `bits`."""
-        return (self.bits.index_select(0, rows) != bits).reshape(len(bits), -1).any(1)
+        if 0 in self.shape:
+            return torch.zeros_like(rows, dtype=torch.bool)
+        # On a CPU this is several times as fast as `!=` and `any`, which are not vectorised.
+        return self._bits_at(rows).ne_(bits).reshape(len(bits), -1).amax(1).bool()
+
+    def _bits_at(self, rows: Tensor) -> Tensor:
+        out = _empty((len(rows), *self.shape), self.bits.dtype, self.bits.device)
+        return torch.index_select(self.bits, 0, rows, out=out)
+
+
+def _empty(shape: tuple[int, ...], dtype: Any, device: Any) -> Tensor:
+    """On a CPU it is NumPy's, which asks for huge pages. Faults on small ones double a draw."""
+    if device.type != "cpu" or torch.compiler.is_compiling() or 0 in shape:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
 
 
 def require_tensor(name: str, value: Any, device: Any) -> None:
@@ -47,13 +63,15 @@ def require_tensor(name: str, value: Any, device: Any) -> None:
         raise InputTypeError(f"{name} must be a dense tensor of real numbers or booleans")
 
 
-def checked(name: str, value: Any, shape: tuple[int, ...], dtype: Any, device: Any) -> Tensor:
+def checked(
+    name: str, value: Any, shape: tuple[int, ...], dtype: Any, device: Any, why: str = ""
+) -> Tensor:
     """`value`, if it is such a tensor. A `dtype` of None stands for any."""
     require_tensor(name, value, device)
     if value.shape != shape:
-        raise InputError(f"{name} must have shape {shape}, not {tuple(value.shape)}")
+        raise InputError(f"{name} must have shape {shape}{why}, not {tuple(value.shape)}")
     if dtype is not None and value.dtype != dtype:
-        raise InputTypeError(f"{name} must be {dtype}, not {value.dtype}; use .to({dtype})")
+        raise InputTypeError(f"{name} must be {dtype}{why}, not {value.dtype}")
     return value
 
 

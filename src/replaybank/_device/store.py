@@ -9,6 +9,7 @@ Whatever changes is a tensor that is updated in place, so that a CUDA graph can 
 """
 
 import contextlib
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -23,9 +24,10 @@ from replaybank._device.fields import (
     require_tensor,
     torch,
 )
-from replaybank._errors import InputError, NothingToSampleError
+from replaybank._errors import InputError, NothingToSampleError, OutOfMemoryError, warn
 from replaybank._nested import Fields, Nested, leaves, map_leaves, map_named
 from replaybank._process import Lock
+from replaybank._store.schema import require_plain_nesting
 
 # A row's flags, of which a row that is no step has none. Checkpoints hold them.
 SERVED, TERMINATED, TRUNCATED, NEXT_UNKNOWN = 1, 2, 4, 8
@@ -44,11 +46,30 @@ class Settings(NamedTuple):
     demo_rows: int  # 0 without demonstrations
 
 
+class _Step(NamedTuple):
+    """`add`'s arguments once checked, with the leaves of each field as bits."""
+
+    obs: list[Tensor]
+    action: list[Tensor]
+    reward: Tensor
+    next_obs: list[Tensor]
+    terminated: Tensor
+    truncated: Tensor
+    next_known: Tensor
+    where: Tensor
+
+
+_Write = tuple[Tensor, Tensor, Tensor]  # a tensor, some of its rows, and their new values
+
+
 def flags_of(terminated: np.ndarray, truncated: np.ndarray, unknown: np.ndarray) -> np.ndarray:
     """Steps' flags. Termination wins, and needs no `next_obs`; an unknown one ends the episode."""
     ends = [SERVED | TERMINATED, TRUNCATED, SERVED | TRUNCATED]
     flags = np.select([terminated, unknown, truncated], ends, SERVED)
     return np.asarray(flags | unknown * NEXT_UNKNOWN, np.uint8)
+
+
+_FLAGS_BY_MASKS = flags_of(*np.indices((2, 2, 2), bool))
 
 
 def random_bits(counters: Tensor) -> Tensor:
@@ -73,17 +94,17 @@ class DeviceStore:
         # The last row takes the writes of environments that are left out of a step.
         self.rows = self.demo_start + demo_height + 1
         self.width = min(settings.n_step, max(self.height, demo_height))
-        self.share = Fraction(settings.demo_share).limit_denominator(2**30).as_integer_ratio()
+        self._share = Fraction(settings.demo_share).limit_denominator(2**30).as_integer_ratio()
         self.obs: Nested = None
         self.action: Nested = None
-        self.started = False
-        self._lock = Lock()
-        self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.started = self._has_warned = False
+        self._lock, self._is_whole = Lock(), True
+        self._pending: list[_Write] = []
 
         def constant(values: Any, dtype: Any = torch.int64) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=device)
 
-        with torch.inference_mode(False):  # or they could be changed only in that mode
+        with _allocating():
             self.flags = torch.zeros(self.rows, dtype=torch.uint8, device=device)
             self.reward = torch.zeros(self.rows, dtype=torch.float32, device=device)
             self.counter = constant(counter)
@@ -97,9 +118,10 @@ class DeviceStore:
             self._offsets = constant(range(self.width + 1))
             wide = torch.float32 if device.type == "mps" else torch.float64
             self._powers = constant(np.cumprod([1, *[settings.gamma] * self.width]), wide)
-            by_masks = flags_of(*np.indices((2, 2, 2), bool).reshape(3, -1))
-            self._flags_by_masks = constant(by_masks.reshape(2, 2, 2), torch.uint8)
-            self.flags[self.demo_start] = SERVED
+            self._flags_by_masks = constant(_FLAGS_BY_MASKS, torch.uint8)
+            # Without demonstrations, their column has one step of NaN, which is drawn when no
+            # other can be. The host cannot know when that is, so it cannot raise.
+            self.flags[self.demo_start], self.reward[self.demo_start] = SERVED, torch.nan
 
     def locked(self) -> Any:
         """The lock, to be followed by `settle`. A compiled graph cannot hold one."""
@@ -110,19 +132,31 @@ class DeviceStore:
 
         Its parts can all be made twice.
         """
+        if not self._is_whole:
+            raise InputError("restoring this DeviceReplay was interrupted; restore it again")
         for target, places, values in self._pending:
             target.index_copy_(0, places, values)
         self._pending = []
 
-    def _write(self, writes: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+    def _write(self, writes: list[_Write]) -> None:
         try:
             self._pending = writes
             self.settle()
         finally:
             self.settle()
 
-    def fields_like(self, obs: Nested, action: Nested) -> tuple[Nested, Nested]:
-        """New fields for values like these, which have an axis of rows."""
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """For replacing the rows, flags and heads. If the block fails, the store refuses calls."""
+        self._pending, self._is_whole = [], False
+        yield
+        self.index()
+        self._is_whole = True
+
+    def define(self, obs: Nested, action: Nested) -> None:
+        """Allocate the fields for values like these, which have an axis of rows."""
+        if self.device.type == "cuda" and not torch.compiler.is_compiling():
+            _require_no_capture(self.device)
 
         def field(name: str, value: Tensor) -> Field:
             made = Field(self.rows, tuple(value.shape[1:]), value.dtype, self.device)
@@ -131,11 +165,8 @@ class DeviceStore:
                 made.bits[self.demo_start] = bits_of(nan)
             return made
 
-        with torch.inference_mode(False):
-            # Without demonstrations, their column has one step of NaN, which is drawn when no
-            # other can be. The host cannot know when that is, so it cannot raise.
-            self.reward[self.demo_start] = torch.nan
-            return map_named(field, obs), map_named(field, action)
+        with _allocating():
+            self.action, self.obs = map_named(field, action), map_named(field, obs)
 
     def add(
         self,
@@ -150,51 +181,58 @@ class DeviceStore:
     ) -> None:
         """Add a step of each environment, or of those in the mask `where`."""
         envs, device = self.num_envs, self.device
+        why = " as in the demos" if self.settings.demo_rows else ""
 
         def as_bits(name: str, like: Any, value: Any) -> Tensor:
-            return bits_of(checked(name, value, (envs, *like.shape), like.dtype, device))
+            return bits_of(checked(name, value, (envs, *like.shape), like.dtype, device, why))
 
-        def first_row(name: str, value: Any) -> Tensor:
+        def one_row(name: str, value: Any) -> Tensor:
             require_tensor(name, value, device)
-            return value.new_empty(value.shape[1:])
+            return value.new_empty(value.shape[1:], device="meta")
 
         with self.locked():
             like_obs, like_action = self.obs, self.action
             if like_obs is None:
-                like_obs = map_named(first_row, obs, "obs")
-                like_action = map_named(first_row, action, "action")
-            bits = [
+                require_plain_nesting("obs", obs)
+                require_plain_nesting("action", action)
+                like_obs = map_named(one_row, obs, "obs")
+                like_action = map_named(one_row, action, "action")
+            step = _Step(
                 leaves(map_matching(as_bits, "obs", like_obs, obs)),
                 leaves(map_matching(as_bits, "action", like_action, action)),
+                checked("reward", reward, (envs,), None, device).detach().float(),
                 leaves(map_matching(as_bits, "next_obs", like_obs, next_obs)),
-            ]
-            reward = checked("reward", reward, (envs,), None, device).detach().float()
-            self._mask("terminated", terminated)
-            self._mask("truncated", truncated)
-            for name, mask in (("next_known", next_known), ("where", where)):
-                if mask is not None:
-                    self._mask(name, mask)
+                self._mask("terminated", terminated),
+                self._mask("truncated", truncated),
+                None if next_known is None else self._mask("next_known", next_known),
+                None if where is None else self._mask("where", where),
+            )
+            if not torch.compiler.is_compiling():
+                self._warn_if_aliased(step)
             if self.obs is None:
-                self.obs, self.action = self.fields_like(obs, action)
+                self.define(obs, action)
             self.settle()
-            self._write(self._writes(*bits, reward, terminated, truncated, next_known, where))
+            self._write(self._writes(step))
             self.started = True
+
+    def _warn_if_aliased(self, step: _Step) -> None:
+        if self._has_warned or self.device.type == "meta":
+            return
+        if step.obs and all(
+            a.data_ptr() == b.data_ptr() for a, b in zip(step.obs, step.next_obs, strict=True)
+        ):
+            self._has_warned = True
+            warn(
+                "obs and next_obs are the same memory, so the simulator has probably overwritten "
+                "obs; clone it before stepping"
+            )
 
     def _mask(self, name: str, value: Any) -> Tensor:
         return checked(name, value, (self.num_envs,), torch.bool, self.device)
 
-    def _writes(
-        self,
-        obs: list[Tensor],
-        action: list[Tensor],
-        next_obs: list[Tensor],
-        reward: Tensor,
-        terminated: Tensor,
-        truncated: Tensor,
-        known: Tensor,
-        where: Tensor,
-    ) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """What adding these checked steps changes, in order, as arguments for `index_copy_`."""
+    def _writes(self, step: _Step) -> list[_Write]:
+        """What adding the step changes, in order."""
+        obs, action, reward, next_obs, terminated, truncated, known, where = step
         envs, height, obs_fields = self._envs, self.height, leaves(self.obs)
         starts = envs * height
         newest, latest = starts + self.head, starts + (self.head - 1) % height
@@ -247,7 +285,7 @@ class DeviceStore:
 
     def sample(self, size: int) -> Fields:
         has_demos = self.settings.demo_rows > 0
-        if not (self.started or has_demos):
+        if not (self.started or (has_demos and self.settings.demo_share)):
             raise NothingToSampleError("nothing to sample: no step has been added")
         with self.locked():
             self.settle()
@@ -264,7 +302,7 @@ class DeviceStore:
         online, bits = bounds[-2], random_bits(counters)
         ranks = bits % online.clamp(min=1)  # of none, rank 0 is the last column's first step
         if self.settings.demo_rows:
-            parts, whole = self.share
+            parts, whole = self._share
             is_demo = (counters % whole * parts % whole < parts) | (online == 0)
             ranks = torch.where(is_demo, online + bits % counts[-1], ranks)
         column = torch.searchsorted(bounds, ranks, right=True)
@@ -326,3 +364,39 @@ class DeviceStore:
     def require_values(self, purpose: str) -> None:
         if self.device.type == "meta":
             raise InputError(f"{purpose} needs values, which the meta device does not keep")
+
+
+def require_sound(store: DeviceStore, flags: np.ndarray, head: np.ndarray) -> None:
+    """Raise a ValueError unless these flags and heads could be this store's."""
+    columns, demos = flags[: store.demo_start].reshape(len(head), -1), flags[store.demo_start :]
+    if (
+        head.min() < 0
+        or head.max() >= store.height
+        or not np.isin(flags, [0, *_FLAGS_BY_MASKS.flat]).all()
+    ):
+        raise ValueError("a head or a flag is out of range")
+    runs_on = any(((own > SERVED) & (np.roll(own, -1, -1) > 0)).any() for own in (columns, demos))
+    unbounded = columns[np.arange(len(head)), head].any() or (
+        store.settings.demo_rows and demos[-1]
+    )
+    if runs_on or unbounded or not (demos & SERVED).any():
+        raise ValueError("an episode lacks its last observation, or there is no demonstration")
+
+
+@contextlib.contextmanager
+def _allocating() -> Iterator[None]:
+    try:
+        with torch.inference_mode(False):  # or the tensors could be changed only in that mode
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if "allocate" not in str(error):  # PyTorch's allocators have no error class in common
+            raise
+        raise OutOfMemoryError(f"lower the capacity, which does not fit: {error}") from None
+
+
+def _require_no_capture(device: Any) -> None:
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            raise InputError(
+                "the first step allocates, which a CUDA graph would repeat; capture a later one"
+            )

@@ -117,7 +117,7 @@ def require_free_name(name: Any) -> None:
 
 def infer_specs(name: str, value: Nested, leading_axes: int) -> Nested:
     """The Specs of a first value, which has `leading_axes` axes before each step's own."""
-    _require_plain_nesting(name, value, MOST_NESTING)
+    require_plain_nesting(name, value)
 
     def infer(leaf_name: str, leaf: Any) -> Spec:
         array = as_numbers(leaf_name, leaf)
@@ -128,13 +128,13 @@ def infer_specs(name: str, value: Nested, leading_axes: int) -> Nested:
     return map_named(infer, value, name)
 
 
-def _require_plain_nesting(name: str, value: Nested, depth_left: int) -> None:
+def require_plain_nesting(name: str, value: Nested, depth_left: int = MOST_NESTING) -> None:
     for key, child in children(value) or ():
         if not isinstance(key, str | int):
             raise InputError(f"{name} has the key {key!r}; keys must be strings or ints")
         if depth_left == 0:
             raise InputError(f"{name} is nested more than {MOST_NESTING} deep")
-        _require_plain_nesting(dotted(name, key), child, depth_left - 1)
+        require_plain_nesting(dotted(name, key), child, depth_left - 1)
 
 
 def conform(name: str, value: Nested, specs: Nested, leading: tuple[int, ...]) -> Nested:

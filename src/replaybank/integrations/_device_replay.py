@@ -6,6 +6,7 @@ import numpy as np
 
 from replaybank._arguments import instance_of, real_number, seed_sequence, whole_number
 from replaybank._batch import Batch, require_device
+from replaybank._checkpoint.pickling import from_files, to_files
 from replaybank._device.buffers import demo_column, put_demos, to_buffer
 from replaybank._device.face import OnDevice, device_store_of
 from replaybank._device.fields import torch
@@ -44,13 +45,12 @@ class DeviceReplay(OnDevice):
         view = whole_number("n_step", n_step), real_number("gamma", gamma, 0, 1)
         share = real_number("demo_share", demo_share, 0, 1)
         counter = int(seed_sequence(seed).generate_state(1, np.uint64)[0]) >> 2
-        require_device(torch, device)
+        device = _resolved(device)
         if demos is not None:
             instance_of("demos", demos, Buffer)
         column = None if demos is None else demo_column(demos)
         settings = Settings(*sizes, *view, share, len(column.flags) if column else 0)
-        # A tensor's device has an index, where "cuda" would mean another one in each thread.
-        super().__init__(DeviceStore(settings, torch.empty(0, device=device).device, counter))
+        super().__init__(DeviceStore(settings, device, counter))
         if column:
             put_demos(device_store_of(self), column)
 
@@ -92,12 +92,41 @@ class DeviceReplay(OnDevice):
             store.settle()
             return to_buffer(store)
 
+    def __len__(self) -> int:
+        """The number of steps held, less the demonstrations. It waits for the device."""
+        store = device_store_of(self)
+        store.require_values("len")
+        with store.locked():
+            store.settle()
+            return int(store.flags[: store.demo_start].count_nonzero())
+
+    def __bool__(self) -> bool:  # or else `if replay` would wait
+        return True
+
     @property
     def nbytes(self) -> int:
         """The memory that it holds on the device. The first step, or `demos`, allocates it all."""
         return device_store_of(self).nbytes
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        store = device_store_of(self)
+        others = {name: value for name, value in vars(self).items() if value is not store}
+        return store.settings._asdict(), str(store.device), to_files(self), others
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        settings, device, files, others = state
+        OnDevice.__init__(self, DeviceStore(Settings(**settings), _resolved(device), 0))
+        from_files(self, files)
+        vars(self).update(others)
+
     def __repr__(self) -> str:
         store = device_store_of(self)
         sizes = f"{store.num_envs:,} environments, capacity {store.settings.capacity:,}"
         return f"<DeviceReplay of {sizes}, on {store.device}>"
+
+
+def _resolved(device: Any) -> Any:
+    """The device with its index, since "cuda" alone may be another one in each thread."""
+    instance_of("device", device, str, int, torch.device, wanted="torch.device or its name")
+    require_device(torch, device)
+    return torch.empty(0, device=device).device
