@@ -33,7 +33,7 @@ sanitize: .venv/.built .venv/.pusht
 	.ci/sanitize address,undefined $(WITHOUT_RAY) $(PARALLEL) $(ARGS)
 
 fuzz: .venv/.built
-	for target in checkpoints tables layouts rlds tianshou; do \
+	for target in checkpoints tables layouts episodes rlds tianshou; do \
 		.venv/bin/python tests/fuzz/run.py --target $$target --minutes $(or $(MINUTES),10) || exit; \
 	done
 

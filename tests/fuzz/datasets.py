@@ -10,6 +10,7 @@ from replaybank._audit.source import AuditedData
 from replaybank._audit.survey import survey_of
 from replaybank._cli.output import field_rows, overview_rows, summary_of
 from replaybank._formats.registry import format_names
+from replaybank._formats.row_orders import ROW_ORDERS
 
 _PARTS = ("obs", "obs.a", "action", "reward", "next_obs", "terminated", "done", "episode", "extra")
 
@@ -51,6 +52,7 @@ def _odd_option(rng):
             {"fields": rng.choice(([], ["obs.a"], [name]))},
             {"columns": {rng.choice(_PARTS): rng.choice((name, name, None))}},
             {"columns": {"obs": None, "next_obs": rng.choice(("obs", "observations"))}},
+            {"rows": rng.choice(list(ROW_ORDERS))},
             {"lazy": True},
             {"image_size": (8, 8), "lazy": rng.random() < 0.5},
             {"format": rng.choice(format_names())},

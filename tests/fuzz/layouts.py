@@ -31,7 +31,7 @@ def _flat():
     nested = {"obs": {"a": _OBS, "b": {"_index_0": _ROW}}, "acts": _ROW, "dones": _ROW % 4 == 3}
     yield {"a.hdf5": {**_FULL, "infos": {"qpos": _OBS}, "metadata": {"name": "x"}}}
     yield {"a.hdf5": nested}
-    cameras = {"raw": np.ones((12, 8, 8, 3), np.uint8), "jpeg": [_image("JPEG")] * 12}
+    cameras = {"raw": np.ones((12, 8, 8, 3), np.uint8), "jpeg": [image("JPEG")] * 12}
     labels = {"labels": {"z": {"dtype": "float32", "values": [[1], None, [2]]}}, "info": {"a": 1}}
     texts = {"task": np.array([b"a", b"b", b"a"]).repeat(4), "@replaybank": json.dumps(labels)}
     yield {"a.hdf5": {**nested, "obs": cameras, "next_obs": cameras, **texts}}
@@ -46,7 +46,7 @@ def _flat():
     yield {"a.npz": {"o": padded["obs"], "ag": padded["obs"], **dict.fromkeys("ug", padded["acs"])}}
 
 
-def _image(kind):
+def image(kind):
     Image.fromarray(np.zeros((32, 32, 3), np.uint8)).save(file := io.BytesIO(), kind)
     return file.getvalue()
 
@@ -64,7 +64,7 @@ def _minari():
 
     def episode(rows, member):
         return {
-            "observations": {"a": _OBS[:5], "b": {member: _OBS[:5]}, "c": [_image("JPEG")] * 5},
+            "observations": {"a": _OBS[:5], "b": {member: _OBS[:5]}, "c": [image("JPEG")] * 5},
             **{name: _FULL[name][:rows] for name in ("actions", "rewards")},
             **{"terminations": _ROW[:rows] == 3, "truncations": _ROW[:rows] < 0},
             "infos": {"cost": _ROW[:5]},
@@ -138,7 +138,7 @@ def _lerobot():
         },
         "meta/tasks.jsonl": [{"task_index": n, "task": "ab"[n]} for n in range(2)],
         "meta/episodes.jsonl": [{"episode_index": n, "length": 4} for n in range(3)],
-        "data/0.parquet": {**frames, "c": {"bytes": [_image("PNG")] * 12}},
+        "data/0.parquet": {**frames, "c": {"bytes": [image("PNG")] * 12}},
     }
     video = {
         "features": {"c": {"dtype": "video", "names": ["h"], "info": {"is_depth_map": False}}},

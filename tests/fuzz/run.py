@@ -26,7 +26,7 @@ from pathlib import Path
 
 from replaybank import ReplayError, ReplayWarning
 
-TARGETS = ("checkpoints", "tables", "layouts", "rlds", "tianshou")
+TARGETS = ("checkpoints", "tables", "layouts", "episodes", "rlds", "tianshou")
 _MOST_SECONDS, _MOST_RESIDENT, _MOST_ADDRESSES = 20, 1 << 30, 12 << 30
 _LIBRARY_FAULTS = _HANG, _CRASH, _BLOAT = "a hang", "a crash", "over 1 GiB of memory"
 _KNOWN_LIMIT = " on bytes that a C library reads (see docs/files.md)"

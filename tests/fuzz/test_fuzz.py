@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from fuzz import layouts, rlds, tables, tianshou
+from fuzz import episodes, layouts, rlds, tables, tianshou
 from fuzz.files import encoded
 from fuzz.run import TARGETS, run_case
 from replaybank import load
@@ -17,7 +17,7 @@ def test_damaged_files_are_read_or_refused(target, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::replaybank.ReplayWarning")
-@pytest.mark.parametrize("target", [tables, layouts, rlds, tianshou])
+@pytest.mark.parametrize("target", [tables, layouts, episodes, rlds, tianshou])
 def test_the_seeds_are_sound(target, tmp_path):
     for number, (files, options) in enumerate(target.seeds()):
         folder = tmp_path / str(number)
