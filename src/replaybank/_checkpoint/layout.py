@@ -84,9 +84,9 @@ def decode_manifest(data: bytes) -> dict[str, Any]:
 
 def _version(content: dict[str, Any]) -> int:
     """The earliest format that can hold the content, so that earlier releases read all they can."""
-    if DEVICE_REPLAY in content:
-        return 2
     with contextlib.suppress(*_INVALID):  # the reader says what is wrong with such content
+        if DEVICE_REPLAY in content:
+            return 2
         for entry in content["buffers"]:
             # `load` gives that label unasked, and a release without labels can do without it.
             labels = entry.get("labels", {}).keys() - {SOURCE_EPISODE}
