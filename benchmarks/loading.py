@@ -1,8 +1,13 @@
 """How long files take to load: HDF5 beside h5py's plain read, and text in megabytes a second."""
 
 import csv
+import itertools
 import json
+import os
+import resource
+import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,6 +22,7 @@ from benchmarks.timing import median_seconds
 
 _NAMES = Steps("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 _MOST_TIMES_H5PY, _MOST_GROWTH = 3, 15
+_FILE_COUNTS, _SPARE_FILES = (1_000, 10_000), 64
 
 
 def _write(path: Path, count: int, compression: str | None) -> None:
@@ -81,4 +87,49 @@ def text_tables() -> bool:
     return True
 
 
-WORKLOADS = {"load": loading, "text": text_tables}
+def _write_episodes(folder: Path, count: int, suffix: str, steps: int = 50) -> None:
+    """Files with a state of 14 numbers and a camera of 32 by 32, compressed."""
+    rng = np.random.default_rng(0)
+    state, pixels = rng.normal(size=(steps, 14)), rng.integers(0, 4, (steps, 32, 32, 3), np.uint8)
+    arrays = {"obs/qpos": state, "obs/top": pixels, "action": state, "reward": state[:, 0]}
+    first = folder / f"episode_0{suffix}"
+    if suffix == ".npz":
+        np.savez_compressed(first, **arrays)
+    else:
+        with h5py.File(first, "w") as file:
+            for name, rows in arrays.items():
+                file.create_dataset(name, data=rows, compression="gzip", chunks=rows.shape)
+    for number in range(1, count):
+        shutil.copyfile(first, folder / f"episode_{number}{suffix}")
+
+
+def episode_files() -> bool:
+    """Runs under a limit of open files, so it fails if their number grows with the folder."""
+    report.heading(f"Loading a file for each episode, seconds, with {_SPARE_FILES} files to spare")
+    limits, seconds = resource.getrlimit(resource.RLIMIT_NOFILE), {}
+    in_use = max(map(int, os.listdir("/dev/fd")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + _SPARE_FILES, limits[1]))
+    try:
+        for suffix, count in itertools.product((".npz", ".hdf5"), _FILE_COUNTS):
+            with tempfile.TemporaryDirectory() as folder:
+                _write_episodes(Path(folder), count, suffix)
+                for lazy in (False, True):
+                    start = time.process_time()
+                    buffer = rb.load(folder, lazy=lazy, progress=False)
+                    seconds[suffix, lazy, count] = time.process_time() - start
+                    rb.Sampler(buffer, seed=0).sample(1024)
+                    del buffer
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    growths = []
+    for suffix, lazy in itertools.product((".npz", ".hdf5"), (False, True)):
+        few, many = (seconds[suffix, lazy, count] for count in _FILE_COUNTS)
+        growths.append(many / few)
+        print(
+            f"  {suffix}{', lazily' * lazy}: {few:.1f} for {_FILE_COUNTS[0]:,} files and "
+            f"{many:.1f} for {_FILE_COUNTS[1]:,}, {many / few:.1f} times as long"
+        )
+    return max(growths) <= _MOST_GROWTH
+
+
+WORKLOADS = {"load": loading, "files": episode_files, "text": text_tables}
