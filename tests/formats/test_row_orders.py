@@ -5,7 +5,7 @@ import pytest
 from formats.samples import ends, write_hdf5
 from formats.test_after_action import as_csv
 
-from replaybank import InputError, ReplayWarning, load, save
+from replaybank import FormatError, InputError, ReplayWarning, load, save
 from replaybank._cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:the name .(discount|obs). is taken")
@@ -119,3 +119,24 @@ def test_the_command_takes_the_order(tmp_path, capsys):
     assert "3 steps" in (said := capsys.readouterr().out) and "ambiguous-rows" not in said
     assert main(["convert", path, str(tmp_path / "b.npz"), *order]) == 0
     assert load(tmp_path / "b.npz").read().action.ravel().tolist() == [101, 102, 103]
+
+
+@pytest.mark.parametrize("order", SPARE)
+@pytest.mark.parametrize("blank", [["action"], ["reward"], ["action", "reward"]])
+def test_a_table_may_leave_empty_the_cells_that_mean_nothing(tmp_path, monkeypatch, order, blank):
+    rows = flat(order)
+    rows |= {name: np.where(rows[name] % 100 == 99, "", rows[name].astype(str)) for name in blank}
+    monkeypatch.setattr("formats.test_after_action.ROWS", rows)
+    assert_right(load(as_csv(tmp_path), rows=order))
+    if len(blank) == 2 and order == SPARE[2]:
+        with pytest.raises(FormatError, match="its order is .dummy"):
+            load(as_csv(tmp_path), rows="action-reward-obs")
+
+
+@pytest.mark.parametrize(
+    ("order", "actions"), [(None, [5, 6]), ("obs-action-reward", [5, 6, 7]), (SPARE[2], [6, 7])]
+)
+def test_a_formats_own_order_can_be_overridden(order, actions):
+    rows = {"observations": [0, 1, 2], "actions": [5, 6, 7], "terminals": [0, 0, 1]}
+    steps = load({**rows, "rewards": [1, 1, 1]}, format="ogbench", rows=order).read()
+    assert steps.action.tolist() == actions

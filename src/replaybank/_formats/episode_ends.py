@@ -16,7 +16,7 @@ from replaybank._formats.arrays import Array, chunk_slices, rows_equal, rows_of,
 from replaybank._formats.columns import BOUNDARIES, FLAGS, NEGATED, UNAMBIGUOUS_TERMINATED, Columns
 from replaybank._formats.dataset import Ending, ReadOptions, StepChunk
 from replaybank._formats.diagnostics import Diagnostics
-from replaybank._formats.row_orders import DUMMY_ROW, FINAL_ROW, RowOrder
+from replaybank._formats.row_orders import FINAL_ROW, REWARD_FIRST, RowOrder
 from replaybank._nested import Fields, leaves
 
 _SHORTEST_USUAL_LIMIT = 25
@@ -103,7 +103,8 @@ def shift_rows(
     ends = cut_at_jumps(columns, cut_at_unknown_successors(columns, ends)[0])
     first, last = np.append(True, ends.last[:-1]), ends.last
     # An episode with an observation more than actions has left out its padding already.
-    is_whole = ends.finals[last] & (order in (FINAL_ROW, DUMMY_ROW))
+    only_pads = order.spare_row and (order != REWARD_FIRST or "reward" not in columns.roles)
+    is_whole = ends.finals[last] & only_pads
     whole = is_whole[np.cumsum(first) - 1]
     earlier, later = np.flatnonzero(~last | whole), np.flatnonzero(~first | whole)
     if not earlier.size:

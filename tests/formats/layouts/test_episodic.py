@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import resource
 from contextlib import contextmanager
 
@@ -70,7 +71,17 @@ def assert_holds(buffer, numbers):
 def test_episodes_come_in_natural_order_past_stray_files(tmp_path, kind):
     folder_of(tmp_path, kind)
     strays = (".DS_Store", "._episode_1.npz", "README.md", "episode_1.mp4", "episode_11.npz.part")
-    for name in (*strays, "log.csv", "stats.npz", "Thumbs.db", "videos/1.mp4", "__MACOSX/1.npz"):
+    for name in (
+        *strays,
+        "log.csv",
+        "a.json",
+        "b.json",
+        "c.txt",
+        "stats.npz",
+        "Thumbs.db",
+        "videos/1.mp4",
+        "__MACOSX/1.npz",
+    ):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(b"\0\5\26\7")
     assert_holds(load(tmp_path), (1, 2, 10))
@@ -88,7 +99,9 @@ def test_frames_can_stay_in_their_files(tmp_path, kind):
     assert (eager.obs["rgb"].shape[1:], list(eager.obs)) == ((8, 8, 3), ["rgb"])
     for options in ({"lazy": True}, {"cache": tmp_path / "cache", "progress": False}):
         assert load(folder, image_size=(8, 8), fields=["obs.rgb"], **options).read() == eager
-    save(load(folder, lazy=True), tmp_path / "saved")
+    assert_holds(lazy := load(folder, lazy=True), (1, 2, 10))
+    assert_holds(pickle.loads(pickle.dumps(lazy)), (1, 2, 10))
+    save(lazy, tmp_path / "saved")
     assert_holds(load(tmp_path / "saved"), (1, 2, 10))
 
 
@@ -174,8 +187,14 @@ def test_pickled_episodes_are_never_opened(tmp_path):
 
 def test_a_merged_copy_among_the_episodes_is_not_read_again(tmp_path):
     write(folder_of(tmp_path, ".npz") / "all.npz", episode(5))
-    with pytest.warns(ReplayWarning, match="skipped 1 files.*'all.npz'"):
+    write(tmp_path / "action_stats_v2.npz", {"mean": np.ones(3)})
+    with pytest.warns(ReplayWarning, match="skipped 2 files.*'action_stats_v2.npz'"):
         assert_holds(load(tmp_path), (1, 2, 10))
+
+
+def test_two_files_of_one_name_are_warned_of(tmp_path):
+    with pytest.warns(ReplayWarning, match="'episode_1.h5' and 'episode_1.npz'"):
+        load(folder_of(folder_of(tmp_path, ".npz"), ".h5"))
 
 
 def test_a_folder_of_tables_stays_one_beside_some_arrays(tmp_path):
@@ -192,6 +211,8 @@ def test_a_folder_of_tables_stays_one_beside_some_arrays(tmp_path):
         (".npz", "episode_2_instruction.txt", "Rühre um".encode("utf-16")),
         (".npz", "episode_2.json", {"task": "stir_v2", "language_instruction": "Rühre um"}),
         (".npz", "episode_2_meta.json", {"meta": {"instructions": ["Rühre um", "Stir"]}}),
+        (".npz", "instruction_002.txt", "Rühre um".encode()),
+        (".npz", "meta_2.json", {"lang": "Rühre um"}),
         (".npz", "instructions.json", {"episode_2": "Rühre um"}),
         (".npz", "metadata.json", {"episode_2.npz": {"prompt": "Rühre um"}}),
         ("/data.npz", "episode_2/lang.txt", "Rühre um".encode("cp1252")),
@@ -291,14 +312,14 @@ def few_files(more):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-@pytest.mark.parametrize("kind", ["npz", "hdf5", "groups"])
+@pytest.mark.parametrize("kind", ["z.npz", "hdf5", "groups"])
 def test_a_folder_takes_few_open_files(tmp_path, kind):
     (folder := tmp_path / "data").mkdir()
     for number in range(45):
         arrays = episode(number)
         with_groups = {"traj_0": arrays} if kind == "groups" else arrays
-        path = write(folder / f"{number}.{'npz' if kind == 'npz' else 'h5'}", with_groups)
-        if kind != "npz":  # chunks are read through HDF5, which needs the file open
+        path = write(folder / f"{number}.{'h5' if kind == 'groups' else kind}", with_groups)
+        if kind != "z.npz":  # chunks are read through HDF5, which needs the file open
             with h5py.File(path, "r+") as file:
                 group = file.get("traj_0", file)["obs"]
                 group.create_dataset("rgb", data=group.pop("rgb")[:], compression="gzip")

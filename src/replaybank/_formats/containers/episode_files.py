@@ -1,6 +1,7 @@
 """A folder with a file or a folder for each episode: which they are, and what each holds."""
 
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -28,6 +29,7 @@ EPISODE_NAME = re.compile(r"(episode|eps?|traj|trajectory|demo)[-_ ]?[0-9]{1,18}
 _ARRAY_SUFFIXES = (".npz", ".npy", ".hdf5", ".h5", ".hdf", ".zarr")
 _NUMBER = re.compile(r"[0-9]+")
 _ENDING = re.compile(r"(?<=[0-9])[-_. ][^0-9]+$")  # as in episode_3_instruction
+_NUMBERED_NOTE = re.compile(r"([a-zA-Z_]+?)[-_ ]?([0-9]{1,18})")  # as instruction_3
 _RATES = ("fps", "frame_rate", "control_freq")
 
 
@@ -37,13 +39,14 @@ class EpisodeFiles:
     def __init__(self, container: "Container", path: Path, diagnostics: Diagnostics) -> None:
         self._container, self._diagnostics = container, diagnostics
         self._reopener = Reopener(container.stack)
-        self._folder, self.paths = path.parent, [path]
+        self._folder, self.paths, self._strays = path.parent, [path], list[Path]()
         self.files: list[Path] = []  # all that hold arrays, whatever their names
         if container.folder and not container.kind:
             entries = _entries(path)
-            self.files = [entry for entry in entries if _holds_arrays(entry)]
-            self.paths = _episodes(path, entries, self.files)
-            self._folder = path.parent if self.paths == [path] else path
+            self.files, folders = list(filter(_holds_arrays, entries)), _numbered_folders(entries)
+            if folders or not _is_one_episode(path, self.files):
+                self._folder, self.paths = path, _episodes(self.files, folders)
+                self._strays = sorted({*self.files, *folders} - {*self.paths})
         self.ids = [path.name for path in self.paths]
         self.fps: float | None = None  # as the last episode read says
 
@@ -56,39 +59,49 @@ class EpisodeFiles:
             )
         return Path(), {}
 
-    @property
-    def tables(self) -> int:
-        """How many files in the folder may be tables of steps, and not notes on the episodes."""
+    @functools.cached_property
+    def other_suffixes(self) -> list[str]:
+        """Those of the folder's files that could be tables of steps, and are no known notes."""
         stems = {path.stem for path in (*self.paths, *self.files)}
         notes = {path for stem in stems for path in self._sides.get(stem, ())}
-        return sum(
-            path.suffix.lower() in (*TABLE_SUFFIXES, *side_files.SUFFIXES)
-            and not (path in notes or NOT_DATA.match(path.name) or _names_a_task(path))
+        return [
+            suffix
             for path in _entries(self._container.folder or self._folder)
-        )
+            if (suffix := path.suffix.lower()) in (*TABLE_SUFFIXES, *side_files.SUFFIXES)
+            if not (path in notes or NOT_DATA.match(path.name) or _names_a_task(path))
+        ]
+
+    @property
+    def outnumber_tables(self) -> bool:
+        return len(self.paths) > sum(suffix in TABLE_SUFFIXES for suffix in self.other_suffixes)
 
     def report_strays(self) -> None:
-        """Reports the files of arrays that were not taken for episodes."""
-        if strays := [] if self.paths[0] == self._container.path else {*self.files} - {*self.paths}:
+        """Reports the arrays that were not taken for episodes, and those that may be copies."""
+        if self._strays:
             self._diagnostics.report(
                 "skipped-episodes",
-                f"skipped {len(strays):,} files not numbered as the episodes are, as "
-                f"{min(strays).name!r}",
+                f"skipped {len(self._strays):,} files not named as the episodes are, as "
+                f"{self._strays[0].name!r}",
                 "if they are episodes, rename them",
             )
+        for one, other in itertools.pairwise(self.paths):
+            if one.stem == other.stem and _holds_arrays(one):
+                message = f"{one.name!r} and {other.name!r} were taken for two episodes"
+                self._diagnostics.report("twin-files", message, "if one is a copy, move it away")
+                break
 
     def arrays(self, at: int) -> Fields:
         """An episode's arrays and text, with its instruction as "task"."""
         (arrays, said), path = self.stored(at), self.paths[at]
-        beside = self._sides.get(path.name if path.is_dir() else path.stem, [])
+        stem = path.name if path.is_dir() and not _holds_arrays(path) else path.stem
+        number = _NUMBER.findall(stem)[-1] if is_episode(path) and _NUMBER.search(stem) else None
+        beside = [*self._sides.get(stem, ()), *self._sides.get(number and f"/{int(number)}", ())]
         inside = [entry for entry in _entries(path) if _is_note(entry)] if path.is_dir() else []
         said |= side_files.read_side_files([*inside, *beside], self._diagnostics)
         listed = self._shared.get(path.name, self._shared.get(path.stem))
         said = (listed if isinstance(listed, dict) else {"task": listed}) | said
-        rates = (source.get(name) for source in (said, self._shared) for name in _RATES)
-        self.fps = next(
-            (rate for rate in rates if isinstance(rate, int | float) and rate > 0), None
-        )
+        rates = [source.get(name) for source in (said, self._shared) for name in _RATES]
+        self.fps = next((r for r in rates if isinstance(r, int | float) and r > 0), None)
         return with_notes(arrays, said, self._shared_task)
 
     def stored(self, at: int) -> tuple[Fields, dict[str, Any]]:
@@ -102,10 +115,8 @@ class EpisodeFiles:
             with blaming(inner := f"{file.name!r} of {name}"):
                 arrays, attributes = self._file(file, inner)
             is_lone = file.suffix.lower() == ".npy" and "array" in arrays
-            parts[file.stem], said = (
-                {file.stem: arrays["array"]} if is_lone else arrays,
-                said | attributes,
-            )
+            parts[file.stem] = {file.stem: arrays["array"]} if is_lone else arrays
+            said |= attributes
         if not parts:
             with blaming(name):
                 raise FormatError("there is no .npz, .npy or HDF5 file; fetch it again")
@@ -134,28 +145,35 @@ class EpisodeFiles:
         return member
 
     @functools.cached_property
-    def _sides(self) -> dict[str, list[Path]]:
-        """The folder's JSON and text files, by the name of the episode that each would be about."""
-        found, entries = defaultdict(list), list[Path]()
+    def _notes(self) -> list[Path]:
         with suppress(PermissionError):  # a lone file's folder
             entries = _entries(self._folder)
-        for path in entries:
-            if path.suffix.lower() in side_files.SUFFIXES and path.is_file():
-                found[path.stem].append(path)
-                if _is_note(path) and (stem := _ENDING.sub("", path.stem)) != path.stem:
-                    found[stem].append(path)
+            return [e for e in entries if e.suffix.lower() in side_files.SUFFIXES and e.is_file()]
+        return []
+
+    @functools.cached_property
+    def _sides(self) -> dict[str | None, list[Path]]:
+        """The JSON and text files by the episode that each would be about: its name, or "/3"."""
+        found = defaultdict[str | None, list[Path]](list)
+        for path in self._notes:
+            found[path.stem].append(path)
+            if _is_note(path) and (stem := _ENDING.sub("", path.stem)) != path.stem:
+                found[stem].append(path)
+            if name := _NUMBERED_NOTE.fullmatch(path.stem):
+                is_metadata = _is_note(path) and NOT_DATA.match(name[1])
+                if is_metadata or side_files.is_task_name(name[1]):
+                    found[f"/{int(name[2])}"].append(path)
         return found
 
     @functools.cached_property
     def _shared(self) -> dict[str, Any]:
         """What the folder says of all its episodes, or of each by name."""
+        is_ours = self._folder == self._container.path  # and not merely around a lone episode
         paths = [
             path
-            for stem, found in self._sides.items()
-            for path in found
-            if _is_note(path) and not _NUMBER.search(stem)
-            if _names_a_task(path)
-            or (self._folder == self._container.path and NOT_DATA.match(stem))
+            for path in self._notes
+            if _is_note(path) and not _NUMBER.search(path.stem)
+            if _names_a_task(path) or (is_ours and NOT_DATA.match(path.stem))
         ]
         return side_files.read_side_files(paths, self._diagnostics)
 
@@ -188,12 +206,9 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _holds_arrays(path: Path) -> bool:
+    suffix = path.suffix.lower()
     is_data = not NOT_DATA.match(path.name) or path.stem.lower() == "state"
-    return (
-        is_data
-        and path.suffix.lower() in _ARRAY_SUFFIXES
-        and (path.suffix.lower() == ".zarr" or not path.is_dir())
-    )
+    return suffix in _ARRAY_SUFFIXES and is_data and (suffix == ".zarr" or not path.is_dir())
 
 
 def _names_a_task(path: Path) -> bool:
@@ -205,20 +220,27 @@ def _is_note(path: Path) -> bool:
     return (suffix == ".json" or (suffix == ".txt" and _names_a_task(path))) and path.is_file()
 
 
-def _episodes(folder: Path, entries: list[Path], files: list[Path]) -> list[Path]:
-    """The numbered files or folders, whichever are more; failing those, all the files."""
+def _numbered_folders(entries: list[Path]) -> list[Path]:
+    """Those with arrays, and any others of such a name, so that an empty one is missed."""
     folders = [e for e in entries if _NUMBER.search(e.name) and e.is_dir() and not _holds_arrays(e)]
-    filled = {entry for entry in folders if any(map(_holds_arrays, entry.iterdir()))}
-    patterns = {_NUMBER.sub("0", entry.name) for entry in filled}  # so that an empty one is missed
-    folders = [entry for entry in folders if _NUMBER.sub("0", entry.name) in patterns]
-    numbered = [file for file in files if _NUMBER.search(file.stem)]
-    has_columns = any(file.suffix.lower() == ".npy" for file in {*files} - {*numbered})
-    is_one = EPISODE_NAME.fullmatch(folder.name) or (
-        has_columns and len(numbered) * 2 <= len(files)
-    )
-    if files and is_one and not folders and not any(map(is_episode, numbered)):
-        return [folder]
-    return max(numbered, folders, key=len) or files
+    filled = (folder for folder in folders if any(map(_holds_arrays, folder.iterdir())))
+    patterns = {_NUMBER.sub("0", folder.name) for folder in filled}
+    return [folder for folder in folders if _NUMBER.sub("0", folder.name) in patterns]
+
+
+def _is_one_episode(folder: Path, files: list[Path]) -> bool:
+    """Whether its files are the parts of an episode, as obs.npy and actions.npy would be."""
+    unnumbered = [file for file in files if not _NUMBER.search(file.stem)]
+    has_columns = any(file.suffix.lower() == ".npy" for file in unnumbered)
+    is_like = is_episode(folder) or (has_columns and 2 * len(unnumbered) >= len(files))
+    return bool(files) and is_like and not any(map(is_episode, files))
+
+
+def _episodes(files: list[Path], folders: list[Path]) -> list[Path]:
+    """The numbered files or folders, whichever are more; failing those, all the files."""
+    numbered = max([file for file in files if _NUMBER.search(file.stem)], folders, key=len)
+    named = [path for path in numbered if EPISODE_NAME.search(path.name)]
+    return (named if 2 * len(named) > len(numbered) else numbered) or files
 
 
 def is_episode(path: Path) -> bool:

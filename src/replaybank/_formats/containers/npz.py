@@ -5,6 +5,7 @@ import functools
 import lzma
 import math
 import tokenize
+import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,14 +18,14 @@ from numpy.lib import format as npy
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import OPEN_IT_YOURSELF, Forwards, Unreadable, as_text
+from replaybank._formats.arrays import OPEN_IT_YOURSELF, Forwards, Unreadable, as_text, runs_of
 from replaybank._formats.containers.files import (
     NOTE,
     beyond_limits,
     nest_by_slashes,
     reporting_damage,
 )
-from replaybank._formats.containers.stored_rows import PlainRows
+from replaybank._formats.containers.stored_rows import Held, PlainRows, Recent
 from replaybank._nested import Fields, get_at
 
 _DAMAGE = (
@@ -33,6 +34,7 @@ _DAMAGE = (
     RuntimeError,  # an encrypted member, or a compression method that is not available
 )
 _reading = functools.partial(reporting_damage, _DAMAGE)
+_MOST_STREAMS = 8
 _BEFORE_A_NOTE = f"{NOTE} ".encode()
 
 
@@ -103,15 +105,31 @@ def rows_in_place(path: Path, name: str) -> tuple[Callable[[np.ndarray], Any], i
             start, is_packed = file.tell(), entry.compress_type != zipfile.ZIP_STORED
         shape, column_major, dtype = _header(stream)
         if is_packed or column_major:
-            return functools.partial(_unpacked_rows, path.absolute(), name, is_lone), shape[0]
+            return _PackedRows(path.absolute(), name, is_lone), shape[0]
         return PlainRows(str(path.absolute()), start + stream.tell(), shape[1:], dtype), 1
 
 
-def _unpacked_rows(path: Path, name: str, is_lone: bool, rows: np.ndarray) -> Iterator[np.ndarray]:
-    with open_npy(path) if is_lone else open_npz(path, name) as members:
-        array = get_at(members, tuple(name.split("/")))
-        for row in rows.tolist():
-            yield array[row : row + 1][0]
+class _PackedRows:
+    """A member that is unpacked from its start, or from where a recent read of it stopped."""
+
+    _opened = Recent(_MOST_STREAMS)
+
+    def __init__(self, path: Path, name: str, is_lone: bool) -> None:
+        self._path, self._name, self._is_lone, self._key = path, name, is_lone, object()
+        weakref.finalize(self, self._opened.drop, self._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PackedRows, (self._path, self._name, self._is_lone)
+
+    def __call__(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        with self._opened.borrowed(self._key, lambda: Held(self._open)) as held:
+            for row in rows.tolist():
+                yield held.value[row : row + 1][0]
+
+    def _open(self, stack: ExitStack) -> Any:
+        file = open_npy(self._path) if self._is_lone else open_npz(self._path, self._name)
+        member = get_at(stack.enter_context(file), tuple(self._name.split("/")))
+        return next(runs_of(member, 0, 1)).array  # not Forwards, which would copy it all
 
 
 def as_comment(note: str) -> bytes:

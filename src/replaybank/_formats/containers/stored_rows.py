@@ -61,6 +61,15 @@ class Recent:
         self._kept.pop(key, None)
 
 
+class Held:
+    """A value whose files are closed once nothing refers to this, so never under a reader."""
+
+    def __init__(self, make: Callable[[ExitStack], Any]) -> None:
+        with ExitStack() as stack:
+            self.value = make(stack)
+            weakref.finalize(self, stack.pop_all().close)
+
+
 @dataclass(frozen=True)
 class PlainRows:
     """An array that lies in one piece, uncompressed, from a byte of a file on."""
@@ -100,22 +109,16 @@ class Hdf5File:
         return Hdf5File, (self._path,)
 
     def rows(self, name: str, rows: np.ndarray) -> Any:
-        file = self._opened.get(self._key, lambda: _OpenHdf5(self._path))
-        dataset = file.datasets.get(name, lambda: file.root[name])
+        held = self._opened.get(self._key, lambda: Held(self._open))
+        root, datasets = held.value
+        dataset = datasets.get(name, lambda: root[name])
         return dataset[rows[0] : rows[-1] + 1][rows - rows[0]]
 
-
-class _OpenHdf5:
-    """An open file, which closes once no thread reads it and it is no longer recent."""
-
-    def __init__(self, path: str) -> None:
+    def _open(self, stack: ExitStack) -> tuple[Any, Recent]:
         h5py = require("h5py", extra="hdf5", purpose="reading HDF5")
-        with ExitStack() as stack:
-            # Through Python's file, HDF5 neither locks it nor shares a position with a parent.
-            file = stack.enter_context(open(path, "rb", buffering=0))
-            self.root = stack.enter_context(h5py.File(file, "r", rdcc_nbytes=0))
-            weakref.finalize(self, stack.pop_all().close)
-        self.datasets = Recent(_MOST_DATASETS)
+        # Through Python's file, HDF5 neither locks it nor shares a position with a forked parent.
+        file = stack.enter_context(open(self._path, "rb", buffering=0))  # noqa: SIM115
+        return stack.enter_context(h5py.File(file, "r", rdcc_nbytes=0)), Recent(_MOST_DATASETS)
 
 
 class ZarrRows:

@@ -1,7 +1,6 @@
 """A folder of files that each hold many episodes, as a suite of LIBERO's tasks does."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from replaybank._errors import FormatError
 from replaybank._formats.arrays import release
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.reopening import Keys, Origin, Reopener, blaming
+from replaybank._formats.containers.stored_rows import Held
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.episodes import EpisodeList
@@ -22,22 +22,10 @@ Read: TypeAlias = Callable[[Container, ReadOptions], EpisodeList]
 _MOST_OPEN = 16
 
 
-class _OpenFile:
-    """A file's episodes. It closes once it is neither recent nor being read."""
-
-    def __init__(self, open: Callable[[ExitStack], EpisodeList]) -> None:
-        with ExitStack() as stack:
-            self.arrays = functools.cache(open(stack).arrays)
-            weakref.finalize(self, stack.pop_all().close)
-
-    def let_go(self, member: Any) -> None:
-        release(getattr(member, "rows", member))
-
-
 def holds(matches: Matches, container: Container, options: ReadOptions) -> bool:
     """Whether it is a folder whose first file that opens is of that format."""
     files = None if container.kind else container.episode_files
-    for path in files.files if files and (options.format or not files.tables) else ():
+    for path in files.files if files and (options.format or files.outnumber_tables) else ():
         with ExitStack() as stack, suppress(FormatError):
             if not (file := container.open(path, stack)).members:
                 continue
@@ -62,13 +50,15 @@ def read(matches: Matches, read: Read, container: Container, options: ReadOption
         return read(file, options)
 
     @functools.lru_cache(_MOST_OPEN)
-    def opened(path: Path) -> _OpenFile:
-        return _OpenFile(functools.partial(episodes_in, path, quiet))
+    def opened(path: Path) -> Held:
+        return Held(lambda stack: functools.cache(episodes_in(path, quiet, stack).arrays))
 
     def reopen(path: Path, at: int, stack: ExitStack, keys: Keys) -> Any:
         with suppress(LookupError, TypeError):  # it has changed
-            member = get_at((file := opened(path)).arrays(at), keys)
-            stack.callback(file.let_go, member)
+            member = get_at((file := opened(path)).value(at), keys)
+            stack.callback(
+                lambda _: release(getattr(member, "rows", member)), file
+            )  # holds it open
             return member
 
     def episode(position: int) -> Fields:
@@ -77,7 +67,7 @@ def read(matches: Matches, read: Read, container: Container, options: ReadOption
             f"{ids[position]!r} (position {position})", functools.partial(reopen, path, at)
         )
         with blaming(origin.name):
-            arrays: Fields = reopener.detached(opened(path).arrays(at), origin)
+            arrays: Fields = reopener.detached(opened(path).value(at), origin)
         return arrays
 
     container.stack.callback(opened.cache_clear)

@@ -17,6 +17,7 @@ from replaybank._formats.containers.metadata import is_count
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.episode_ends import episode_bounds
 from replaybank._formats.episodes import EpisodeList, StepRows
+from replaybank._formats.row_orders import REWARD_FIRST
 from replaybank._nested import Fields
 
 _NAMES = {
@@ -61,17 +62,14 @@ def _read_version_0(arrays: Fields) -> EpisodeList:
     if len(rows) > 1 or () in rows:
         raise FormatError(f"a d3rlpy 0.x file needs {', '.join(needed)}, all equally long")
     bounds = episode_bounds("episode_terminals", arrays["episode_terminals"])
-
-    def episode(at: int) -> Fields:
-        start, stop = bounds[at : at + 2]
-        return {
-            "observations": View(arrays["observations"], start, stop),
-            "actions": View(arrays["actions"], start, stop - 1),
-            "rewards": View(arrays["rewards"], start + 1, stop),
-            "terminated": View(arrays["terminals"], start + 1, stop),
-        }
-
-    return EpisodeList(range(len(bounds) - 1), episode, _NAMES, details={"version": "0"})
+    columns = {ours: arrays[name] for ours, name in zip(_NAMES.values(), needed, strict=False)}
+    return EpisodeList(
+        range(len(bounds) - 1),
+        lambda at: {name: View(rows, bounds[at], bounds[at + 1]) for name, rows in columns.items()},
+        _NAMES,
+        details={"version": "0"},
+        rows=REWARD_FIRST,
+    )
 
 
 def _read_version_2(root: Group, details: Mapping[str, str]) -> EpisodeList:

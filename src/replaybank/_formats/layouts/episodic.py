@@ -39,11 +39,10 @@ _GROUPS_OF_EPISODES = ("data", "episodes", "trajectories", "demos")
 def files_of(container: Container, options: ReadOptions) -> EpisodeFiles | None:
     """The episodes at the path, unless it is a folder of tables with some arrays among them."""
     files = container.episode_files
-    if files is None or container.kind or options.format or not (tables := files.tables):
+    if files is None or container.kind or options.format or not files.other_suffixes:
         return files
-    return (
-        files if len(files.ids) > tables and "action" in _roles(files.sample[1], options) else None
-    )
+    has_actions = files.outnumber_tables and "action" in _roles(files.sample[1], options)
+    return files if has_actions else None
 
 
 def are_files(container: Container, options: ReadOptions) -> bool:

@@ -87,8 +87,9 @@ def read_ogbench(container: Container, options: ReadOptions) -> EpisodeList:
 
     def episode(at: int) -> Fields:
         start, stop = bounds[at : at + 2]
+        steps = stop if options.rows else stop - 1  # or that order says what the last row is
         return {
-            name: part_of(array, start, stop if name == "observations" else stop - 1)
+            name: part_of(array, start, stop if name == "observations" else steps)
             for name, array in per_row.items()
         }
 

@@ -20,9 +20,17 @@ def blank_rows(arrays: Nested) -> np.ndarray:
     return every
 
 
-def require_filled(columns: Columns, sheet: Sheet, steps: np.ndarray, last: np.ndarray) -> None:
-    """Raises if a role lacks a cell. `steps` and `last` mask the steps and the episodes' last."""
+def require_filled(
+    columns: Columns, sheet: Sheet, steps: np.ndarray, last: np.ndarray, unused: Fields
+) -> None:
+    """Raises if a role lacks a cell. `steps` and `last` mask the steps and the episodes' last.
+
+    `unused` has, by role, the rows whose cells the row order drops.
+    """
     needed = {"obs": steps | ("next_obs" not in columns.roles), "episode": np.ones_like(steps)}
+    for role, rows in unused.items():
+        needed[role] = steps.copy()
+        needed[role][rows] = False
     needed["truncated"] = np.zeros_like(steps)  # Gym's TimeLimit.truncated is absent until true
     if "next_obs" in columns.roles:
         needed["next_obs"] = steps & ~(last & blank_rows(columns.roles["next_obs"]))

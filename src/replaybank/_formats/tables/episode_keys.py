@@ -74,6 +74,8 @@ class RowSorter:
     ) -> None:
         self._keys, self._roles, self._place = keys, roles, sheet.place
         self._report, self._time_limit = options.diagnostics.report, options.time_limit
+        if self._time_limit and options.rows:
+            self._time_limit += options.rows.spare_row
         self._has_next_obs = "next_obs" in roles
         self._order = np.argsort(keys.groups, kind="stable")
 

@@ -12,6 +12,7 @@ from replaybank._formats.containers.container import Container
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.episode_ends import Outline
 from replaybank._formats.episodes import StepRows
+from replaybank._formats.row_orders import DUMMY_ROW, STEPS
 from replaybank._formats.tables.blanks import blank_rows, require_filled, settle_extras
 from replaybank._formats.tables.episode_keys import EpisodeKeys, RowSorter
 from replaybank._formats.tables.fields import Malformed, arrays_of
@@ -62,7 +63,7 @@ def _steps(columns: Columns, sheet: Sheet, options: ReadOptions) -> StepRows:
     steps, step_stops = order[is_step], np.cumsum(is_step)[np.cumsum(lengths) - 1]
     last = np.zeros(sheet.rows, bool)
     last[steps[step_stops - 1]] = True
-    require_filled(columns, sheet, ~keys.stepless, last)
+    require_filled(columns, sheet, ~keys.stepless, last, _unused(order, lengths, is_step, options))
     columns.others = settle_extras(columns.others, sheet, ~keys.stepless, options.diagnostics)
 
     made = {role: _on_steps(keys.flags[role][order], is_step) for role in FLAGS if role in roles}
@@ -78,6 +79,24 @@ def _steps(columns: Columns, sheet: Sheet, options: ReadOptions) -> StepRows:
     counts = np.diff(step_stops, prepend=0)
     outline = Outline(counts, (lengths > counts) & (not has_next_obs))
     return StepRows(columns, None if by_flags_alone else outline)
+
+
+def _unused(
+    order: np.ndarray, lengths: np.ndarray, is_step: np.ndarray, options: ReadOptions
+) -> Fields:
+    """The rows whose action, and those whose reward, mean nothing in the order of `rows=`."""
+    rows, stops = options.rows or STEPS, np.cumsum(lengths)
+    if rows.reward_on_arriving and rows != DUMMY_ROW and not is_step[0]:
+        raise FormatError(
+            f'its first row has only an observation, so its order is "{DUMMY_ROW.name}"; pass '
+            "that as rows=, or leave the option out"
+        )
+    shifted = is_step[stops - lengths] & is_step[stops - 1] & (rows != STEPS)
+    firsts, lasts = order[stops - lengths][shifted], order[stops - 1][shifted]
+    return {
+        "action": firsts if rows.action_led_here else lasts,
+        "reward": firsts if rows.reward_on_arriving else lasts,
+    }
 
 
 def _on_steps(flags: np.ndarray, is_step: np.ndarray) -> np.ndarray:
