@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 import replaybank as rb
+from replaybank._batch import converted
 from replaybank.integrations.torch import Prefetcher, ReplayDataset
 
-HELD, UPDATES, ROUNDS = 50_000, 200, 5
+HELD, UPDATES, ROUNDS = 50_000, 100, 5
 
 
 def atari_shaped() -> rb.Buffer:
@@ -50,10 +51,12 @@ def learner() -> Callable[[rb.Batch], None]:
 def compare(sampler: rb.Sampler, rows: int) -> dict[str, float]:
     """The median milliseconds of an update with its batch."""
     update, resident = learner(), sampler.sample(rows).to_torch("cuda")
+    pinned = converted(sampler.sample(rows), lambda array: torch.from_numpy(array).pin_memory())
     with Prefetcher(sampler, rows, device="cuda") as prefetcher:
         ways = {
             "already on the device": lambda: resident,
             "to_torch": lambda: sampler.sample(rows).to_torch("cuda"),
+            "pinned out=": lambda: sampler.sample(rows, out=pinned).to_torch("cuda"),
             "ReplayDataset": iter(ReplayDataset(sampler, rows, device="cuda")).__next__,
             "Prefetcher": prefetcher.__next__,
         }

@@ -88,7 +88,7 @@ class Batch(Mapping[str, Any]):
         if isinstance(key, list | range) or hasattr(key, "detach"):
             key = as_numbers("an index of rows", key)
             key = key if key.size else key.astype(np.int64)
-        return _mapped(functools.partial(_rows_of, key), self)
+        return mapped(functools.partial(_rows_of, key), self)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.__dict__)
@@ -134,7 +134,7 @@ class Batch(Mapping[str, Any]):
         torch = require("torch", extra="torch", purpose="to_torch")
         if dtype is not None:
             require_float(torch, dtype)
-            cast = _mapped(functools.partial(_as_float, torch, dtype), self.to_torch())
+            cast = mapped(functools.partial(_as_float, torch, dtype), self.to_torch())
             return cast if device is None else cast.to_torch(device)
         from_numpy = torch.from_numpy
         try:
@@ -143,7 +143,7 @@ class Batch(Mapping[str, Any]):
             return converted(self, lambda array: from_numpy(array).to(device))
         except (TypeError, ValueError, RuntimeError, AssertionError):  # all of these are PyTorch's
             require_device(torch, device)
-            return _mapped(functools.partial(_as_tensor, torch, device), self)
+            return mapped(functools.partial(_as_tensor, torch, device), self)
 
     def to_jax(self) -> "Batch":
         """Copies of the fields as JAX arrays, in JAX's default precision. Ids stay NumPy."""
@@ -203,13 +203,11 @@ def adopt(fields: Fields) -> Batch:
     return batch
 
 
-def _mapped(function: Callable[[str, Any], Any], batch: Batch, name: str = "") -> Batch:
+def mapped(function: Callable[[str, Any], Any], batch: Batch, name: str = "") -> Batch:
     """As `map_named`, but the batches within a batch stay batches."""
     return adopt(
         {
-            key: (_mapped if type(value) is Batch else map_named)(
-                function, value, dotted(name, key)
-            )
+            key: (mapped if type(value) is Batch else map_named)(function, value, dotted(name, key))
             for key, value in batch.__dict__.items()
         }
     )
@@ -263,7 +261,13 @@ def _as_tensor(torch: Any, device: Any, name: str, leaf: Any) -> Any:
         return leaf
     if not isinstance(leaf, torch.Tensor):
         array = as_numbers(name, leaf)
-        leaf = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        try:
+            leaf = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        except TypeError as error:
+            raise InputTypeError(
+                f"this PyTorch has no {array.dtype} for {name} (uint16, uint32 and uint64 came "
+                "with 2.3); convert it with the sampler's transform="
+            ) from error
     try:
         return leaf.to(device)
     except TypeError as error:  # as MPS raises for float64

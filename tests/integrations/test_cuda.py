@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import buffer_of
+from torch.utils.data import DataLoader
 
 import replaybank as rb
 from replaybank._nested import named_leaves
@@ -82,6 +83,43 @@ def test_a_dataset_reuses_no_pinned_memory_while_its_copy_waits():
     batches = ReplayDataset(rb.Sampler(frames(size=1024), seed=0), 32, batches=20, device="cuda")
     torch.cuda._sleep(10 * BUSY)
     assert_whole([extremes(batch) for batch in batches])
+
+
+@pytest.mark.parametrize("kind", [Prefetcher, ReplayDataset])
+def test_floats_are_cast_and_depths_are_not(kind):
+    depth = np.arange(9 * 4096, dtype=np.uint16).reshape(9, 4096) + 20_000
+    buffer, no = rb.Buffer(8), np.zeros(8, bool)
+    buffer.extend(depth[:-1], np.arange(8) / 4, np.ones(8), depth[1:], no, no)
+    batches = iter(kind(rb.Sampler(buffer), 5, device="cuda", dtype=torch.bfloat16))
+    for batch in [next(batches) for _ in range(6)]:
+        assert batch.action.dtype == torch.bfloat16 and batch.obs.is_cuda
+        assert batch.action.tolist() == (batch.id / 4).tolist()
+        np.testing.assert_array_equal(batch.obs.cpu().numpy(), depth[batch.id], strict=True)
+
+
+def test_a_pinned_batch_is_drawn_into_again_after_each_copy():
+    sampler, found = rb.Sampler(frames(), seed=0), []
+    out = next(iter(DataLoader(ReplayDataset(sampler, 32), batch_size=None, pin_memory=True)))
+    for _ in range(8):
+        ids, *rest = extremes(sampler.sample(32, out=out).to_torch("cuda"))
+        found.append((np.array(ids), *rest))
+    assert out.next_obs.is_pinned()
+    assert_whole(found)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_is_told_the_cure():
+    torch.cuda.init()
+    dataset = ReplayDataset(rb.Sampler(buffer_of(5)), 2, device="cuda")
+    with pytest.raises(rb.InputError, match="pin_memory=True"):
+        next(iter(DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork")))
+
+
+@pytest.mark.parametrize("kind", [Prefetcher, ReplayDataset])
+def test_the_device_is_the_one_that_was_current_when_it_was_built(kind):
+    with torch.cuda.device(last := torch.cuda.device_count() - 1):
+        batches = kind(rb.Sampler(buffer_of(5)), 2, device="cuda")
+    assert next(iter(batches)).obs.device == torch.device("cuda", last)
 
 
 def test_tensors_on_the_device_are_taken_as_steps_errors_and_values():

@@ -11,7 +11,6 @@ from helpers import add_goal_episode, buffer_of, sparse_reward
 from torch.utils.data import DataLoader
 
 import replaybank as rb
-from replaybank.integrations import torch as integration
 from replaybank.integrations.torch import Prefetcher, ReplayDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
@@ -87,15 +86,6 @@ def test_text_stays_numpy(way):
     (batch,) = batches
     assert batch.task.dtype.kind == "U" and isinstance(batch.obs, torch.Tensor)
     assert (batch.task == np.where(batch.obs < 100, "lift", "stack")).all()
-
-
-def test_text_is_not_sent_to_a_cuda_device(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    monkeypatch.setattr(integration, "_is_cuda", lambda device: True)
-    text, ids = np.array(["lift", "stack"]), np.arange(2)
-    batch = rb.Batch(obs={"x": np.ones(2), "said": text}, task=text, id=ids)
-    sent = integration._on_device(batch, "meta")
-    assert sent.obs["x"].is_meta and sent.task is sent.obs["said"] is text and sent.id is ids
 
 
 @pytest.fixture(scope="module")

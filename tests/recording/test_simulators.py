@@ -210,6 +210,32 @@ def test_a_gymnasium_vector_environment_fills_a_device_replay_as_it_does_a_buffe
     assert rows(found.read()) == rows(buffer.read())
 
 
+class NextStep(gym.vector.VectorEnv):
+    """A vector environment of tensors that resets in the step after an end."""
+
+    num_envs, single_action_space = MEMBERS, Physics.single_action_space
+
+    def __init__(self, device):
+        self.physics = Physics(device)
+
+    def reset(self, *, seed=None, options=None):
+        return self.physics.state, {}
+
+    def step(self, actions):
+        physics, ended = self.physics, self.physics.flags.any(0)
+        outcome = physics.advance(actions)
+        physics.restart(ended)
+        physics.flags &= ~ended
+        return physics.state, *outcome, {}
+
+
+def test_filler_steps_are_left_out_on_the_device(target):
+    run(record(NextStep("cpu"), target))
+    steps = steps_in(target)
+    assert steps.size > 80 and assert_true_steps(target, steps.size).next_known.all()
+    run(record(NextStep("meta"), replay("meta")), 3, "meta")
+
+
 def test_a_copied_recorder_goes_on_with_its_own_buffer():
     run(env := record(IsaacLab(), buffer := Buffer(99)), 2)
     (other, copied), _ = copy.deepcopy((env, buffer)), env.step(actions(1)[0])

@@ -13,9 +13,9 @@ from typing import Any, Self
 import numpy as np
 
 from replaybank._arguments import instance_of, whole_number
-from replaybank._batch import Batch, converted, require_device
+from replaybank._batch import Batch, require_float
+from replaybank._device.transfer import Transfer, is_cuda, transfer_to
 from replaybank._errors import InputError, InputTypeError, warn
-from replaybank._nested import leaves
 from replaybank._optional import require
 from replaybank._sampling.epochs import Epoch, part_of, parts_behind
 from replaybank._sampling.mix import Mix, mixer_of, samplers_of
@@ -29,6 +29,10 @@ torch = require("torch", extra="torch", purpose="replaybank.integrations.torch")
 __all__ = ["DeviceReplay", "Prefetcher", "ReplayDataset"]
 
 _LONGEST_CLOSE = 5.0  # seconds; a thread that is stuck in a callback, or on a lock, is left behind
+_NO_CUDA_IN_WORKERS = (
+    "A forked worker cannot use CUDA: leave out device=, give the DataLoader pin_memory=True, and "
+    "move each batch with to_torch(device); or use Prefetcher"
+)
 _COMPARED: Counter[str] = Counter()  # how often this rank has compared an epoch of each name
 
 
@@ -41,9 +45,11 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
     batches follow from the source's seed, PyTorch's seed and the process's rank.
 
     Given an epoch in place of the source and batch size, every pass yields the batches that the
-    epoch has yet to give, in its order, and workers divide them.
+    epoch has yet to give, in its order, and workers divide them. `device` and `dtype` are as for
+    Prefetcher; a forked worker cannot use CUDA.
     """
 
+    _dtype = None  # for pickles that are older than it
     _rank = 0  # of the process that pickled it, since a spawned worker is in no process group
 
     def __init__(
@@ -53,14 +59,19 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
         *,
         batches: int | None = None,
         device: Any = None,
+        dtype: Any = None,
     ) -> None:
+        if dtype is not None:
+            require_float(torch, dtype)
+        if is_cuda(device) and torch.device(device).index is None and torch.cuda.is_initialized():
+            device = torch.device("cuda", torch.cuda.current_device())  # a worker's would be 0
         self._batch_size = _checked_size(source, batch_size)
         self._batches = None if batches is None else whole_number("batches", batches, 0, 2**62)
         if isinstance(source, Epoch):
             _compare_with_other_ranks(source)
             source = part_of(source, slice(self._batches))
             self._batches = len(source)
-        self._source, self._device, self._passes = source, device, 0
+        self._source, self._device, self._dtype, self._passes = source, device, dtype, 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_rank": _rank()}
@@ -80,9 +91,15 @@ class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defi
             _reseed(drawn_from, [worker.seed, self._passes], _rank() or self._rank)
             if worker.id == 0 and not isinstance(source, Epoch):
                 _warn_of_frozen_priorities(source)
-        require_device(torch, self._device)
-        for batch in _batches(source, self._batch_size, slice(first, self._batches, step)):
-            yield _on_device(batch, self._device)
+        try:
+            transfer = transfer_to(self._device, self._dtype)
+        except InputError as error:
+            if worker is None or not is_cuda(self._device):
+                raise
+            raise InputError(f"{error}. {_NO_CUDA_IN_WORKERS}") from error
+        which = slice(first, self._batches, step)
+        for batch in _batches(source, self._batch_size, which, transfer):
+            yield transfer.finish(*transfer.start(batch))
 
 
 class Prefetcher(Iterator[Batch]):
@@ -92,7 +109,8 @@ class Prefetcher(Iterator[Batch]):
     by the `next` that would have given its batch. Use it in a `with` block, or call `close`.
     Given an epoch in place of the source and batch size, it has a length, and ends.
 
-    For a CUDA device the copy runs on a stream of its own. A batch is ready for the stream that is
+    `dtype` casts floats, as in Batch.to_torch. For a CUDA device, rows are drawn into pinned memory
+    that is reused, and copied on a stream of its own. A batch is ready for the stream that is
     current when `next` gives it.
     """
 
@@ -103,11 +121,13 @@ class Prefetcher(Iterator[Batch]):
         *,
         depth: int = 2,
         device: Any = None,
+        dtype: Any = None,
     ) -> None:
-        batches = _batches(source, _checked_size(source, batch_size), slice(0, None, 1))
+        size, self._transfer = _checked_size(source, batch_size), transfer_to(device, dtype)
+        batches = _batches(source, size, slice(0, None, 1), self._transfer)
         self._length = len(batches) if isinstance(batches, Epoch) else None
         self._ready: queue.Queue[Any] = queue.Queue(whole_number("depth", depth))
-        self._stop, self._transfer, self._pid = threading.Event(), _Transfer(device), os.getpid()
+        self._stop, self._pid = threading.Event(), os.getpid()
         if isinstance(source, Epoch):
             _compare_with_other_ranks(source)
         # The thread knows nothing of this object, so dropping the object can stop the thread.
@@ -149,33 +169,6 @@ class Prefetcher(Iterator[Batch]):
         self.close()
 
 
-class _Transfer:
-    """Takes batches to a device: `start` in one thread, and `finish` in the one that uses them."""
-
-    def __init__(self, device: Any) -> None:
-        require_device(torch, device)
-        self._device, self._stream = device, None
-        if _is_cuda(device):
-            self._stream = torch.cuda.Stream(device)
-            self._device = self._stream.device  # with its index, since threads differ in theirs
-
-    def start(self, batch: Batch) -> tuple[Batch, Any]:
-        """The batch of tensors, and on CUDA the event of its copy's end."""
-        if self._stream is None:
-            return batch.to_torch(self._device), None
-        with torch.cuda.stream(self._stream):
-            return _on_device(batch, self._device), self._stream.record_event()
-
-    def finish(self, batch: Batch, copied: Any) -> Batch:
-        if copied is not None:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(copied)
-            for leaf in leaves(batch):
-                if isinstance(leaf, torch.Tensor):
-                    leaf.record_stream(stream)  # or a later copy could reuse its memory too soon
-        return batch
-
-
 def _checked_size(source: Any, batch_size: Any) -> int:
     """The batch size that goes with a source; 0 for an epoch, which has its own."""
     wanted = "Sampler, Mix or ShardedReplay, or an epoch of one"
@@ -187,12 +180,14 @@ def _checked_size(source: Any, batch_size: Any) -> int:
     return 0
 
 
-def _batches(source: BaseSampler[Any] | Mix | Epoch, size: int, which: slice) -> Iterator[Batch]:
+def _batches(
+    source: BaseSampler[Any] | Mix | Epoch, size: int, which: slice, transfer: Transfer
+) -> Iterator[Batch]:
     """A slice of an epoch's batches, or as many draws."""
     if isinstance(source, Epoch):
         return part_of(source, which)
     turns = itertools.count() if which.stop is None else range(which.stop)[which]
-    return (source.sample(size) for _ in turns)
+    return (transfer.sample(source, size) for _ in turns)
 
 
 def _length(batches: int | None) -> int:
@@ -225,13 +220,6 @@ def _compare_with_other_ranks(epoch: Epoch) -> None:
         )
 
 
-def _is_cuda(device: Any) -> bool:
-    try:
-        return device is not None and torch.device(device).type == "cuda"
-    except (TypeError, ValueError, RuntimeError):
-        return False  # to_torch says what is wrong with it
-
-
 def _rank() -> int:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return int(torch.distributed.get_rank())
@@ -256,22 +244,12 @@ def _warn_of_frozen_priorities(source: BaseSampler[Any] | Mix) -> None:
         )
 
 
-def _on_device(batch: Batch, device: Any) -> Batch:
-    if not _is_cuda(device):
-        return batch.to_torch(device)
-
-    def send(leaf: Any) -> Any:  # text has stayed NumPy
-        is_tensor = isinstance(leaf, torch.Tensor)
-        return leaf.pin_memory().to(device, non_blocking=True) if is_tensor else leaf
-
-    return converted(batch.to_torch(), send)
-
-
 def _fill(
-    batches: Iterator[Batch], transfer: _Transfer, ready: queue.Queue[Any], stop: threading.Event
+    batches: Iterator[Batch], transfer: Transfer, ready: queue.Queue[Any], stop: threading.Event
 ) -> None:
     STOP_WAITING.set(stop)
     try:
+        transfer.enter_thread()
         while not stop.is_set():
             ready.put(transfer.start(next(batches)))
     except BaseException as error:  # StopIteration too, which ends the reader's loop
