@@ -1,5 +1,6 @@
 """Turns what callers pass into plain arrays, refusing any conversion that would change it."""
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,11 @@ INT64: np.dtype[Any] = np.dtype(np.int64)
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 NUMERIC_KINDS = "biufc"
 _NARROW_FLOATS = ("bfloat16", "float8")  # NumPy has none, and float32 holds them exactly
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether it is PyTorch's, which this does not import."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def as_numbers(name: str, value: Any) -> np.ndarray:

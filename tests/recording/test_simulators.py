@@ -170,6 +170,14 @@ def test_info_keys_are_the_steps_own_and_not_the_resets(make):
     assert (steps.time == steps.t + 1).all() and (steps.absent == 2).all()
 
 
+def test_an_ordinary_environment_that_a_script_gave_num_envs_stays_one():
+    base = (inner := cartpole()).unwrapped
+    base.num_envs, base.device, base.metadata = 1, "cpu", {"autoreset_mode": "NextStep"}
+    (env := record(inner, buffer := Buffer(9))).reset()
+    env.step(0)
+    assert buffer.read().obs.shape == (1, 4)
+
+
 def test_interventions_in_some_members():
     class Helped(gym.Wrapper):
         def step(self, action):

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from replaybank._casting import is_tensor
 from replaybank._device.face import OnDevice, device_store_of
 from replaybank._device.fields import map_matching, torch
 from replaybank._errors import InputError
 from replaybank._nested import Fields, Nested, map_named
-from replaybank._recording.masks import Mask, is_tensor
+from replaybank._recording.masks import Mask
 from replaybank._recording.tape import Tape, copied
 
 

@@ -7,15 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaybank._casting import as_flags
+from replaybank._casting import as_flags, is_tensor
 from replaybank._errors import InputError
 from replaybank._nested import Nested, leaves, map_named, named_leaves
 
 Mask: TypeAlias = Any
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def nobody(obs: Nested) -> Mask:

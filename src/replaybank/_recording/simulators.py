@@ -18,19 +18,20 @@ _ONLY_OBS = (gymnasium.ObservationWrapper.step, VectorObservationWrapper.step)
 
 
 def simulator_recorder(env: Any) -> "type[_Simulator] | None":
-    """The recorder for a simulator, which is told by its attributes; None for anything else."""
+    """The recorder for a simulator with `num_envs`, told by its attributes; None for others."""
     if isinstance(env, VectorEnv):
         return ManiSkillRecorder if _autoreset_layer(env) else None
     if not isinstance(env, gymnasium.Env):
-        is_rsl_rl = all(hasattr(env, name) for name in ("num_envs", "get_observations", "step"))
-        return RslRlRecorder if is_rsl_rl else None
+        return RslRlRecorder if hasattr(env, "get_observations") else None
     base = env.unwrapped
     single = getattr(base, "single_observation_space", None)
     spaces = (vars(layer).get("_observation_space") for layer in _layers(env))
-    if not hasattr(base, "num_envs") or (single is not None and any(s is single for s in spaces)):
-        return None  # the second is ManiSkill's CPUGymWrapper, which makes it an ordinary one
-    has_members = base.num_envs > 1 and (single is not None or hasattr(base, "device"))
-    return SimulatorRecorder if has_members or _mode_of(base) else None
+    if single is not None and any(space is single for space in spaces):
+        return None  # ManiSkill's CPUGymWrapper makes it an ordinary environment
+    # Scripts give ordinary environments some of these attributes too.
+    is_batched = single is not None or hasattr(base, "device") or "autoreset_mode" in base.metadata
+    has_members = is_batched and isinstance(base.num_envs, int) and base.num_envs > 1
+    return SimulatorRecorder if has_members or _is_isaac(base) or _is_maniskill(base) else None
 
 
 class _Simulator(Members):
@@ -50,7 +51,7 @@ class _Simulator(Members):
                 "Isaac Lab's multi_agent_to_single_agent"
             )
         for layer in _layers(env) if mode == AutoresetMode.SAME_STEP else ():
-            if hasattr(layer, "auto_reset"):
+            if layer is _autoreset_layer(env):
                 break
             if type(layer).step in _ONLY_OBS:
                 self._why_unusable = (
@@ -92,6 +93,10 @@ class _Simulator(Members):
         keys = [key for key in (*tape.defaults, tape.action_key) if is_given(of_step, key)]
         wanted = {key: copied(f"info[{key!r}]", of_step[key]) for key in keys}
         wanted = map_leaves(lambda a: a if a.ndim else a.repeat(len(real)), wanted)
+        if tape.action_key is None:  # then no member need be looked at by itself
+            absent = {key: v for key, v in tape.extras(wanted, None).items() if key not in wanted}
+            repeated = map_leaves(lambda a: a[None].repeat(len(real), 0), copied("", absent))
+            return actions, {**repeated, **wanted}
         if is_given(of_step, mask := f"_{tape.action_key}"):
             wanted[mask] = copied(mask, of_step[mask])
         return super()._from_info(actions, wanted, real, final & False)
@@ -179,14 +184,22 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 def _autoreset_layer(env: Any) -> Any:
-    return next((layer for layer in _layers(env) if hasattr(layer, "auto_reset")), None)
+    """The ManiSkillVectorEnv among these layers, or None."""
+    names = ("auto_reset", "ignore_terminations")
+    return next((own for own in _layers(env) if all(hasattr(own, name) for name in names)), None)
+
+
+def _is_isaac(base: Any) -> bool:
+    return bool(getattr(base, "is_vector_env", False))
+
+
+def _is_maniskill(base: Any) -> bool:
+    return hasattr(base, "elapsed_steps") and hasattr(base, "obs_mode") and not _is_isaac(base)
 
 
 def _mode_of(base: Any) -> AutoresetMode | None:
-    is_isaac = getattr(base, "is_vector_env", False)
-    # This is ManiSkill, whose vector wrapper writes its own mode into the metadata of the class.
-    if not is_isaac and hasattr(base, "elapsed_steps") and hasattr(base, "obs_mode"):
+    if _is_maniskill(base):  # its vector wrapper writes another mode into the class's metadata
         return AutoresetMode.DISABLED
     if "autoreset_mode" in base.metadata:
         return AutoresetMode(base.metadata["autoreset_mode"])
-    return AutoresetMode.SAME_STEP if is_isaac else None
+    return AutoresetMode.SAME_STEP if _is_isaac(base) else None

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 
+from replaybank._casting import is_tensor
 from replaybank._errors import InputError
 from replaybank._nested import Fields, Nested, leaves, map_leaves
 from replaybank._recording.masks import (
@@ -14,7 +15,6 @@ from replaybank._recording.masks import (
     as_mask,
     changed_rows,
     has_any,
-    is_tensor,
     nobody,
     picked,
     with_rows,

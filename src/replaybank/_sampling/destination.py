@@ -1,13 +1,14 @@
 """The `out=` of `sample`: an earlier batch, whose arrays a draw writes into."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from replaybank._batch import Batch, adopt
+from replaybank._casting import is_tensor
 from replaybank._errors import InputError, InputTypeError
 from replaybank._nested import Fields, Nested, children, get_at
 from replaybank._sampling.source import RowSource
@@ -16,7 +17,7 @@ from replaybank._store.placement import Shared
 _Path: TypeAlias = tuple[Any, ...]
 
 NO_DESTINATION: tuple[Shared, Callable[[Fields], Batch]] = (Shared(), adopt)  # for `out=None`
-_VARY = ("UU", "iO")  # kinds of dtype: text's length varies, and streams may come to have names
+_VARY = ("UU", "iO", "Oi")  # kinds of dtype: text varies in length, and streams in having names
 _CURE = "pass a batch that the same call has given, or its to_torch()"
 
 
@@ -34,7 +35,7 @@ def destination(
         raise InputTypeError(f"out must be a Batch, not {type(out).__name__}; {_CURE}")
     target = _Destination(out, rows, any(source.is_ragged() for source in sources))
     target.require_fit(sources, added)
-    return Shared({_name(path): array for path, array in target.arrays.items()}), target.write
+    return target.named, target.write
 
 
 class _Destination:
@@ -42,8 +43,13 @@ class _Destination:
 
     def __init__(self, out: Batch, rows: int, is_ragged: bool) -> None:
         self._out, self._is_ragged = out, is_ragged
-        self._leaves = dict(_leaves(out))
+        self._leaves = _leaves(out)
         self.arrays = {path: _memory(path, leaf, rows) for path, leaf in self._leaves.items()}
+        self.named = Shared(zip(map(_name, self.arrays), self.arrays.values(), strict=True))
+        if len({id(a) for a in self.arrays.values() if a.flags.owndata}) < len(self.arrays):
+            self._require_apart()
+
+    def _require_apart(self) -> None:
         spans = sorted((a.ctypes.data, a.nbytes, _name(p)) for p, a in self.arrays.items())
         for (start, size, name), (following, _, other) in pairwise(s for s in spans if s[1]):
             if start + size > following:
@@ -52,31 +58,31 @@ class _Destination:
     def require_fit(self, sources: list[RowSource], added: tuple[str, ...]) -> None:
         """Raise for all that can be told without a draw, which a transform's results cannot."""
         templates = [source.template() for source in sources]
-        first, *others = forms = [dict(_leaves(adopt(dict(t.fields)))) for t in templates]
+        first, *others = forms = [_leaves(adopt(dict(t.fields))) for t in templates]
         for path, leaf in first.items():
             if all(path in other and self._is_like(other[path], leaf) for other in others):
                 self._require_like(path, leaf)
         for name in added:
-            self._require_has((name,))
+            if (name,) not in self.arrays:
+                raise _missing((name,))
         if all(template.unknown == frozenset() for template in templates):
             self._require_only({(name,) for name in added}.union(*forms))
 
     def write(self, fields: Fields) -> Batch:
         """Copy in the leaves that were not placed, and return the batch."""
-        batch = adopt(fields)
-        drawn = dict(_leaves(batch))
+        drawn = _leaves(adopt(fields))
         for path, leaf in drawn.items():
             self._require_like(path, leaf)
         self._require_only(set(drawn))
         for path, leaf in drawn.items():
             array, given = self.arrays[path], self._leaves[path]
             if array.shape != leaf.shape or array.dtype != leaf.dtype:
-                as_tensor = _is_tensor(given) and array.dtype == leaf.dtype
+                as_tensor = is_tensor(given) and array.dtype == leaf.dtype
                 _replace(self._out, path, given.new_tensor(leaf) if as_tensor else leaf)
                 continue
             if leaf is not array:
                 array[...] = leaf
-            if _is_tensor(given):  # so that a backward pass that needs the old values raises
+            if is_tensor(given):  # so that a backward pass that needs the old values raises
                 sys.modules["torch"].autograd.graph.increment_version(given)
         return self._out
 
@@ -88,13 +94,10 @@ class _Destination:
             array.dtype == leaf.dtype or array.dtype.kind + leaf.dtype.kind in _VARY
         )
 
-    def _require_has(self, path: _Path) -> None:
-        if path not in self.arrays:
-            raise InputError(f"out has no field {_name(path)!r}; {_CURE}")
-
     def _require_like(self, path: _Path, leaf: np.ndarray) -> None:
-        self._require_has(path)
-        if not self._is_like(array := self.arrays[path], leaf):
+        if (array := self.arrays.get(path)) is None:
+            raise _missing(path)
+        if not self._is_like(array, leaf):
             raise InputError(
                 f"out.{_name(path)} is {array.dtype}{list(array.shape)}, but the batch's is "
                 f"{leaf.dtype}{[len(array), *leaf.shape[1:]]}; {_CURE}"
@@ -108,26 +111,33 @@ class _Destination:
             )
 
 
-def _leaves(node: Nested, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
-    """Each leaf with its keys, since two leaves can have one dotted name."""
-    if (pairs := children(vars(node) if type(node) is Batch else node)) is None:
-        yield path, node
-    for key, child in pairs or ():
-        yield from _leaves(child, (*path, key))
+def _leaves(node: Nested, path: _Path = ()) -> dict[_Path, Any]:
+    """Each leaf by its keys, since two leaves can have one dotted name."""
+    found = {}
+    for key, child in enumerate(node) if isinstance(node, tuple) else _items(node):
+        if type(child) is np.ndarray or is_tensor(child) or children(child) is None:
+            found[(*path, key)] = child
+        else:
+            found.update(_leaves(child, (*path, key)))
+    return found
+
+
+def _items(node: Any) -> Any:
+    return (vars(node) if type(node) is Batch else node).items()
 
 
 def _name(path: _Path) -> str:
     return ".".join(map(str, path))
 
 
-def _is_tensor(leaf: Any) -> bool:
-    return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
+def _missing(path: _Path) -> InputError:
+    return InputError(f"out has no field {_name(path)!r}; {_CURE}")
 
 
 def _memory(path: _Path, leaf: Any, rows: int) -> np.ndarray:
     """A plain array that shares the leaf's memory, once that is known to take `rows` rows."""
-    if _is_tensor(leaf):
-        if leaf.device.type != "cpu":
+    if is_tensor(leaf):
+        if not leaf.is_cpu:
             raise InputError(
                 f"out.{_name(path)} is on {leaf.device}, but a draw writes to the host's memory; "
                 "keep a batch there for out=, and move it with to_torch(device)"
