@@ -264,7 +264,7 @@ def test_statistics_are_those_of_the_rows(written, monkeypatch):
 
 
 def test_quantiles_of_many_rows_come_from_a_bounded_sample(monkeypatch):
-    monkeypatch.setattr(lerobot_stats, "_MOST_KEPT", 4000)
+    monkeypatch.setattr(lerobot_stats, "_MOST_VECTORS", 4000)
     summary = lerobot_stats.Summary(100_000, False, np.random.default_rng(0))
     for rows in np.split(np.arange(100_000.0)[:, None], 500):
         summary.include(rows)

@@ -42,6 +42,7 @@ _OWN_DTYPES = dict(
         strict=True,
     )
 )
+_SETTLED = ("fps", "tasks", "lerobot_keys")  # of info, which load takes from the dataset itself
 _THREADS = 4  # that encode images
 _Leaves = Mapping[tuple[str, ...], OutputArray]
 
@@ -70,7 +71,7 @@ def write_lerobot(
     fields, tasks = dict(fields), _Tasks(steps, losses)
     indices = {key: fields.pop(key) for key in INDEX_KEYS if _is_lerobots(key, stores, fields)}
     layout = lay_out(fields, _RULES, losses)
-    note = note_of(stores, steps, layout.extras, _RULES, losses, settled=("fps", "lerobot_keys"))
+    note = note_of(stores, steps, layout.extras, _RULES, losses, _SETTLED)
     info, leaves = note.get("info", {}), leaves_of(layout)
     if note.get("labels", {}).get("task", {}).get("dtype") == "str":  # LeRobot's own files have it
         del note["labels"]["task"]
@@ -133,13 +134,13 @@ class _Tasks:
     def __init__(self, steps: ExportedSteps, losses: list[str]) -> None:
         self.texts: list[str] = []
         self._numbers: dict[str, int] = {}
-        self._episodes: list[tuple[int, list[int]]] = []  # the label, and its source's list
+        self._episodes: list[tuple[int, np.ndarray]] = []  # the label, and its source's list
         self._firsts: dict[int, int] = {}  # the task that the source gives an episode's first row
         lacking = 0
         for store, firsts in steps.firsts():
             listed: Any = store.info.get("tasks")
             is_list = isinstance(listed, list) and all(isinstance(text, str) for text in listed)
-            known = list(map(self._number, listed)) if is_list else []
+            known = np.fromiter(map(self._number, listed if is_list else ()), np.int64)
             label = labels_at(store, firsts).get("task")
             texts = [""] * len(firsts)
             if label is not None and label.values.ndim == 1:
@@ -159,11 +160,13 @@ class _Tasks:
         A LeRobot source's own can change within an episode. It counts unless that was relabelled.
         """
         number, known = self._episodes[episode]
-        own = np.full(count, number)
-        if stored is not None and stored.size == count and np.isin(stored, range(len(known))).all():
-            theirs = np.take(known, stored.reshape(-1).astype(int))
-            return theirs if self._firsts.setdefault(episode, theirs[0]) == number else own
-        return own
+        if stored is not None and stored.size == count:
+            places = stored.reshape(-1)
+            if ((places >= 0) & (places < len(known))).all():
+                theirs: np.ndarray = known[places.astype(int)]
+                if self._firsts.setdefault(episode, theirs[0]) == number:
+                    return theirs
+        return np.full(count, number)
 
     def _number(self, text: str) -> int:
         text = text.encode(errors="backslashreplace").decode()  # Parquet has no lone surrogates

@@ -103,7 +103,9 @@ class Tables(_NumberedFiles):
             self._file = self._open.enter_context(self._new_path().open("xb"))
             writer = require_pyarrow("pyarrow.parquet").ParquetWriter
             schema = table.schema.with_metadata(types if images else {})
-            self._writer = self._open.enter_context(writer(self._file, schema))
+            self._writer = self._open.enter_context(
+                writer(self._file, schema, use_dictionary=False)
+            )
         groups = max(1, self._waiting_bytes // _ROW_GROUP_BYTES)
         self._writer.write_table(table, -(-len(table) // groups))
         self._written_rows, self._written_bytes = self._rows, self._file.tell()

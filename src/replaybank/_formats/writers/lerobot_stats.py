@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_MOST_KEPT = 1 << 20  # values, from which the quantiles are taken
+_MOST_VECTORS, _MOST_VALUES = 50_000, 1 << 20  # that are kept, to take the quantiles from
 _PIXELS_A_SIDE = 64
 
 
@@ -40,7 +40,8 @@ class Summary:
         self._mean += shift * share
         self._min = np.minimum(self._min, values.min(1))
         self._max = np.maximum(self._max, values.max(1))
-        if (chance := _MOST_KEPT / (self._count * rows[0].size)) < 1:
+        most = min(_MOST_VECTORS, _MOST_VALUES / len(values))
+        if (chance := most * len(rows) / (self._count * more)) < 1:
             wanted = self._random.binomial(more, chance) or int(not self._kept)
             values = values[:, self._random.choice(more, wanted, replace=False)]
         self._kept += [values] * bool(values.size)

@@ -67,12 +67,14 @@ class ExportedSteps:
         held, ends, partial = map(np.concatenate, by_episode)
         _note_partial_episodes(ends, partial, losses)
         dropped = (ends == End.TRUNCATED_NEXT_UNKNOWN) & drop_unknown
-        wanted = np.ones(held.sum(), bool)
-        wanted[np.cumsum(held)[dropped] - 1] = False
-        masks = np.split(wanted, np.cumsum(list(map(len, ids)))[:-1])
-        self._parts = [(s, part[mask]) for s, part, mask in zip(stores, ids, masks, strict=True)]
+        self._parts = list(zip(stores, ids, strict=True))
+        if dropped.any():
+            wanted = np.ones(held.sum(), bool)
+            wanted[np.cumsum(held)[dropped] - 1] = False
+            masks = np.split(wanted, np.cumsum(list(map(len, ids)))[:-1])
+            self._parts = [(s, own[m]) for (s, own), m in zip(self._parts, masks, strict=True)]
         left = held > dropped
-        self.dropped, self.count = int(dropped.sum()), int(wanted.sum())
+        self.dropped, self.count = int(dropped.sum()), int(held.sum() - dropped.sum())
         self.lengths: Ids = (held - dropped)[left]
         self.terminated = np.isin(ends, (End.TERMINATED, End.TERMINATED_NEXT_UNKNOWN))[left]
         self.final_known = (~np.isin(ends, _UNKNOWN_FINALS) | dropped)[left]
@@ -132,18 +134,19 @@ def _field_specs(store: Store) -> Fields:
 def _by_episode(store: Store) -> tuple[Ids, Ids, Ids, np.ndarray]:
     """The ids in that order, then each episode's steps held, End, and whether its start is gone."""
     ids, table = store.held_ids(), store.episode_table()
-    serials = np.concatenate(
-        [chunk["episode"] for chunk in store.chunks(ids, store.history, ["episode"])]
-    )
+
+    def serials() -> Iterator[Ids]:
+        return (chunk["episode"] for chunk in store.chunks(ids, store.history, ["episode"]))
+
     order = np.argsort(table.serial)
     order = order[table.held[order] > 0]
-    held = table.held[order]
-    return (
-        ids[np.argsort(serials, kind="stable")],
-        held,
-        table.end[order],
-        held < table.length[order],
-    )
+    held, latest = table.held[order], 0
+    for some in serials():  # a file's steps are in order already, and sorting takes memory
+        if (np.diff(some, prepend=latest) < 0).any():
+            ids = ids[np.argsort(np.concatenate(list(serials())), kind="stable")]
+            break
+        latest = some[-1]
+    return ids, held, table.end[order], held < table.length[order]
 
 
 def _note_partial_episodes(ends: Ids, partial: np.ndarray, losses: list[str]) -> None:
