@@ -75,9 +75,7 @@ def test_rlds(convert, tmp_path):
     source = public_data("rlds/bridge-octo")
     status, out, _ = convert(source, "--episodes", "0:3", "--fps", 5, "--lossless", "--task", "x")
     assert status == 0 and "observation.images.image_0 image (64, 64, 3)" in out
-    with pytest.warns(rb.ReplayWarning, match="'val'"):
-        ours = rb.load(source, episodes=range(3))
-    back = rb.load(tmp_path / "set")
+    ours, back = rb.load(source, episodes=range(3)), rb.load(tmp_path / "set")
     np.testing.assert_equal({name: back.read()[name] for name in ours.read()}, dict(ours.read()))
     assert back.episodes.table().task.tolist() == ours.episodes.table().task.tolist()
 

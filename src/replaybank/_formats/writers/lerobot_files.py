@@ -152,7 +152,7 @@ class Videos(_NumberedFiles):
         self._size, self._fps = size, fps
         self._options: Fields
         if all(side >= 64 and side % 2 == 0 for side in size) and 1 <= fps <= 240:
-            os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for every file
+            os.environ.setdefault("SVT_LOG", "0")  # or it prints its settings for every file
             self._codec, self._encoder, self._pix_fmt = "av1", "libsvtav1", "yuv420p"
             self._options = {"g": _KEY_FRAME_INTERVAL, "crf": 30, "preset": 12}
         else:
