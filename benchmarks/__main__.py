@@ -8,7 +8,7 @@ import warnings
 
 GROUPS = (
     *("speed", "in_loop", "shapes", "growth", "memory", "soak", "processes"),
-    *("checkpoints", "loading", "converting", "training", "sharding", "device"),
+    *("checkpoints", "loading", "rlds", "converting", "training", "sharding", "device"),
 )
 
 
