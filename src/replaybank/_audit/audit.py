@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from replaybank._audit import end_checks, motion_checks, value_checks
+from replaybank._audit import alignment, end_checks, motion_checks, value_checks
 from replaybank._audit.finding import NO_CURE, SEVERITIES, WITHOUT_FRAMES, Finding, Severity
 from replaybank._audit.survey import Survey
 from replaybank._formats.diagnostics import Diagnostic
@@ -21,7 +21,7 @@ _CHECKS = (
     motion_checks.exact_jumps,
     motion_checks.runs_of_flags,
     motion_checks.flags_without_resets,
-    motion_checks.misaligned_actions,
+    alignment.misaligned_actions,
     end_checks.overlong_episodes,
     end_checks.missing_terminations,
     end_checks.missing_final_observations,
@@ -70,6 +70,8 @@ def _reported(survey: Survey, others: list[Finding]) -> Iterator[Finding]:
         if diagnostic.kind == "final-observation-after-reset":
             if "flag-without-reset" not in kinds:
                 yield _after_reset(survey, diagnostic)
+        elif diagnostic.kind == "ambiguous-rows" and "misaligned-actions" in kinds:
+            continue
         elif diagnostic.kind not in _JUDGED_ELSEWHERE or _overlooked(diagnostic, kinds):
             yield _finding(diagnostic, _severity(survey, diagnostic, kinds))
 

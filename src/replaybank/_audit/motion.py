@@ -129,6 +129,8 @@ def _in_several_dimensions(sizes: np.ndarray) -> np.ndarray:
 def _as_vectors(values: Nested) -> np.ndarray:
     arrays = leaves(values)
     small = [array for array in arrays if 0 < math.prod(array.shape[1:]) <= _LARGEST_LEAF]
+    if sum(math.prod(array.shape[1:]) for array in small) > _MOST_DIMENSIONS:
+        small.sort(key=lambda array: array.size)  # so that an embedding does not crowd out a pose
     parts = [array.real.reshape(len(array), -1)[:, :_MOST_DIMENSIONS] for array in small]
     empty = np.empty((len(arrays[0]), 0))
     return np.concatenate([empty, *parts], axis=1)[:, :_MOST_DIMENSIONS].astype(np.float32)

@@ -267,7 +267,7 @@ class Survey:
 
     def __init__(self, source: AuditedData, dataset: Dataset, schema: Schema | None) -> None:
         self.source, self.format, self.details = source, dataset.format, dataset.details
-        self.file_names, self.info = dataset.file_names, dataset.info
+        self.file_names, self.info, self.rows = dataset.file_names, dataset.info, dataset.rows
         obs_space, action_space = source.spaces
         self.ranges, self.motion, self.duplicates = Ranges(), Motion(), Duplicates()
         self.samples, self.outside = Samples(dataset.steps), OutOfBounds("obs", obs_space)
