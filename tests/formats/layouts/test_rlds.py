@@ -148,6 +148,24 @@ def test_axes_that_are_left_open_are_found_in_the_records(tmp_path):
     assert all(np.array_equal(steps[name], values[:-1]) for name in ways)
 
 
+def test_images_of_several_sizes_need_one(tmp_path):
+    shard = [
+        episode(n, top=Stored(noise(4, side, side, 3), "png")) for n, side in enumerate((8, 9))
+    ]
+    files = files_of({"train": [shard]})
+    with_open_axes(files, "top", "image", ["-1", "-1", "3"])
+    with pytest.raises(FormatError, match="give them one size with image_size="):
+        load(write_files(tmp_path, files))
+    assert load(tmp_path, image_size=(8, 8)).read().top.shape == (6, 8, 8, 3)
+
+
+def test_invalid_episodes_are_warned_of(tmp_path):
+    shard = [{**episode(n, episode_id=["x"] * 4), "invalid": n == 1} for n in range(2)]
+    with pytest.warns(ReplayWarning, match="marks the episode 1 as invalid"):
+        table = load(write_rlds(tmp_path, shard)).episodes.table()
+    assert (table.invalid.tolist(), table.file_episode_id.tolist()) == ([0, 1], ["x", "x"])
+
+
 def test_ragged_rows_are_skipped(tmp_path):
     files = files_of({"train": [[episode(0, found=Stored(np.ones((4, 2)), "sequence"))]]})
     files["toy-train.tfrecord-00000-of-00001"][0]["steps/found/ragged_row_lengths_0"][:2] = 1, 3
@@ -215,6 +233,7 @@ def test_splits(tmp_path):
 
 def test_the_path_is_a_folder_its_parent_or_a_shard(toy):
     assert sources(toy / SECOND) == [2, 3]
+    assert sources(toy / "features.json") == [0, 1, 2, 3]
     for version, number in (("1.9.0", 5), ("1.10.0", 6)):
         write_rlds(toy.parent / "versions" / version, [episode(number)])
     assert sources(toy.parent / "versions") == [6]

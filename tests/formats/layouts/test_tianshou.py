@@ -42,6 +42,11 @@ def test_the_written_steps_come_oldest_first(saved, cursor, written, episodes):
     assert steps.terminated.tolist() == (steps.action % 8 == 3).tolist()
 
 
+def test_columns_may_give_the_whole_path(saved):
+    columns = {"obs": "_meta/obs", "action": "_meta/act", "reward": "_meta.rew"}
+    assert actions(load(saved(ring(10, 6)), columns=columns)) == [[0, 1, 2, 3], [4, 5]]
+
+
 def test_a_vector_buffers_rings_are_kept_apart(saved):
     path = saved(ring(5, 2, 0, 7, without=["obs_next"]))
     buffer = load(path)

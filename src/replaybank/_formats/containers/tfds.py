@@ -6,7 +6,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,7 @@ class Feature:
     shape: tuple[int, ...] = ()
     sequences: int = 0  # how many it lies in; an episode's steps are one
     is_optional: bool = False
+    seen: list[tuple[int, ...]] = field(default_factory=list)  # its first image's shape, once read
 
     @property
     def key(self) -> str:
@@ -204,9 +205,10 @@ def _encoded(feature: Feature, strings: Strings, outer: tuple[int, ...], file: F
     dtype = np.dtype(feature.dtype)
     if feature.encoding == "image":
         require("PIL.Image", extra="images", purpose="decoding images")
-        if _OPEN in shape:
-            seen = np.atleast_3d(decode_image(first, f"the first image in {feature.key!r}"))
-            shape = (*seen.shape[:2], seen.shape[2] if shape[-1] == _OPEN else shape[-1])
+        if _OPEN in shape and not feature.seen:
+            image = np.atleast_3d(decode_image(first, f"the first image in {feature.key!r}"))
+            feature.seen.append(image.shape if shape[-1] == _OPEN else image.shape[:2] + shape[-1:])
+        shape = feature.seen[0] if feature.seen else shape
     elif _OPEN in shape:
         size = len(_inflated(first, MOST_ROW_BYTES) if feature.encoding == "zlib" else first)
         shape = _filled(shape, size // dtype.itemsize)

@@ -1,6 +1,7 @@
 """RLDS, the format of Open X-Embodiment: shards of TFRecords, with an episode in each record."""
 
 import bisect
+import collections
 import functools
 import itertools
 import re
@@ -35,7 +36,7 @@ from replaybank._nested import Fields, map_leaves, with_value_at
 from replaybank._store.labels import SOURCE_EPISODE, TABLE_FIELDS
 
 _FEATURES, _INFO = "features.json", "dataset_info.json"
-_SHARD = re.compile(r"(?:.*-(\w+)|.*)\.tfrecords?(?:-[0-9]+(?:-of-([0-9]{1,9}))?)?")
+_SHARD = re.compile(r"(?!\.)(?:.*-(\w+)|.*)\.tfrecords?(?:-[0-9]+(?:-of-([0-9]{1,9}))?)?")
 _VERSION = re.compile(r"[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _NAMES = {"obs": "observation", "action": "action", "reward": "reward"}
@@ -60,9 +61,11 @@ class _Episode(NamedTuple):
 
 
 def matches(container: Container, options: ReadOptions) -> bool:
-    if container.folder:
-        return _version_folder(container.folder) is not None
-    return container.path is not None and bool(_SHARD.fullmatch(container.path.name))
+    path = container.path
+    if path is None or container.folder:
+        return path is not None and _version_folder(path) is not None
+    is_metadata = path.name in (_FEATURES, _INFO) and _version_folder(path.parent) == path.parent
+    return is_metadata or bool(_SHARD.fullmatch(path.name))
 
 
 def _version_folder(folder: Path) -> Path | None:
@@ -70,7 +73,8 @@ def _version_folder(folder: Path) -> Path | None:
     if not folder.is_dir():
         return None
     names = [path.name for path in folder.iterdir()]
-    if {_FEATURES, _INFO} <= {*names} or any(map(_SHARD.fullmatch, names)):
+    shards, described = sum(map(bool, map(_SHARD.fullmatch, names))), {_FEATURES, _INFO} & {*names}
+    if len(described) == 2 or (shards and (described or shards == len(names))):
         return folder
     versions = sorted(filter(_VERSION.fullmatch, names), key=lambda v: [*map(int, v.split("."))])
     return next((folder / v for v in reversed(versions) if (folder / v / _FEATURES).exists()), None)
@@ -83,7 +87,7 @@ def read(container: Container, options: ReadOptions) -> EpisodeList:
     if not any(feature.path[:1] == ("steps",) and feature.path[1:] for feature in features):
         raise FormatError(f"{_FEATURES!r} has no 'steps', so this TensorFlow dataset is not RLDS")
     info = read_json(folder / _INFO) if (folder / _INFO).exists() else {}
-    if container.folder:
+    if container.folder or container.path.name in (_FEATURES, _INFO):
         parts = _present(_listed_parts(folder, info) or _found_parts(folder), options)
     else:
         parts = [_lone_part(container.path, _listed_parts(folder, info))]
@@ -115,6 +119,9 @@ def read(container: Container, options: ReadOptions) -> EpisodeList:
 
     _settle_tasks(episodes, options)
     _report_lost_rewards(episodes, options)
+    if invalid := [at for at, own in episodes.items() if _flags(own.metadata.get("invalid"), 1)[0]]:
+        message = f"it marks {listed(invalid)} as invalid"
+        options.diagnostics.report("invalid-episodes", message, "pick the others with episodes=")
     labels = {f"split_{name}": functools.partial(_within, own) for name, own in splits.items()}
     said = {key: info.get(key) for key in ("name", "version", "description")}
     return EpisodeList(
@@ -157,9 +164,9 @@ def _found_parts(folder: Path) -> list[_Part]:
     """The shards in a folder that does not list them. Their names say how many there are."""
     names = sorted(path.name for path in folder.iterdir())
     found = [match for match in map(_SHARD.fullmatch, names) if match]
+    counts = collections.Counter(match[1] for match in found)
     for match in found:
-        count = sum(other[1] == match[1] for other in found) if match[2] else 0
-        if count < int(match[2] or 0):
+        if (count := counts[match[1]]) < int(match[2] or 0):
             raise FormatError(
                 f"{match[0]!r} is one of {int(match[2]):,} shards, but {count:,} are there; fetch "
                 "the others, or load one shard at a time"
@@ -234,7 +241,8 @@ def _episode(features: list[Feature], shard: Shard, record: int, options: ReadOp
             ("observation",),
             feature.path[-1:],
         ):
-            texts["_".join(feature.path[1:]).removeprefix("observation_")] = member
+            name = "_".join(feature.path[1:]).removeprefix("observation_")
+            texts[f"file_{name}" if has_usual_name(name) else name] = member
         elif member is not None and feature.path[1:]:
             steps = with_value_at(steps, feature.path[1:], member)
             if feature.path == _SPELT_INSTRUCTION and (said := _spelt(member)):

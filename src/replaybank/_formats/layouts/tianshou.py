@@ -1,5 +1,7 @@
 """The ring that Tianshou's `save_hdf5` writes, or a vector buffer's rings laid end to end."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,9 @@ _PICKLED = Unreadable("holds pickled objects, which are never loaded")
 
 
 def matches(container: Container, options: ReadOptions) -> bool:
-    return container.kind == "hdf5" and isinstance(container.members.get("_meta"), Group)
+    root = container.members if container.kind == "hdf5" else {}
+    has_size = attribute(root, "_size") is not None or "_lengths" in root
+    return has_size and isinstance(root.get("_meta"), Group)
 
 
 def read(container: Container, options: ReadOptions) -> StepRows:
@@ -33,7 +37,8 @@ def read(container: Container, options: ReadOptions) -> StepRows:
     info = arrays.get("info")
     if "truncated" not in arrays and isinstance(info, dict) and _TIMEOUT in info:
         arrays["truncated"] = info.pop(_TIMEOUT)
-    columns = find_columns(arrays, options, _NAMES)
+    given = {ours: own and re.sub("^/?_meta[/.]", "", own) for ours, own in options.columns.items()}
+    columns = find_columns(arrays, replace(options, columns=given), _NAMES)
     slots = columns.count_steps()
     columns.require_rows({"obs": columns.roles["obs"]}, slots, f"there are {slots:,} actions")
     rings = _rings(root, slots)
