@@ -326,3 +326,19 @@ def test_a_folder_takes_few_open_files(tmp_path, kind):
     with few_files(40):
         for options in ({}, {"cache": tmp_path / "cache", "progress": False}):
             assert_holds(load(folder, threads=2, **options), range(45))
+
+
+@pytest.mark.parametrize("kind", [".npz", ".h5"])
+def test_a_lone_flag_is_the_last_steps_and_a_lone_number_is_no_column(tmp_path, kind):
+    for number in (1, 2):
+        lone = {"episode_id": number, "terminated": number == 2, "truncated": [False]}
+        path = write(tmp_path / f"episode_{number}{kind}", episode(number, **lone))
+    assert ends(load(tmp_path)) == [(3, "truncated"), (4, "terminated")]
+    assert ends(load(path)) == [(4, "terminated")]
+
+
+def test_a_file_named_as_an_episode_is_flat_if_it_holds_several(tmp_path):
+    path = write(tmp_path / "episode_2.npz", episode(2, done=[0, 1, 0, 1]))
+    assert load(path, episodes=[1]).read().obs["pos"].tolist() == [202, 203]
+    with pytest.warns(ReplayWarning, match="flags lie inside"):
+        assert ends(load(write(path, episode(2, done=[0, 0, 1, 1])))) == [(4, "terminated")]

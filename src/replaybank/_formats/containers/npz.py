@@ -175,10 +175,10 @@ def _member(name: str, stream: IO[bytes], size: int, size_on_disk: int) -> Any:
         return refusal
     if is_text:
         return as_text(Forwards(_Member(name, stream, shape[:1] or (1,), dtype)))
-    if column_major and len(shape) > 1:  # its rows are not contiguous, so it cannot be streamed
+    if not shape or (column_major and len(shape) > 1):  # it has no rows that could be streamed
         return np.frombuffer(stream.read(), dtype).reshape(shape, order="F")
     member = _Member(name, stream, shape, dtype)
-    return Forwards(member) if shape and isinstance(stream, zipfile.ZipExtFile) else member
+    return Forwards(member) if isinstance(stream, zipfile.ZipExtFile) else member
 
 
 def _explain_foreign_zip(names: list[str]) -> str:

@@ -52,10 +52,8 @@ class Reopener:
             return replace(member, rows=member.rows[:])
         if isinstance(member, Text | Encoded):
             return replace(member, rows=self.detached(member.rows, origin, keys))
-        if isinstance(member, np.ndarray) and origin.numpy_file is None:
+        if not shape_of(member) or (isinstance(member, np.ndarray) and not origin.numpy_file):
             return member
-        if not shape_of(member):
-            return np.empty(()) if hasattr(member, "shape") else member
         runs = list(runs_of(member, 0, member.shape[0]))
         has_frames = origin.numpy_file or (len(runs) == 1 and hasattr(runs[0].array, "frames"))
         return (_DetachedFrames if has_frames else _Detached)(self, origin, keys, member)

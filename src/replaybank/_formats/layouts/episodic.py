@@ -10,12 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Text, shape_of
+from replaybank._formats.arrays import Text, flag_on_last, shape_of
 from replaybank._formats.columns import (
     BOUNDARIES,
     FLAGS,
     STATE_NAMES,
     Names,
+    has_usual_name,
     loose_observations,
     match_names,
 )
@@ -50,19 +51,16 @@ def are_files(container: Container, options: ReadOptions) -> bool:
     if files is None or container.kind is None or options.format is not None:
         return files is not None
     is_named = is_episode(files.paths[0]) or _is_aloha(container.members)
-    return bool(is_named) and _is_one_episode(_roles(container.arrays, options))
+    return is_named and _is_one_episode(_roles(_adapted(options, container.arrays), options))
 
 
 def read_files(container: Container, options: ReadOptions) -> EpisodeList:
     files = container.episode_files
     assert files is not None
 
-    def without_lengths(arrays: Fields) -> Fields:  # of ALOHA's JPEGs, by camera and then by step
-        return {name: member for name, member in arrays.items() if name != "compress_len"}
-
     format = "aloha" if _is_aloha(files.sample[1]) else None
-    names = functools.partial(_names, options)
-    return from_files(container, without_lengths, names=names, format=format, may_hold_more=True)
+    adapt, names = functools.partial(_adapted, options), functools.partial(_names, options)
+    return from_files(container, adapt, names=names, format=format, may_hold_more=True)
 
 
 def from_files(
@@ -102,12 +100,28 @@ def read_groups(container: Container, options: ReadOptions) -> EpisodeList:
     parent, names = groups(container)
     above = (*text_attributes(container.members), *text_attributes(parent))
     task = instruction_in({name: text.rows[:][0] for name, text in above})
-    return EpisodeList(
-        names,
-        lambda at: with_notes(episode_group(names[at], parent[names[at]]), {}, task),
-        functools.partial(_names, options),
-        must_agree=True,
-    )
+
+    def episode(at: int) -> Fields:
+        return _adapted(options, with_notes(episode_group(names[at], parent[names[at]]), {}, task))
+
+    return EpisodeList(names, episode, functools.partial(_names, options), must_agree=True)
+
+
+def _adapted(options: ReadOptions, arrays: Fields) -> Fields:
+    """The arrays with a lone end flag on the last step, and without a lone episode number."""
+    kept = {name: arrays[name] for name in arrays if name != "compress_len"}  # ALOHA's, by camera
+    for name, member in arrays.items():
+        if getattr(member, "shape", None) not in ((), (1,)):
+            continue
+        if has_usual_name(name, *BOUNDARIES):
+            del kept[name]
+        elif has_usual_name(name, *FLAGS) and (rows := _action_rows(arrays, options)):
+            kept[name] = flag_on_last(rows[0], bool((member[:] if member.shape else member).any()))
+    return kept
+
+
+def _action_rows(arrays: Fields, options: ReadOptions) -> tuple[int, ...]:
+    return shape_of([*leaves(_roles(arrays, options).get("action")), None][0])[:1]
 
 
 def _names_an_episode(name: str, parent: Mapping[str, Any]) -> bool:
@@ -118,8 +132,7 @@ def _names_an_episode(name: str, parent: Mapping[str, Any]) -> bool:
 
 def _names(options: ReadOptions, arrays: Fields) -> Names:
     has_states = any(name.lower() in STATE_NAMES["obs"] for name in arrays)
-    actions = _roles(arrays, options).get("action")
-    rows = shape_of(actions)[:1]
+    rows = _action_rows(arrays, options)
     per_step = {
         name: member
         for name, member in arrays.items()
@@ -147,7 +160,12 @@ def _is_aloha(members: Mapping[str, Any]) -> bool:
 
 def _is_one_episode(roles: Fields) -> bool:
     """Whether nothing in a lone file could end an episode before its last row."""
-    flags = [roles[role] for role in FLAGS if role in roles]
-    if roles.keys() & BOUNDARIES or ("next_obs" in roles and not flags):
+    marks = {role: roles[role] for role in (*FLAGS, *BOUNDARIES) if role in roles}
+    if not all(map(shape_of, marks.values())) or ("next_obs" in roles and not marks):
         return False
-    return all(shape_of(flag) and not flag[:][:-1].any() for flag in flags)
+    for role, array in marks.items():
+        before, after = (values := array[:])[:-1], values[1:]
+        cuts = {"episode_start": after, "episode_end": before, "episode": before != after}
+        if cuts.get(role, (before != 0) & (after == 0)).any():  # a flag may stay set to the end
+            return False
+    return True
