@@ -260,6 +260,12 @@ def test_shards_are_named_by_their_template(tmp_path):
         load(write_files(tmp_path, files))
 
 
+def test_a_key_that_the_metadata_lacks_is_named(toy):
+    (toy / "dataset_info.json").write_text('{"splits": [{"name": "train", "shardLengths": [2]}]}')
+    with pytest.raises(FormatError, match="'dataset_info.json' lacks a key 'name'"):
+        load(toy)
+
+
 def changed(**features):
     own = flattened(episode(3)) | {f"steps/{key}": value for key, value in features.items()}
     return record(example({key: value for key, value in own.items() if value is not None}))

@@ -6,6 +6,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,9 +56,18 @@ class Feature:
 
 def features_of(declared: Any) -> list[Feature]:
     """The leaves of features.json."""
-    signs = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
-    with reporting_damage(signs, "'features.json'"):
+    with expecting_layout("features.json"):
         return list(_leaves(declared, (), 0))
+
+
+@contextmanager
+def expecting_layout(name: str) -> Iterator[None]:
+    """Reports a JSON file that does not have the keys and types that TFDS gives it."""
+    with reporting_damage((TypeError, ValueError, AttributeError, OverflowError), repr(name)):
+        try:
+            yield
+        except KeyError as error:
+            raise FormatError(f"{name!r} lacks a key {error}; fetch it again") from None
 
 
 def _leaves(node: Any, path: tuple[str, ...], sequences: int) -> Iterator[Feature]:

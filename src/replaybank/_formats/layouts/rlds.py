@@ -24,9 +24,15 @@ from replaybank._formats.arrays import (
 )
 from replaybank._formats.columns import free_name, has_usual_name, names_a_task
 from replaybank._formats.containers.container import Container
-from replaybank._formats.containers.files import MOST_MEMBERS, reporting_damage
+from replaybank._formats.containers.files import MOST_MEMBERS
 from replaybank._formats.containers.metadata import inside, read_json
-from replaybank._formats.containers.tfds import Feature, count_rows, features_of, member_of
+from replaybank._formats.containers.tfds import (
+    Feature,
+    count_rows,
+    expecting_layout,
+    features_of,
+    member_of,
+)
 from replaybank._formats.containers.tfrecord import Shard
 from replaybank._formats.dataset import Label, ReadOptions, picked
 from replaybank._formats.episodes import EpisodeList, listed
@@ -141,9 +147,7 @@ def _listed_parts(folder: Path, info: dict[str, Any]) -> list[_Part]:
     if (kind := info.get("fileFormat") or "tfrecord") != "tfrecord":
         raise FormatError(f"its files are {kind!r}; prepare it again with file_format='tfrecord'")
     parts = []
-    with reporting_damage(
-        (LookupError, TypeError, ValueError, AttributeError, OverflowError), repr(_INFO)
-    ):
+    with expecting_layout(_INFO):
         for split in info.get("splits", ()):
             lengths = split.get("shardLengths", ())
             digits = max(5, len(str(len(lengths))))
