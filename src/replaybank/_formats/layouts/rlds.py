@@ -60,6 +60,8 @@ class _Part(NamedTuple):
 
 
 class _Episode(NamedTuple):
+    """A record's lazy arrays."""
+
     steps: Fields  # with a row for each of the record's, but for the text
     metadata: Fields  # by the names of the labels, with one row
     rows: int
@@ -93,20 +95,19 @@ def read(container: Container, options: ReadOptions) -> EpisodeList:
     if not any(feature.path[:1] == ("steps",) and feature.path[1:] for feature in features):
         raise FormatError(f"{_FEATURES!r} has no 'steps', so this TensorFlow dataset is not RLDS")
     info = read_json(folder / _INFO) if (folder / _INFO).exists() else {}
+    parts = _listed_parts(folder, info)
     if container.folder or container.path.name in (_FEATURES, _INFO):
-        parts = _present(_listed_parts(folder, info) or _found_parts(folder), options)
+        parts = _present(parts or _found_parts(folder), options)
     else:
-        parts = [_lone_part(container.path, _listed_parts(folder, info))]
+        parts = [_lone_part(container.path, parts)]
     starts = [0, *itertools.accumulate(part.episodes for part in parts)]
     if starts[-1] > MOST_MEMBERS:
         raise FormatError(f"it lists over {MOST_MEMBERS:,} episodes; load one shard at a time")
-    splits = {part.split: range(0) for part in parts if part.split}
-    for part, start, stop in zip(parts, starts, starts[1:], strict=False):
+    splits: dict[str, list[int]] = {}
+    for part, start in zip(parts, starts, strict=False):
         if part.split:
-            splits[part.split] = range((splits[part.split] or range(start, 0)).start, stop)
-    choices = {
-        split: functools.partial(range, own.start, own.stop) for split, own in splits.items()
-    }
+            splits.setdefault(part.split, []).extend(range(start, start + part.episodes))
+    choices = {split: positions.copy for split, positions in splits.items()}
     episodes = {}
     for at in sorted({*picked(options.episodes, starts[-1], choices)}):
         index = bisect.bisect_right(starts, at) - 1
@@ -125,18 +126,17 @@ def read(container: Container, options: ReadOptions) -> EpisodeList:
 
     _settle_tasks(episodes, options)
     _report_lost_rewards(episodes, options)
-    if invalid := [at for at, own in episodes.items() if _flags(own.metadata.get("invalid"), 1)[0]]:
-        message = f"it marks {listed(invalid)} as invalid"
-        options.diagnostics.report("invalid-episodes", message, "pick the others with episodes=")
+    _report_invalid(episodes, options)
     labels = {f"split_{name}": functools.partial(_within, own) for name, own in splits.items()}
     said = {key: info.get(key) for key in ("name", "version", "description")}
+    said["splits"] = list(splits) or None
     return EpisodeList(
         range(starts[-1]),
         arrays,
         _NAMES | _FLAGS,
         choices,
-        details={"splits": list(splits), **({"version": v} if (v := said["version"]) else {})},
-        info={**said, "splits": list(splits) or None},
+        details={key: said[key] for key in ("version", "splits") if said[key]},
+        info=said,
         labels=labels | dict(_metadata_labels(episodes, {*labels}, options)),
         rows=FINAL_ROW if all_final else STEPS,
     )
@@ -178,8 +178,8 @@ def _found_parts(folder: Path) -> list[_Part]:
     return [_lone_part(folder / match[0], []) for match in found]
 
 
-def _lone_part(path: Path, listed: list[_Part]) -> _Part:
-    if part := next((part for part in listed if part.shard.path.name == path.name), None):
+def _lone_part(path: Path, known: list[_Part]) -> _Part:
+    if part := next((part for part in known if part.shard.path.name == path.name), None):
         return part
     shard, match = Shard(path), _SHARD.fullmatch(path.name)
     return _Part(shard, (match and match[1]) or "", len(shard))
@@ -301,6 +301,12 @@ def _report_lost_rewards(episodes: Mapping[int, _Episode], options: ReadOptions)
         options.report_guess(FINAL_ROW, STEPS, because)
 
 
+def _report_invalid(episodes: Mapping[int, _Episode], options: ReadOptions) -> None:
+    if invalid := [at for at, own in episodes.items() if _flags(own.metadata.get("invalid"), 1)[0]]:
+        message = f"it marks {listed(invalid)} as invalid"
+        options.diagnostics.report("invalid-episodes", message, "pick the others with episodes=")
+
+
 def _with_final_observation(episode: _Episode) -> Fields:
     """Its arrays for a set in which others have no final row: only the observations keep theirs."""
     steps, rows = episode.steps, episode.rows
@@ -313,8 +319,8 @@ def _with_final_observation(episode: _Episode) -> Fields:
     return {**map_leaves(without_last, steps), **observation, **flags}
 
 
-def _within(split: range, positions: np.ndarray) -> Label:
-    return label_of((positions >= split.start) & (positions < split.stop))
+def _within(split: list[int], positions: np.ndarray) -> Label:
+    return label_of(np.isin(positions, split))
 
 
 def _metadata_labels(
