@@ -46,14 +46,14 @@ test-lerobot: build/lerobot/.built
 bench-cameras: build/lerobot/.built
 	$(LEROBOT_PYTHON) -m benchmarks.cameras $(ARGS)
 
-docs: .venv/.built
-	.venv/bin/python docs/make_api.py
+docs: .venv-docs/.ready
+	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs $(or $(ARGS),build)
 
 release-check:
 	.ci/release/check $(or $(PYTHONS),$(PYTHON))
 
 clean:
-	rm -rf .venv .venv-demo .venv-bench .venv-lerobot build quickstart-output
+	rm -rf .venv .venv-demo .venv-docs .venv-bench .venv-lerobot build quickstart-output
 
 # Its own requirements would overwrite the files of pygame-ce and opencv-python-headless.
 .venv/.pusht: .venv/.ready
@@ -63,6 +63,7 @@ clean:
 .venv/.ready: requirements/dev.txt
 .venv-demo/.ready: requirements/demo.txt
 .venv-bench/.ready: requirements/bench.txt
+.venv-docs/.ready: requirements/docs.txt
 
 %/.ready: requirements/build.txt
 	test -x $*/bin/python || $(PYTHON) -m venv $*

@@ -65,3 +65,4 @@ def test_docstring_examples_hold():
     written = len(re.findall("^ *>>> ", sources, re.MULTILINE))
     assert sum(result.attempted for result in results) == written > 0
     assert sum(result.failed for result in results) == 0
+    assert not re.search("\n\n *>>> ", sources), "the manual shows an example only under Examples:"

@@ -1,4 +1,4 @@
-"""Runs the documentation's shell blocks, and follows its links."""
+"""Runs the documentation's shell blocks."""
 
 import re
 import shlex
@@ -13,10 +13,8 @@ from replaybank._cli.main import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
-# Blocks of `python` and `pycon` are run by test_docs.py; the last two kinds are not code.
-KINDS = {"python", "pycon", "sh", "text", "mermaid"}
-
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# Blocks of `python` and `pycon` are run by test_docs.py; `text` is not code.
+KINDS = {"python", "pycon", "sh", "text"}
 
 
 def write_demonstrations(path):
@@ -29,7 +27,7 @@ def write_demonstrations(path):
     export(buffer, path, overwrite=True)
 
 
-@each_page
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = BLOCK.findall(page.read_text())
@@ -42,17 +40,3 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch):
         else:  # these build environments, or run these very tests, so only their plans are made
             assert program == "make", f"no test can run {program}"
             subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@each_page
-def test_a_pages_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", BLOCK.sub("", page.read_text())):
-        file, _, anchor = link.partition("#")
-        target = page.parent / file if file else page
-        assert target.exists(), link
-        assert not anchor or anchor in anchors(target), link

@@ -4,27 +4,53 @@ After a deliberate change: `python tests/test_surface.py > tests/public_surface.
 """
 
 import dataclasses
+import importlib
+import inspect
 import pkgutil
-import runpy
-from types import SimpleNamespace
+import re
 
 from helpers import ROOT, buffer_of
 
-import replaybank
+import replaybank.integrations
 
-api = SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "make_api.py")))
+
+def public_modules():
+    found = pkgutil.iter_modules(replaybank.integrations.__path__)
+    names = [f"replaybank.integrations.{module.name}" for module in found if module.name[0] != "_"]
+    return [replaybank, *map(importlib.import_module, names)]
+
+
+def members(value):
+    """A class's methods and properties, with those of its bases in private modules."""
+    found = {}
+    for kind in value.__mro__ if inspect.isclass(value) else ():
+        is_private_base = kind.__module__.startswith("replaybank") and "._" in kind.__module__
+        for name, member in vars(kind).items() if kind is value or is_private_base else ():
+            if name[0] != "_" and (inspect.isroutine(member) or isinstance(member, property)):
+                found.setdefault(name, getattr(value, name))
+    return found
 
 
 def public_objects():
-    for module in api.public_modules():
-        for name, value in api.exports(module).items():
+    for module in public_modules():
+        for name in module.__all__:
+            value = getattr(module, name)
             yield f"{module.__name__}.{name}", value
-            for member_name, member in api.members(value).items():
+            for member_name, member in members(value).items():
                 yield f"{module.__name__}.{name}.{member_name}", member
 
 
+def call(name, value):
+    """The name with its parameters, if it has any, but without their annotations."""
+    if not callable(value) or (inspect.isclass(value) and issubclass(value, BaseException)):
+        return name
+    parameters = inspect.signature(value).parameters.values()
+    kept = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return f"{name}{inspect.Signature(kept)}"
+
+
 def surface():
-    return sorted(api.call(name, value) for name, value in public_objects())
+    return sorted(call(name, value) for name, value in public_objects())
 
 
 def public(names):
@@ -39,7 +65,7 @@ def test_the_names_and_signatures_are_the_pinned_ones():
 def test_the_package_has_no_other_public_name_or_module():
     assert public(vars(replaybank)) == {*replaybank.__all__, "integrations"}
     assert public(own.name for own in pkgutil.iter_modules(replaybank.__path__)) == {"integrations"}
-    for module in api.public_modules()[1:]:
+    for module in public_modules()[1:]:
         assert not public(own.name for own in pkgutil.iter_modules(getattr(module, "__path__", [])))
         own = {
             n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
@@ -54,7 +80,7 @@ def test_objects_have_no_other_public_attribute():
     sampler = mix.samplers["demo"]
     for value in (buffer, buffer.stats(), mix, sampler, sampler.select, sampler.view):
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        assert public(dir(value)) == {*api.members(type(value)), *(own.name for own in fields)}
+        assert public(dir(value)) == {*members(type(value)), *(own.name for own in fields)}
 
 
 def test_every_public_class_and_function_has_a_docstring():
@@ -65,8 +91,10 @@ def test_every_public_class_and_function_has_a_docstring():
     assert [name for name, own in callables.items() if not is_documented(own)] == []
 
 
-def test_the_api_reference_is_current():
-    assert api.PAGE.read_text() == api.page(), "run `make docs`"
+def test_the_api_reference_has_every_public_module():
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("api*.md"))
+    listed = re.findall("^::: (.*)", pages, re.MULTILINE)
+    assert sorted(listed) == sorted(module.__name__ for module in public_modules())
 
 
 if __name__ == "__main__":

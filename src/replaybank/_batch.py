@@ -51,9 +51,10 @@ class Batch(Mapping[str, Any]):
     It is a JAX pytree whose ids and strings are not leaves. A batch that JAX makes of it lacks
     them, since its rows may no longer be theirs.
 
-    >>> batch = Batch({"reward": np.array([1.0, 2.0, 3.0])})
-    >>> batch.size, batch[1:].reward
-    (3, array([2., 3.]))
+    Examples:
+        >>> batch = Batch({"reward": np.array([1.0, 2.0, 3.0])})
+        >>> batch.size, batch[1:].reward
+        (3, array([2., 3.]))
     """
 
     # The instance's own __dict__ holds the fields, which makes attribute access direct.

@@ -44,10 +44,11 @@ def returns(
             Batch. They are those of the step that starts at each observation. No step starts at
             an episode's last one, so only labels, `episode`, `stream` and `t` can bootstrap it.
 
-    >>> buffer = Buffer(10)
-    >>> _ = buffer.extend([0, 1], [0, 0], [1, 2], [1, 2], [False, False], [False, True])
-    >>> returns(buffer, 0.5), returns(buffer, 0.5, value=lambda obs: 4.0 * obs)
-    (array([2., 2.], dtype=float32), array([4., 6.], dtype=float32))
+    Examples:
+        >>> buffer = Buffer(10)
+        >>> _ = buffer.extend([0, 1], [0, 0], [1, 2], [1, 2], [False, False], [False, True])
+        >>> returns(buffer, 0.5), returns(buffer, 0.5, value=lambda obs: 4.0 * obs)
+        (array([2., 2.], dtype=float32), array([4., 6.], dtype=float32))
     """
     return _targets(buffer, gamma, None, value, reward, ids, fields)
 

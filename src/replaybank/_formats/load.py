@@ -117,9 +117,10 @@ def load(
             large a new cache will be.
         buffer_options: `frame_stack`, `compress` and `directory`, as for Buffer.
 
-    >>> steps = {"obs": [0, 1], "acts": [5, 6], "rews": [0, 1], "next_obs": [1, 2], "dones": [0, 1]}
-    >>> load(steps).episodes[0].terminated
-    array([False,  True])
+    Examples:
+        >>> steps = {"obs": [0, 1], "acts": [5, 6], "rews": [0, 1], "dones": [0, 1]}
+        >>> load(steps).episodes[0].terminated
+        array([False,  True])
     """
     if unknown := buffer_options.keys() - inspect.signature(Buffer).parameters.keys():
         raise InputTypeError(f"load has no option {min(unknown)!r}")

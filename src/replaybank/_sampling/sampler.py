@@ -252,10 +252,11 @@ class Sampler(BaseSampler[StoreSource]):
             `{name: [values]}` for a scalar extra field, annotation or label; a name, for
             `{name: True}`; `Has`, `Initial`, `Recent` or `Earliest`; or a list that must all hold.
 
-    >>> buffer = Buffer(100)
-    >>> _ = buffer.extend([0, 1], [7, 7], [1.0, 2.0], [1, 2], [False, True], [False, False])
-    >>> Sampler(buffer, view=Transition(n_step=2, gamma=0.5)).read([0]).reward
-    array([2.], dtype=float32)
+    Examples:
+        >>> buffer = Buffer(100)
+        >>> _ = buffer.extend([0, 1], [7, 7], [1.0, 2.0], [1, 2], [False, True], [False, False])
+        >>> Sampler(buffer, view=Transition(n_step=2, gamma=0.5)).read([0]).reward
+        array([2.], dtype=float32)
     """
 
     def __init__(

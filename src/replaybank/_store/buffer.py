@@ -51,11 +51,12 @@ class Buffer:
             private to each process. It needs Linux.
         rate_limit: makes writers or samplers wait, to hold the samples drawn for each step added.
 
-    >>> buffer = Buffer(1000)
-    >>> buffer.add([0.0], 1, 0.5, [1.0], False, False)
-    0
-    >>> buffer.read().next_obs
-    array([[1.]])
+    Examples:
+        >>> buffer = Buffer(1000)
+        >>> buffer.add([0.0], 1, 0.5, [1.0], False, False)
+        0
+        >>> buffer.read().next_obs
+        array([[1.]])
     """
 
     def __init__(
@@ -260,10 +261,11 @@ class Buffer:
         `k` is a count or an array of them, broadcast against `ids`. Padding (-1) stays padding, and
         an evicted id raises. The cost does not grow with `k`.
 
-        >>> buffer = Buffer(10)
-        >>> _ = buffer.extend([0, 1, 2], [7] * 3, [0.0] * 3, [1, 2, 3], [0, 0, 1], [0, 0, 0])
-        >>> buffer.ahead([0, 0], [1, 100])
-        array([1, 2])
+        Examples:
+            >>> buffer = Buffer(10)
+            >>> _ = buffer.extend([0, 1, 2], [7] * 3, [0.0] * 3, [1, 2, 3], [0, 0, 1], [0, 0, 0])
+            >>> buffer.ahead([0, 0], [1, 100])
+            array([1, 2])
         """
         starts, gaps = as_ids(ids), as_numbers("k", k)
         if gaps.size and gaps.dtype.kind not in "iu":
@@ -334,12 +336,13 @@ class Buffer:
         Padding (-1) and evicted ids are skipped. A label lasts as long as its episode's last step,
         comes in batches only if `fields=` names it, and is removed by `annotate(name, None)`.
 
-        >>> buffer = Buffer(10)
-        >>> step = buffer.add([0.0], 1, 0.5, [1.0], True, False)
-        >>> buffer.label(step, task="stack the cups")
-        1
-        >>> buffer.episodes.table().task.tolist()
-        ['stack the cups']
+        Examples:
+            >>> buffer = Buffer(10)
+            >>> step = buffer.add([0.0], 1, 0.5, [1.0], True, False)
+            >>> buffer.label(step, task="stack the cups")
+            1
+            >>> buffer.episodes.table().task.tolist()
+            ['stack the cups']
         """
         return label(self._store, ids, labels)
 

@@ -29,8 +29,9 @@ class RateLimit:
             write or batch can go beyond that, so no size of batch can block both sides.
         timeout: the seconds after which a waiting call raises RateLimitTimeoutError.
 
-    >>> from replaybank import Buffer
-    >>> buffer = Buffer(100_000, rate_limit=RateLimit(8, min_size=1000, timeout=60))
+    Examples:
+        >>> from replaybank import Buffer
+        >>> buffer = Buffer(100_000, rate_limit=RateLimit(8, min_size=1000, timeout=60))
     """
 
     samples_per_step: float

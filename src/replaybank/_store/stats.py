@@ -36,9 +36,10 @@ class Stats:
     and turn a constant dimension into 0. One that varies only by rounding counts as constant, and
     has a `std` of 0. `quantiles` maps those that were asked for to their values.
 
-    >>> stats = Stats(mean=2.0, std=1.0, min=0.0, max=8.0, quantiles={0.1: 1.0, 0.9: 5.0})
-    >>> stats.to_range([0, 4]), stats.to_range([0, 4], quantiles=(0.1, 0.9))
-    (array([-1.,  0.], dtype=float32), array([-1.5,  0.5], dtype=float32))
+    Examples:
+        >>> stats = Stats(mean=2.0, std=1.0, min=0.0, max=8.0, quantiles={0.1: 1.0, 0.9: 5.0})
+        >>> stats.to_range([0, 4]), stats.to_range([0, 4], quantiles=(0.1, 0.9))
+        (array([-1.,  0.], dtype=float32), array([-1.5,  0.5], dtype=float32))
     """
 
     mean: Any

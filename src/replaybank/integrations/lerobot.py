@@ -53,11 +53,12 @@ class LeRobotView(View):
         fps: the steps a second.
         drop_n_last_frames: this many last steps of each episode are not drawn.
 
-    >>> from replaybank.integrations.lerobot import LeRobotView
-    >>> demos = load({"obs": [0, 1, 2], "acts": [5, 6, 7], "rews": [0, 0, 1], "dones": [0, 0, 1]})
-    >>> row = Sampler(demos, view=LeRobotView({"action": [0, 0.1, 0.2]}, fps=10)).read([1])
-    >>> row["action"], row["action_is_pad"]
-    (array([[6, 7, 7]]), array([[False, False,  True]]))
+    Examples:
+        >>> from replaybank.integrations.lerobot import LeRobotView
+        >>> demos = load({"obs": [0, 1, 2], "act": [5, 6, 7], "rew": [0, 0, 1], "done": [0, 0, 1]})
+        >>> row = Sampler(demos, view=LeRobotView({"action": [0, 0.1, 0.2]}, fps=10)).read([1])
+        >>> row["action"], row["action_is_pad"]
+        (array([[6, 7, 7]]), array([[False, False,  True]]))
     """
 
     delta_timestamps: Any = None
