@@ -13,7 +13,7 @@ LEROBOT_ENV ?= .venv-lerobot
 LEROBOT_BASE := python=3.12 pip 'pytorch=2.10.*=cpu*' 'torchvision=*=cpu*' torchcodec
 LEROBOT_PYTHON := HF_HUB_OFFLINE=1 $(LEROBOT_ENV)/bin/python
 
-.PHONY: demo test lint sanitize fuzz bench test-lerobot bench-cameras docs release-check clean
+.PHONY: demo test test-data lint sanitize fuzz bench test-lerobot bench-cameras docs release-check clean
 .SECONDARY:
 
 demo: .venv-demo/.built
@@ -21,6 +21,9 @@ demo: .venv-demo/.built
 
 test: .venv/.built .venv/.pusht
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest $(PARALLEL) $(ARGS)
+
+test-data:
+	$(PYTHON) tests/fetch_public_data.py $(ARGS)
 
 lint: .venv/.built
 	.venv/bin/ruff check .

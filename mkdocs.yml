@@ -27,6 +27,7 @@ nav:
   - Project:
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md
+      - Public test data: test-data.md
 
 # Any warning fails the build: a broken link or anchor, or a page that `nav` lacks.
 strict: true

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fetch_public_data import DATA, SETS
 from scipy import stats
 
 from replaybank import Buffer
 
 ROOT = Path(__file__).parent.parent
-DATA = Path(os.environ.get("REPLAYBANK_TEST_DATA", ROOT.parent / "shared" / "data"))
 
 
 def public_data(relative):
@@ -18,6 +18,12 @@ def public_data(relative):
     if not path.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"public test data {path} is absent")
     return path
+
+
+def public_set(name):
+    """The path to load, and the counts that were taken from the file's own arrays."""
+    entry = SETS[name]
+    return public_data(name) / entry.get("open", ""), entry["counts"]
 
 
 def add_episode(buffer, start, length, end="terminated", rewards=None, **options):

@@ -1,9 +1,7 @@
 """`check` on other people's files: the quirks that their manifest lists, and no other alarm."""
 
-import json
-
 import pytest
-from helpers import public_data
+from helpers import public_set
 
 NO_FINALS = {"missing-final-observation": "note"}
 UNREWARDED = {**NO_FINALS, "missing-rewards": "warning"}
@@ -35,16 +33,9 @@ QUIRKS = {
 }
 
 
-def entry(name):
-    datasets = json.loads(public_data("MANIFEST.json").read_text())["datasets"]
-    assert {dataset["name"] for dataset in datasets} == QUIRKS.keys()
-    found = next(dataset for dataset in datasets if dataset["name"] == name)
-    return public_data(found["path"]), found["ground_truth"]
-
-
 @pytest.mark.parametrize("name", QUIRKS)
 def test_the_quirks_are_reported(as_json, name):
-    path, truth = entry(name)
+    path, truth = public_set(name)
     columns = ["--columns", "obs=array[0:2]", "action=array[2]"] * ("mountaincar" in name)
     status, result = as_json("check", path, *columns)
     assert (result["steps"], result["episodes"]) == (truth["steps"], truth["episodes"])
@@ -63,6 +54,6 @@ def test_the_quirks_are_reported(as_json, name):
     ],
 )
 def test_following_the_first_errors_cure_leaves_no_error(as_json, following, name, options):
-    path, _ = entry(name)
+    path, _ = public_set(name)
     first = as_json("check", path, *options.split())[1]["findings"][0]
     assert as_json("check", path, *options.split(), *following(first))[0] == 0

@@ -1,6 +1,5 @@
 """Cameras in every layout: the right frame for each row, the same with and without `lazy`."""
 
-import json
 import os
 import pickle
 from functools import partial
@@ -13,7 +12,7 @@ from formats import footage
 from formats.footage import ALL, LAST, counting_frames, encoded, images, lerobot
 from formats.samples import write_hdf5
 from frames.videos import decode_all, number_of, write_depth_video, write_lossless, write_video
-from helpers import public_data
+from helpers import public_set
 
 from replaybank import (
     FormatError,
@@ -309,12 +308,11 @@ def test_depth_keeps_its_precision(tmp_path, lazy):
 @pytest.mark.filterwarnings("ignore::replaybank.ReplayWarning")
 @pytest.mark.parametrize("name", ["lerobot/gr00t-picknplace", "lerobot/studio-v30"])
 def test_public_sets_have_their_counts_and_their_videos_frames(name):
-    sets = json.loads(public_data("MORE.json").read_text())["datasets"]
-    truth = next(entry["ground_truth"] for entry in sets if entry["name"] == name)
-    buffer = load(public_data(name), lazy=True)
+    path, truth = public_set(name)
+    buffer = load(path, lazy=True)
     table = buffer.episodes.table()
     counts = {"episodes": table.size, "steps": len(buffer), "first_episode_length": table.length[0]}
-    assert {**counts, "reward_sum": table.reward_sum.sum() or None} == truth
+    assert {**counts, "reward_sum": table.reward_sum.sum()} == {"reward_sum": 0, **truth}
     assert all(task.startswith("pick") for task in table.task)
     (frames,) = buffer.read(buffer.ids[-3:], ["obs.images"]).obs["images"].values()
-    np.testing.assert_array_equal(frames, decode_all(max(public_data(name).rglob("*.mp4")))[-3:])
+    np.testing.assert_array_equal(frames, decode_all(max(path.rglob("*.mp4")))[-3:])

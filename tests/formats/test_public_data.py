@@ -1,21 +1,13 @@
-"""Other people's files, against the counts in their manifest."""
-
-import json
+"""Other people's files, against the counts in public_data.toml."""
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import public_data
+from helpers import public_set
 
 from replaybank import Batch, ReplayWarning, Sampler, load
 
 pytestmark = pytest.mark.filterwarnings("ignore::replaybank.ReplayWarning")
-
-
-def entry(name):
-    datasets = json.loads(public_data("MANIFEST.json").read_text())["datasets"]
-    found = next(dataset for dataset in datasets if dataset["name"] == name)
-    return public_data(found["path"]), found["ground_truth"]
 
 
 # Only where a file's names are its own invention, or it leaves the time limit unsaid.
@@ -33,23 +25,18 @@ SETS = [
 ]
 
 
-def test_every_set_of_the_manifest_is_tried():
-    datasets = json.loads(public_data("MANIFEST.json").read_text())["datasets"]
-    assert {dataset["name"] for dataset in datasets} == set(SETS)
-
-
 @pytest.mark.parametrize("name", SETS)
-def test_the_counts_equal_the_manifests(name):
-    path, truth = entry(name)
+def test_the_counts_are_the_files_own(name):
+    path, truth = public_set(name)
     buffer = load(path, **OPTIONS.get(name, {}))
     steps, lengths = buffer.read(), [episode.size for episode in buffer.episodes]
     assert (len(lengths), sum(lengths), len(buffer)) == (truth["episodes"], *[truth["steps"]] * 2)
     assert (lengths[0], min(lengths), max(lengths)) == tuple(
         truth[key] for key in ("first_episode_length", "min_length", "max_length")
     )
-    assert steps.reward.sum(dtype=np.float64) == pytest.approx(truth["reward_sum"] or 0, rel=1e-7)
-    assert truth["terminated"] in (None, steps.terminated.sum())
-    assert truth["truncated"] in (None, steps.truncated.sum())
+    assert steps.reward.sum(dtype=np.float64) == pytest.approx(truth.get("reward_sum", 0), rel=1e-7)
+    assert truth.get("terminated") in (None, steps.terminated.sum())
+    assert truth.get("truncated") in (None, steps.truncated.sum())
     picked = load(path, episodes=[-1, 0], **OPTIONS.get(name, {})).episodes
     for member, whole in zip(picked, (buffer.episodes[-1], buffer.episodes[0]), strict=True):
         assert Batch(member, id=0) == Batch(whole, id=0)
@@ -57,7 +44,7 @@ def test_the_counts_equal_the_manifests(name):
 
 @pytest.mark.parametrize("name", ["sb2-gail/pendulum", "imitation/pendulum-npz"])
 def test_pendulum_ends_are_truncations_and_rows_follow_its_dynamics(name):
-    path, truth = entry(name)
+    path, truth = public_set(name)
     env = gym.make("Pendulum-v1")
     buffer = load(path, like=env)
     assert (buffer.read().terminated.sum(), buffer.read().truncated.sum()) == (0, truth["episodes"])
@@ -67,7 +54,7 @@ def test_pendulum_ends_are_truncations_and_rows_follow_its_dynamics(name):
 
 
 def test_cartpole_episodes_at_the_cap_are_truncations_given_the_environment():
-    path, truth = entry("imitation/cartpole-npz")
+    path, truth = public_set("imitation/cartpole-npz")
     with pytest.warns(ReplayWarning, match="time_limit=500"):
         assert load(path).read().terminated.sum() == truth["episodes"]
     steps = load(path, like=gym.make("CartPole-v1")).read()
@@ -75,21 +62,21 @@ def test_cartpole_episodes_at_the_cap_are_truncations_given_the_environment():
 
 
 def test_stable_baselines_returns_match_its_own_checksum():
-    path, _ = entry("sb2-gail/cartpole")
+    path, _ = public_set("sb2-gail/cartpole")
     buffer = load(path)
     assert buffer.read().action.ndim == 1
     assert [e.reward.sum() for e in buffer.episodes] == np.load(path)["episode_returns"].tolist()
 
 
 def test_fetch_rewards_follow_from_the_goals_as_loaded():
-    steps = load(entry("episode-arrays/fetch-pickplace-td3fd")[0]).read()
+    steps = load(public_set("episode-arrays/fetch-pickplace-td3fd")[0]).read()
     distance = np.linalg.norm(steps.next_obs["achieved_goal"] - steps.obs["desired_goal"], axis=1)
     assert steps.next_known.all()
     np.testing.assert_array_equal(steps.reward, -1.0 * (distance > 0.05))
 
 
 def test_mountaincar_follows_its_dynamics_once_states_are_taken_to_follow_actions():
-    path, _ = entry("episode-arrays/mountaincar-human")
+    path, _ = public_set("episode-arrays/mountaincar-human")
 
     def agreement(**columns):
         steps = load(path, columns={"action": "array[2]", **columns}).read()
@@ -101,7 +88,7 @@ def test_mountaincar_follows_its_dynamics_once_states_are_taken_to_follow_action
 
 
 def test_pusht_keeps_every_key_as_an_observation():
-    path, truth = entry("zarr/pusht-cchi-v7")
+    path, truth = public_set("zarr/pusht-cchi-v7")
     steps = load(path).read()
     assert set(steps.obs) == {"state", "keypoint", "n_contacts"}
     assert steps.action.sum(dtype=np.float64) == truth["action_sum"]

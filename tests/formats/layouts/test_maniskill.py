@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from formats.samples import ends, write_hdf5
-from helpers import public_data
+from helpers import public_set
 
 from replaybank import ReplayWarning, load
 
@@ -48,9 +48,8 @@ def test_the_simulators_states_stand_in_for_absent_observations(tmp_path):
 
 
 def test_a_public_file_has_its_counts():
-    datasets = json.loads(public_data("MORE.json").read_text())["datasets"]
-    entry = next(entry for entry in datasets if entry["name"] == "maniskill/rl-boilerplate")
-    buffer, truth = load(public_data(entry["path"])), entry["ground_truth"]
+    path, truth = public_set("maniskill/rl-boilerplate")
+    buffer = load(path)
     assert ends(buffer) == [(truth["first_episode_length"], "truncated")] * truth["episodes"]
     assert buffer.read().reward.sum() == pytest.approx(truth["reward_sum"])
     assert buffer.read().next_known.all() and buffer.info["env_id"] == "PickCube-v1"

@@ -21,7 +21,7 @@ from formats.records import (
     write_files,
     write_rlds,
 )
-from helpers import public_data
+from helpers import public_set
 
 from replaybank import FormatError, MissingExtraError, ReplayWarning, Sampler, load, save
 from replaybank._cli.main import main
@@ -371,10 +371,9 @@ def test_a_missing_library_is_named(toy, monkeypatch):
 
 
 def test_octos_bridge_episodes():
-    datasets = json.loads(public_data("MORE.json").read_text())["datasets"]
-    truth = next(own["ground_truth"] for own in datasets if own["name"] == "rlds/bridge-octo")
+    path, truth = public_set("rlds/bridge-octo")
     with pytest.warns(ReplayWarning, match="skipped the split 'val'"):
-        buffer = load(public_data("rlds/bridge-octo"), lazy=True)
+        buffer = load(path, lazy=True)
     table = buffer.episodes.table()
     assert table.length.tolist() == [truth["first_episode_length"]] * truth["episodes"]
     assert (len(buffer), table.reward_sum.sum()) == (truth["steps"], truth["reward_sum"])
