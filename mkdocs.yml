@@ -5,8 +5,12 @@ watch: [README.md, src]
 
 nav:
   - Home: index.md
+  - Tutorial: tutorial.md
   - Concepts: concepts.md
+  - Glossary: glossary.md
   - Guides:
+      - Online RL: online.md
+      - Offline RL and imitation: offline.md
       - Cameras: cameras.md
       - GPU simulators: gpu.md
       - Many processes and machines: scaling.md

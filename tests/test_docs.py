@@ -1,12 +1,13 @@
-"""Runs the documentation's code blocks and the docstrings' examples."""
+"""Runs the manual's code blocks and the docstrings' examples. `make docs` checks the links."""
 
 import doctest
 import importlib
 import pkgutil
 import re
-import runpy
+import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,45 +16,118 @@ import pytest
 from helpers import ROOT
 
 import replaybank
+from replaybank._cli.main import main
 
-PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r'^ *```(\w*)(?: title="(.*?)")?\n(.*?)^ *```', re.DOTALL | re.MULTILINE)
 
 
-def run_blocks(page, namespace):
-    """A page's blocks share their names, as they would for a reader who types them in order."""
-    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
-        exec(compile(block, str(page), "exec"), namespace)
-        if "__main__" in block:  # it starts processes, so it has to be a program
+def blocks(text, kind):
+    return [code for found, _, code in BLOCK.findall(text) if found == kind]
+
+
+def pages_with(kind):
+    pages = [page for page in PAGES if page != TUTORIAL and blocks(page.read_text("utf-8"), kind)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(command):
+    """What a line of the tutorial prints."""
+    program, *arguments = shlex.split(command)
+    start = {"python": [sys.executable], "replaybank": [sys.executable, "-m", "replaybank"]}[
+        program
+    ]
+    done = subprocess.run([*start, *arguments], capture_output=True, text=True, timeout=200)
+    assert not done.stderr
+    return done.stdout
+
+
+def save_the_tutorials_programs():
+    for _, name, code in BLOCK.findall(TUTORIAL.read_text("utf-8")):
+        if name:
+            Path(name).write_text(code)
+
+
+def test_every_block_is_run_or_is_not_code():
+    for page in PAGES:
+        kinds = {kind for kind, _, _ in BLOCK.findall(page.read_text("utf-8"))}
+        assert kinds <= {"python", "sh", "text", *["console"] * (page == TUTORIAL)}, page
+
+
+def test_the_tutorial_prints_what_it_shows_and_ends_with_a_policy_that_has_learned():
+    def words(text):  # the numbers can differ between versions of NumPy
+        return re.sub(r"-?\d[\d,.]*", "0", text).split()
+
+    save_the_tutorials_programs()
+    transcript, printed = "".join(blocks(TUTORIAL.read_text("utf-8"), "console")), ""
+    for entry in re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]:
+        command, _, shown = entry.partition("\n")
+        printed += (output := run(command))
+        assert words(output) == words(shown), command
+
+    untrained, saved, resumed, final = map(int, re.findall(r"mean return (.*)", printed))
+    demonstrated = replaybank.load("demos.npz").episodes.table().reward_sum.mean()
+    assert untrained == -200 and saved == resumed and final > -140 > demonstrated
+
+    table = dict(np.load("learner.npz"))["table"]
+    Path("learner.npz").unlink()
+    run(command)
+    np.testing.assert_array_equal(dict(np.load("learner.npz"))["table"], table)
+
+
+@pages_with("python")
+def test_a_pages_blocks_run(page):
+    """They share their names, as they would for a reader who types them in order."""
+    if page.name == "offline.md":
+        save_the_tutorials_programs()
+        run("python record.py")
+    names = {}
+    for block in blocks(page.read_text("utf-8"), "python"):
+        exec(compile(block, str(page), "exec"), names)
+        if "__main__" in block or page == README:  # it has to work as a program
             Path("program.py").write_text(block)
             subprocess.run([sys.executable, "program.py"], check=True, timeout=200)
-    return namespace
+    assert "rb" in names
 
 
-def write_camera_dataset(root):
-    files = runpy.run_path(str(ROOT / "examples" / "lerobot_files.py"))
-    camera, frames = "observation.images.top", np.zeros((40, 64, 96, 3), np.uint8)
-    files["write_video"](files["video_path"](root, camera), frames, 30)
-    columns = {key: np.ones((20, 6), np.float32) for key in ("observation.state", "action")}
-    episode = files["Episode"]("pick it up", {**columns, "next.reward": np.zeros(20)})
-    files["write_tables"](root, [episode] * 2, {camera: frames.shape[1:]}, 30)
+def test_each_recipe_needs_only_the_set_up():
+    set_up, *recipes = (ROOT / "docs" / "recipes.md").read_text("utf-8").split("\n### ")
+    assert recipes
+    for recipe in recipes:
+        exec("".join(blocks(set_up + recipe, "python")), {})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_blocks_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    if page.name == "cameras.md":
-        write_camera_dataset(tmp_path / "pick-cube")
-    assert "rb" in run_blocks(page, {})
+def write_demonstrations(path):
+    env = replaybank.record(gym.make("Pendulum-v1"), buffer := replaybank.Buffer(400))
+    env.action_space.seed(0)
+    for seed in range(2):
+        env.reset(seed=seed)
+        while not env.step(env.action_space.sample())[3]:
+            pass
+    replaybank.export(buffer, path, overwrite=True)
 
 
-def test_the_readme_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    obs = gym.make("CartPole-v1").reset(seed=0)[0]
-    np.savez("expert.npz", obs=[obs, obs + 1], acts=[0], rews=[1], dones=[1])
-    step = {"obs": obs, "action": 0, "reward": 1, "next_obs": obs - 1, "terminated": False}
-    learner = {"value": lambda obs: obs[:, 0], "q": lambda obs, action: obs[:, 1]}
-    names = run_blocks(ROOT / "README.md", {**step, "truncated": False, **learner})
-    assert set(names["batch"].source) == {0, 1}
+@pages_with("sh")
+def test_a_pages_commands_run(page):
+    """Those that build environments, or run these very tests, are only checked."""
+    lines = "".join(blocks(page.read_text("utf-8"), "sh")).splitlines()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for program, *arguments in filter(None, (shlex.split(line, comments=True) for line in lines)):
+        if program == "replaybank":
+            write_demonstrations("demos.hdf5")
+            assert main(arguments) == 0
+        elif program == "pip":
+            extras = re.fullmatch(r"install \.\[(.*)\]", " ".join(arguments))[1].split(",")
+            assert set(extras) <= project["optional-dependencies"].keys()
+        else:
+            assert program == "make", f"no test can run {program}"
+            subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
 
 
 def test_docstring_examples_hold():
