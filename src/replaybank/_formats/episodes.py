@@ -116,8 +116,10 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
             return array if rows - lengths[at] in (0, 1) else _NOT_PER_STEP
         if not isinstance(array, Joined):
             return array
-        fits = np.isin(array.lengths - lengths, (0, 1)).all()
-        return _resized(array, lengths) if fits else _NOT_PER_STEP
+        fits = np.isin(array.lengths - lengths, (0, 1))
+        if fits.all():
+            return _resized(array, lengths)
+        return _misfit(array, fits, lengths, ids) if episodes.must_agree else _NOT_PER_STEP
 
     def place(row: int) -> str:
         at = int(np.searchsorted(np.cumsum(lengths), row, "right"))
@@ -198,6 +200,18 @@ def _mismatch(members: list[Any], ids: list[str]) -> Mismatched | None:
     (usual, _), (odd, _) = counts[:2]
     where = listed([repr(ids[at]) for at in forms if forms[at] == odd])
     return Mismatched(f"{odd} in {where}, but {usual} in others", (example, rows[example][0]))
+
+
+def _misfit(array: Joined, fits: np.ndarray, lengths: np.ndarray, ids: list[str]) -> Any:
+    """What stands for an array that lacks a row for each step. Settings are passed over."""
+    at, varies = int(np.argmin(fits)), array.lengths.min() < array.lengths.max()
+    reason = (
+        f"has {array.lengths[at]:,} rows in the episode {ids[at]!r}, but there are "
+        f"{lengths[at]:,} actions"
+    )
+    if varies and fits.mean() >= 0.5:
+        return Mismatched(reason, (at, int(array.lengths[at])))
+    return Unreadable(reason) if varies or len(array.shape) > 2 else _NOT_PER_STEP
 
 
 def _text_per_step(text: Text, lengths: np.ndarray) -> Text:

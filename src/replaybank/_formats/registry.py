@@ -12,6 +12,7 @@ from replaybank._errors import FileAccessError, FormatError, MissingFileError, R
 from replaybank._formats.columns import role_of
 from replaybank._formats.containers.container import Container
 from replaybank._formats.dataset import Dataset, ReadOptions
+from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.episodes import EpisodeList, StepRows
 from replaybank._formats.layouts import (
     collection,
@@ -94,6 +95,8 @@ def open_dataset(source: Path | Mapping[str, Any], options: ReadOptions) -> Iter
         with ExitStack() as stack:
             container = Container(source, stack, options.diagnostics)
             format = _format_of(container, options)
+            if format.read is episodic.read_files and options.format is None:
+                _refuse_folder_of_datasets(container, options)
             yield read_steps(format.name, format.read(container, options), options, container.note)
     except FormatError as error:
         raise FormatError(f"cannot load {name}: {error}") from error.__cause__
@@ -116,6 +119,18 @@ def _format_of(container: Container, options: ReadOptions) -> Format:
     raise FormatError(
         f"{what} is not laid out as {options.format!r}; leave out format= and it will be detected"
     )
+
+
+def _refuse_folder_of_datasets(container: Container, options: ReadOptions) -> None:
+    """Files of a format with its own ends or row order would be misread as an episode each."""
+    if path := episodic.sample_of_many(container, options):
+        quiet = replace(options, diagnostics=Diagnostics(quiet=True))
+        name = _format_of(container.open(path), quiet).name
+        if name not in ("episodes", "flat", "table"):
+            raise FormatError(
+                f"{path.name!r} is a whole dataset, of the format {name!r}; load one file at a "
+                "time, or join them with replaybank convert"
+            )
 
 
 def _with_states_as_observations(options: ReadOptions) -> ReadOptions:

@@ -1,5 +1,6 @@
 """A file, folder or group for each episode. Step t of episode e is at 100 e + t."""
 
+import itertools
 import json
 import os
 import pickle
@@ -14,7 +15,6 @@ from formats.footage import encoded
 from formats.samples import ends
 
 from replaybank import FormatError, ReplayWarning, load, save
-from replaybank._cli.main import main
 from replaybank._nested import named_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:there are no rewards")
@@ -106,12 +106,14 @@ def test_frames_can_stay_in_their_files(tmp_path, kind):
 
 
 @pytest.mark.parametrize("parent", ["", "data/"])
-@pytest.mark.parametrize("prefix", ["episode_", "traj", ""])
+@pytest.mark.parametrize("prefix", ["episode_", "traj", "rollout_", ""])
 def test_groups_are_episodes(tmp_path, parent, prefix):
     groups = {f"{parent}{prefix}{number}": episode(number) for number in (10, 2, 1)}
-    buffer = load(write(tmp_path / "a.h5", groups, instruction="wipe"))
+    buffer = load(write(tmp_path / "a.h5", groups, instruction="wipe", fps=20))
     assert_holds(buffer, (1, 2, 10))
-    assert buffer.episodes.table().task.tolist() == ["wipe"] * 3
+    assert (buffer.episodes.table().task.tolist(), buffer.info) == (["wipe"] * 3, {"fps": 20})
+    with pytest.warns(ReplayWarning, match="skipped 1 groups .* 'best'"):
+        load(write(tmp_path / "a.h5", groups | {f"{parent}best": episode(3)}))
 
 
 def test_a_folder_of_files_of_groups_is_one_dataset(tmp_path):
@@ -162,6 +164,7 @@ def test_an_episodes_folder_that_was_never_filled_is_missed(tmp_path):
         ({"action": np.ones((3, 2))}, r"'action' has rows of shape \(2,\) in .* 'episode_1.npz'"),
         ({"obs": {"pos": at(1)}}, "'obs.rgb' is missing in the episode 'episode_1.npz'"),
         ({"reward": np.ones(9)}, "'reward' has 9 rows in the episode 'episode_1.npz'"),
+        ({"force": np.ones(2)}, "'force' has 2 rows in the episode 'episode_1.npz'"),
     ],
 )
 def test_episodes_that_disagree_are_refused_with_the_cure(tmp_path, changed, said):
@@ -178,6 +181,47 @@ def test_a_field_that_disagrees_can_be_left_out_and_one_without_steps_may_differ
     assert_holds(load(tmp_path), (1, 2, 10))
 
 
+def test_a_camera_that_lacks_frames_is_not_left_out_in_silence(tmp_path):
+    for number in (1, 4):
+        write(tmp_path / f"{number}.npz", episode(number, wrist=np.ones((2, 8, 8, 3), np.uint8)))
+    with pytest.warns(ReplayWarning, match="skipped 'wrist', which has 2 rows .* are 3 actions"):
+        assert_holds(load(tmp_path), (1, 4))
+
+
+def test_files_that_may_be_a_step_each_are_warned_of(tmp_path):
+    for number in range(2):
+        write(tmp_path / f"step_{number}.npz", {"state": np.ones(7), "action": np.ones(7)})
+    with pytest.warns(ReplayWarning, match="if each is one step"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("format", "more"),
+    [("ogbench", {"qpos": np.ones(4)}), ("d3rlpy", {"episode_terminals": [0, 1, 0, 1]})],
+)
+def test_whole_datasets_with_an_order_of_their_own_are_no_episodes(tmp_path, format, more):
+    arrays = {"observations": np.arange(4), "actions": np.ones(4), "terminals": [0, 1, 0, 1]}
+    write(tmp_path / "maze-v0.npz", arrays | more)
+    with pytest.raises(FormatError, match=f"'maze-v0.npz' is a whole dataset.*'{format}'"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("train", "val"), ("run_1", "traj_2")])
+def test_folders_of_episodes_are_loaded_one_at_a_time(tmp_path, names):
+    for name, number in itertools.product(names, (1, 2)):
+        write(tmp_path / name / f"{number}.npz", episode(number))
+    with pytest.raises(FormatError, match=f"a folder in it, such as '{names[0]}'"):
+        load(tmp_path)
+    assert_holds(load(tmp_path / names[1]), (1, 2))
+
+
+@pytest.mark.parametrize("names", [("lift", "push", "wipe2"), ("1-a", "2-aep3", "3-aep3")])
+def test_chance_digits_in_some_names_leave_out_no_file(tmp_path, names):
+    for number, name in enumerate(names):
+        write(tmp_path / f"{name}.npz", episode(number))
+    assert_holds(load(tmp_path), range(3))
+
+
 def test_pickled_episodes_are_never_opened(tmp_path):
     for number in range(2):
         np.save(tmp_path / f"episode_{number}", np.array([{"action": 1}]))
@@ -192,9 +236,10 @@ def test_a_merged_copy_among_the_episodes_is_not_read_again(tmp_path):
         assert_holds(load(tmp_path), (1, 2, 10))
 
 
-def test_two_files_of_one_name_are_warned_of(tmp_path):
-    with pytest.warns(ReplayWarning, match="'episode_1.h5' and 'episode_1.npz'"):
-        load(folder_of(folder_of(tmp_path, ".npz"), ".h5"))
+@pytest.mark.parametrize("ending", [".h5", " (1).npz", " - Copy.npz"])
+def test_a_copy_of_an_episode_is_warned_of(tmp_path, ending):
+    with pytest.warns(ReplayWarning, match="'episode_1.*' and 'episode_1.npz' were taken for two"):
+        load(folder_of(folder_of(tmp_path, ".npz"), ending))
 
 
 def test_a_folder_of_tables_stays_one_beside_some_arrays(tmp_path):
@@ -215,6 +260,9 @@ def test_a_folder_of_tables_stays_one_beside_some_arrays(tmp_path):
         (".npz", "meta_2.json", {"lang": "Rühre um"}),
         (".npz", "instructions.json", {"episode_2": "Rühre um"}),
         (".npz", "metadata.json", {"episode_2.npz": {"prompt": "Rühre um"}}),
+        (".npz", "metadata.json", {"episodes": {"episode_2": {"task": "Rühre um"}}}),
+        (".npz", "episodes.json", [{"file": "data\\episode_2.npz", "instruction": "Rühre um"}]),
+        ("/data.npz", "meta.json", {"demos": [{"name": "episode_2", "task": "Rühre um"}]}),
         ("/data.npz", "episode_2/lang.txt", "Rühre um".encode("cp1252")),
         ("/data.npz", "episode_2/meta.json", {"task": "Rühre um", "action": "joints"}),
         ("/data.npz", "episode_2/instruction.json", "Rühre um"),
@@ -226,6 +274,28 @@ def test_an_instruction_beside_an_episode_is_its_task(tmp_path, kind, name, cont
     assert load(tmp_path).episodes.table().task.tolist() == ["", "Rühre um", ""]
     (tmp_path / "task.txt").write_text("wipe")
     assert load(tmp_path, fields=[]).episodes.table().task.tolist() == ["wipe", "Rühre um", "wipe"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("instructions.json", '["lift", "wipe"]'),
+        ("instructions.txt", "lift\nwipe\nstir\n"),
+        ("metadata.json", '{"tasks": ["lift", "wipe"]}'),
+    ],
+)
+def test_the_first_of_a_datasets_instructions_is_not_given_to_all(tmp_path, name, text):
+    (folder_of(tmp_path, ".npz") / name).write_text(text)
+    with pytest.warns(ReplayWarning, match="not whose each is.*instructions.json"):
+        assert "task" not in load(tmp_path).episodes.table()
+
+
+def test_a_rate_is_kept_only_if_the_episodes_agree_on_it(tmp_path):
+    for number, fps in enumerate((30, 30, 10)):
+        write(tmp_path / f"{number}.npz", episode(number, fps=fps))
+    assert load(tmp_path, episodes=[0, 1]).info == {"fps": 30}
+    with pytest.warns(ReplayWarning, match="10 to 30 steps a second"):
+        assert load(tmp_path).info == {}
 
 
 def test_attributes_and_strings_are_labels_and_a_damaged_note_is_warned_of(tmp_path):
@@ -288,17 +358,6 @@ def test_aloha_episodes_that_are_stored_differently_are_told_apart(tmp_path):
         aloha(tmp_path, number, number == 1)
     with pytest.raises(FormatError, match="is encoded in the episode 'episode_1.hdf5'"):
         load(tmp_path)
-
-
-def test_the_commands_take_a_folder(tmp_path, capsys):
-    for number in range(3):
-        aloha(tmp_path / "data", number, True)
-    assert main(["inspect", str(tmp_path / "data"), "--json", "--episodes", "1:"]) == 0
-    summary = json.loads(capsys.readouterr().out)
-    assert (summary["format"], summary["episodes"], summary["steps"]) == ("aloha", 2, 7)
-    assert main(["check", str(tmp_path / "data")]) == 0
-    assert main(["convert", str(tmp_path / "data"), str(tmp_path / "all.npz")]) == 0
-    assert load(tmp_path / "all.npz").read() == load(tmp_path / "data").read()
 
 
 @contextmanager

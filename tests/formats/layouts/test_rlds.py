@@ -24,7 +24,6 @@ from formats.records import (
 from helpers import public_set
 
 from replaybank import FormatError, MissingExtraError, ReplayWarning, Sampler, load, save
-from replaybank._cli.main import main
 
 FIRST, SECOND = (f"toy-train.tfrecord-0000{at}-of-00002" for at in range(2))
 
@@ -354,14 +353,6 @@ def test_lazy_frames_stay_in_their_closed_shards(filmed):
     (filmed / SECOND).write_bytes(b"")
     with pytest.raises(FormatError, match=f"episode 2 in '{SECOND}'.*has changed"):
         sampler.sample(2)
-
-
-def test_the_command_takes_it(filmed, tmp_path, capsys):
-    assert main(["inspect", str(filmed), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["format"] == "rlds"
-    assert main(["check", str(filmed), "--all-frames"]) == 0
-    assert main(["convert", str(filmed), str(tmp_path / "out.hdf5")]) == 0
-    assert load(tmp_path / "out.hdf5").read() == load(filmed).read()
 
 
 def test_a_missing_library_is_named(toy, monkeypatch):

@@ -2,13 +2,16 @@
 
 import functools
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import LONGEST_TEXT, Text, lone_text
@@ -30,6 +33,8 @@ _ARRAY_SUFFIXES = (".npz", ".npy", ".hdf5", ".h5", ".hdf", ".zarr")
 _NUMBER = re.compile(r"[0-9]+")
 _ENDING = re.compile(r"(?<=[0-9])[-_. ][^0-9]+$")  # as in episode_3_instruction
 _NUMBERED_NOTE = re.compile(r"([a-zA-Z_]+?)[-_ ]?([0-9]{1,18})")  # as instruction_3
+_HAS_EPISODE_NAME = re.compile(rf"(?<![a-z0-9]){EPISODE_NAME.pattern}", re.I)
+_COPY = re.compile(r"( \([0-9]+\)|[-_ ]+copy)+$", re.I)
 _RATES = ("fps", "frame_rate", "control_freq")
 
 
@@ -48,7 +53,7 @@ class EpisodeFiles:
                 self._folder, self.paths = path, _episodes(self.files, folders)
                 self._strays = sorted({*self.files, *folders} - {*self.paths})
         self.ids = [path.name for path in self.paths]
-        self.fps: float | None = None  # as the last episode read says
+        self._rates: set[float] = set()  # of the episodes that were read
 
     @functools.cached_property
     def sample(self) -> tuple[Path, Fields]:
@@ -84,25 +89,33 @@ class EpisodeFiles:
                 f"{self._strays[0].name!r}",
                 "if they are episodes, rename them",
             )
-        for one, other in itertools.pairwise(self.paths):
-            if one.stem == other.stem and _holds_arrays(one):
-                message = f"{one.name!r} and {other.name!r} were taken for two episodes"
+        originals: dict[str, Path] = {}
+        for path in self.paths:
+            if (first := originals.setdefault(_COPY.sub("", _stem(path)), path)) != path:
+                message = f"{first.name!r} and {path.name!r} were taken for two episodes"
                 self._diagnostics.report("twin-files", message, "if one is a copy, move it away")
                 break
+
+    def fps(self) -> float | None:
+        """The steps a second, if the episodes that were read state one rate."""
+        if len(self._rates) > 1:
+            message = f"episodes have {min(self._rates):g} to {max(self._rates):g} steps a second"
+            self._diagnostics.report("mixed-rates", f"{message}, so info has no fps")
+        return min(self._rates) if len(self._rates) == 1 else None
 
     def arrays(self, at: int) -> Fields:
         """An episode's arrays and text, with its instruction as "task"."""
         (arrays, said), path = self.stored(at), self.paths[at]
-        stem = path.name if path.is_dir() and not _holds_arrays(path) else path.stem
+        stem = _stem(path)
         number = _NUMBER.findall(stem)[-1] if is_episode(path) and _NUMBER.search(stem) else None
         beside = [*self._sides.get(stem, ()), *self._sides.get(number and f"/{int(number)}", ())]
         inside = [entry for entry in _entries(path) if _is_note(entry)] if path.is_dir() else []
         said |= side_files.read_side_files([*inside, *beside], self._diagnostics)
-        listed = self._shared.get(path.name, self._shared.get(path.stem))
-        said = (listed if isinstance(listed, dict) else {"task": listed}) | said
-        rates = [source.get(name) for source in (said, self._shared) for name in _RATES]
-        self.fps = next((r for r in rates if isinstance(r, int | float) and r > 0), None)
-        return with_notes(arrays, said, self._shared_task)
+        said = self._listed.get(path.name, self._listed.get(stem, {})) | said
+        if rate := rate_in(said, self._shared):
+            self._rates.add(rate)
+        arrays = with_notes(arrays, said)
+        return arrays if "task" in arrays else with_notes(arrays, {}, self._shared_task)
 
     def stored(self, at: int) -> tuple[Fields, dict[str, Any]]:
         """The arrays in an episode's own files, and their attributes."""
@@ -131,7 +144,7 @@ class EpisodeFiles:
             reopen = functools.partial(self._reopen, path, file.kind)
             origin = Origin(name, reopen, path if file.kind in ("npz", "npy") else None)
             said = {key: text.rows[:][0] for key, text in text_attributes(file.members)}
-            said |= {key: rate for key in _RATES if (rate := attribute(file.members, key))}
+            said |= {"fps": rate} if (rate := rate_in(file.members)) else {}
             return self._reopener.detached(whole(file.members), origin), said
 
     def _reopen(self, path: Path, kind: str, stack: ExitStack, keys: Keys) -> Any:
@@ -173,14 +186,39 @@ class EpisodeFiles:
             path
             for path in self._notes
             if _is_note(path) and not _NUMBER.search(path.stem)
-            if _names_a_task(path) or (is_ours and NOT_DATA.match(path.stem))
+            if _names_a_task(path)
+            or (is_ours and (NOT_DATA.match(path.stem) or path.stem == "episodes"))
         ]
         return side_files.read_side_files(paths, self._diagnostics)
 
     @functools.cached_property
+    def _listed(self) -> dict[str, dict[str, Any]]:
+        return dict(side_files.entries_in(self._shared))
+
+    @functools.cached_property
     def _shared_task(self) -> str | None:
-        general = {key: value for key, value in self._shared.items() if not _NUMBER.search(key)}
-        return side_files.instruction_in(general)
+        names = {*self.ids, *map(_stem, self.paths)}
+        texts = side_files.wordings_in({k: v for k, v in self._shared.items() if k not in names})
+        if len(texts) == 1 and len(lines := texts[0].splitlines()) == len(self.ids):
+            texts = lines
+        if len({*texts}) > 1:
+            self._diagnostics.report(
+                "skipped-side-file",
+                f"its folder lists {len(texts):,} instructions, and not whose each is, so episodes "
+                "without their own have no task",
+                f'name the episodes in instructions.json, as {{"{_stem(self.paths[0])}": "..."}}',
+            )
+        return texts[0] if len({*texts}) == 1 else None
+
+
+def rate_in(*sources: Mapping[str, Any]) -> float | None:
+    """The steps a second, as an attribute, a lone number or a JSON value states them."""
+    for source, name in itertools.product(sources, _RATES):
+        rate = attribute(source, name) or source.get(name)
+        rate = rate.item() if isinstance(rate, np.ndarray) and not rate.shape else rate
+        if type(rate) in (int, float) and 0 < rate < math.inf:
+            return cast(float, rate)
+    return None
 
 
 def with_notes(arrays: Fields, said: dict[str, Any], usual_task: str | None = None) -> Fields:
@@ -205,6 +243,10 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(visible, key=lambda entry: natural_order(entry.name))
 
 
+def _stem(path: Path) -> str:
+    return path.name if path.is_dir() and not _holds_arrays(path) else path.stem
+
+
 def _holds_arrays(path: Path) -> bool:
     suffix = path.suffix.lower()
     is_data = not NOT_DATA.match(path.name) or path.stem.lower() == "state"
@@ -223,9 +265,17 @@ def _is_note(path: Path) -> bool:
 def _numbered_folders(entries: list[Path]) -> list[Path]:
     """Those with arrays, and any others of such a name, so that an empty one is missed."""
     folders = [e for e in entries if _NUMBER.search(e.name) and e.is_dir() and not _holds_arrays(e)]
-    filled = (folder for folder in folders if any(map(_holds_arrays, folder.iterdir())))
-    patterns = {_NUMBER.sub("0", folder.name) for folder in filled}
+    patterns = set()
+    for folder in folders:
+        files = list(filter(_holds_arrays, folder.iterdir()))
+        if files and not _are_episodes(files):
+            patterns.add(_NUMBER.sub("0", folder.name))
     return [folder for folder in folders if _NUMBER.sub("0", folder.name) in patterns]
+
+
+def _are_episodes(files: list[Path]) -> bool:
+    """Whether several are named as episodes are, or by a number alone."""
+    return sum(is_episode(file) or file.stem.isdigit() for file in files) > 1
 
 
 def _is_one_episode(folder: Path, files: list[Path]) -> bool:
@@ -233,14 +283,16 @@ def _is_one_episode(folder: Path, files: list[Path]) -> bool:
     unnumbered = [file for file in files if not _NUMBER.search(file.stem)]
     has_columns = any(file.suffix.lower() == ".npy" for file in unnumbered)
     is_like = is_episode(folder) or (has_columns and 2 * len(unnumbered) >= len(files))
-    return bool(files) and is_like and not any(map(is_episode, files))
+    return bool(files) and is_like and not (any(map(is_episode, files)) or _are_episodes(files))
 
 
 def _episodes(files: list[Path], folders: list[Path]) -> list[Path]:
-    """The numbered files or folders, whichever are more; failing those, all the files."""
+    """The numbered files or folders, whichever are more; if those are few, all the files."""
     numbered = max([file for file in files if _NUMBER.search(file.stem)], folders, key=len)
-    named = [path for path in numbered if EPISODE_NAME.search(path.name)]
-    return (named if 2 * len(named) > len(numbered) else numbered) or files
+    named = [path for path in numbered if _HAS_EPISODE_NAME.search(path.name)]
+    if 2 * len(named) > len(numbered):
+        return named
+    return numbered if 2 * len(numbered) >= len(files) else files
 
 
 def is_episode(path: Path) -> bool:

@@ -1,8 +1,9 @@
 """What the JSON and text files beside an episode say of it."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from replaybank._errors import FormatError
@@ -14,6 +15,7 @@ from replaybank._formats.tables.text import open_text
 
 SUFFIXES = (".json", ".txt")
 _TITLES = ("task", "tasks", "task_name")  # which beside an instruction are only its short name
+_NAMING_KEY = re.compile(r"(episode_?)?(file_?)?(name|path|id)?|folder|dir", re.I)
 _DEEPEST = 3
 
 
@@ -40,6 +42,8 @@ def _read(path: Path) -> dict[str, Any]:
     value = json.loads(text) if path.suffix.lower() == ".json" else text
     if isinstance(value, str) and len(value) > LONGEST_TEXT:
         raise FormatError(f"a label has up to {LONGEST_TEXT:,} characters")
+    if isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
+        return {"episodes": value}
     return value if isinstance(value, dict) else {"instruction": value} if value else {}
 
 
@@ -50,13 +54,30 @@ def is_task_name(name: str) -> bool:
 
 def instruction_in(said: Any) -> str | None:
     """The instruction in a JSON value; of several wordings, the first."""
-    found = sorted(_instructions(said, 0), key=lambda entry: entry[:2])
-    return found[0][2] if found else None
+    return next(iter(wordings_in(said)), None)
 
 
-def _instructions(said: Any, depth: int) -> Iterator[tuple[bool, int, str]]:
+def wordings_in(said: Any) -> list[str]:
+    """The texts under the key of a JSON value that is most like an instruction's."""
+    return min(_instructions(said, 0), key=lambda entry: entry[:2], default=(0, 0, []))[2]
+
+
+def _instructions(said: Any, depth: int) -> Iterator[tuple[bool, int, list[str]]]:
     for key, value in said.items() if isinstance(said, dict) and depth < _DEEPEST else ():
-        text = value[0] if isinstance(value, list) and value else value
-        if isinstance(text, str) and text.strip() and is_task_name(key):
-            yield key.lower() in _TITLES, depth, text.strip()
-        yield from _instructions(value, depth + 1)
+        texts = value if isinstance(value, list) else [value]
+        texts = [text.strip() for text in texts if isinstance(text, str) and text.strip()]
+        if texts and is_task_name(key):
+            yield key.lower() in _TITLES, depth, texts
+        if not re.search("[0-9]", key):  # which would be of one episode, or one step
+            yield from _instructions(value, depth + 1)
+
+
+def entries_in(said: Any, depth: int = 0) -> Iterator[tuple[str, dict[str, Any]]]:
+    """What a dataset's JSON may say of single episodes, by each name that it gives one."""
+    for key, value in said.items() if isinstance(said, dict) and depth < _DEEPEST else ():
+        yield key, value if isinstance(value, dict) else {"task": value}
+        yield from entries_in(value, depth + 1)
+        for entry in value if isinstance(value, list) else ():
+            for own, name in entry.items() if isinstance(entry, dict) else ():
+                if isinstance(name, str) and _NAMING_KEY.fullmatch(own):
+                    yield from ((part, entry) for part in PureWindowsPath(name).parts)

@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from replaybank._errors import FormatError
@@ -25,6 +26,7 @@ from replaybank._formats.containers.episode_files import (
     EPISODE_NAME,
     EpisodeFiles,
     is_episode,
+    rate_in,
     with_notes,
 )
 from replaybank._formats.containers.files import natural_order
@@ -34,7 +36,8 @@ from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.episodes import EpisodeList
 from replaybank._nested import Fields, leaves
 
-_GROUPS_OF_EPISODES = ("data", "episodes", "trajectories", "demos")
+_GROUPS_OF_EPISODES = ("data", "episodes", "trajectories", "demos", "rollouts")
+_GROUP_NAME = re.compile(r"((rollout|trial|run|demonstration)[-_ ]?)?[0-9]+", re.I)
 
 
 def files_of(container: Container, options: ReadOptions) -> EpisodeFiles | None:
@@ -57,7 +60,12 @@ def are_files(container: Container, options: ReadOptions) -> bool:
 def read_files(container: Container, options: ReadOptions) -> EpisodeList:
     files = container.episode_files
     assert files is not None
-
+    if len(files.paths) > 1 and _may_be_one_step(_roles(files.sample[1], options), files.sample[1]):
+        options.diagnostics.report(
+            "ambiguous-layout",
+            "each file was taken for an episode whose observations and actions are single numbers",
+            "if each is one step, stack an episode's steps in one file",
+        )
     format = "aloha" if _is_aloha(files.sample[1]) else None
     adapt, names = functools.partial(_adapted, options), functools.partial(_names, options)
     return from_files(container, adapt, names=names, format=format, may_hold_more=True)
@@ -73,7 +81,7 @@ def from_files(
     return EpisodeList(
         files.ids,
         lambda at: adapt(files.arrays(at)),
-        info=lambda _: {"fps": files.fps},
+        info=lambda _: {"fps": files.fps()},
         must_agree=True,
         **format,
     )
@@ -92,19 +100,39 @@ def groups(container: Container) -> tuple[Mapping[str, Any], list[str]]:
 
 def are_groups(container: Container, options: ReadOptions) -> bool:
     parent, names = groups(container)
-    first = parent[names[0]] if names else None
-    return isinstance(first, Mapping) and "action" in _roles(episode_group("", first), options)
+    return bool(names) and _has_actions(parent[names[0]], options)
 
 
 def read_groups(container: Container, options: ReadOptions) -> EpisodeList:
     parent, names = groups(container)
+    if others := [n for n in sorted({*parent} - {*names}) if _has_actions(parent[n], options)]:
+        options.diagnostics.report(
+            "skipped-episodes",
+            f"skipped {len(others):,} groups not named as the episodes are, as {others[0]!r}",
+            "if they are episodes, rename them",
+        )
     above = (*text_attributes(container.members), *text_attributes(parent))
     task = instruction_in({name: text.rows[:][0] for name, text in above})
 
     def episode(at: int) -> Fields:
         return _adapted(options, with_notes(episode_group(names[at], parent[names[at]]), {}, task))
 
-    return EpisodeList(names, episode, functools.partial(_names, options), must_agree=True)
+    info = {"fps": rate_in(parent, container.members)}
+    return EpisodeList(
+        names, episode, functools.partial(_names, options), info=info, must_agree=True
+    )
+
+
+def sample_of_many(container: Container, options: ReadOptions) -> Path | None:
+    """One of a folder's files, if it holds more than an episode."""
+    if container.kind or not (files := container.episode_files) or not files.sample[1]:
+        return None
+    roles = _roles(_adapted(options, files.sample[1]), options)
+    return None if "action" in roles and _is_one_episode(roles) else files.sample[0]
+
+
+def _has_actions(group: Any, options: ReadOptions) -> bool:
+    return isinstance(group, Mapping) and "action" in _roles(episode_group("", group), options)
 
 
 def _adapted(options: ReadOptions, arrays: Fields) -> Fields:
@@ -125,7 +153,7 @@ def _action_rows(arrays: Fields, options: ReadOptions) -> tuple[int, ...]:
 
 
 def _names_an_episode(name: str, parent: Mapping[str, Any]) -> bool:
-    if EPISODE_NAME.fullmatch(name) or re.fullmatch("[0-9]+", name):
+    if EPISODE_NAME.fullmatch(name) or _GROUP_NAME.fullmatch(name):
         return True
     return EPISODE_NAME.match(name) is not None and isinstance(parent[name], Mapping)
 
@@ -156,6 +184,14 @@ def _roles(arrays: Fields, options: ReadOptions) -> Fields:
 def _is_aloha(members: Mapping[str, Any]) -> bool:
     obs = members.get("observations")
     return "action" in members and isinstance(obs, Mapping) and "qpos" in obs
+
+
+def _may_be_one_step(roles: Fields, arrays: Fields) -> bool:
+    """Whether the actions may be one vector, as no reward, flag or matrix has a row for each."""
+    rows = shape_of(roles.get("action"))
+    if len(rows) != 1 or roles["action"].dtype.kind != "f" or roles.keys() & {"reward", *FLAGS}:
+        return False
+    return not any(shape_of(leaf)[1:] and _has_steps(leaf, rows) for leaf in leaves(arrays))
 
 
 def _is_one_episode(roles: Fields) -> bool:

@@ -88,7 +88,12 @@ def _shards_in(folder: Path, format: str | None) -> list[Path]:
             return sorted(
                 shards, key=lambda shard: natural_order(shard.relative_to(folder).as_posix())
             )
-    example = f"; to load a file in it, such as {files[0].name!r}, name that file" if files else ""
+    inner = [entry for entry in sorted(folder.iterdir()) if not NOT_DATA.match(entry.name)]
+    examples = [entry for entry in inner if entry.is_dir()] or files
+    kind = "file" if examples is files else "folder"
+    example = (
+        examples and f"; to load a {kind} in it, such as {examples[0].name!r}, name that {kind}"
+    )
     raise FormatError(
         "it is a folder with no tables (.csv, .jsonl, .parquet), no episodes (.npz, .hdf5), no "
         f"known layout, and no manifest.json as a checkpoint has{example or '; check the path'}"
