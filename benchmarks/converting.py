@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from benchmarks import footage, report
+from benchmarks import footage, report, rlds
 
 _FRAMES, _MOST_GROWTH = 100, 1.25
 
@@ -64,10 +64,11 @@ def _d4rl(path: Path, episodes: int) -> None:
         file["timeouts"] = np.arange(steps) % 1000 == 999
 
 
-_CASES: dict[str, tuple[Callable[[Path, int], None], int, str]] = {
+_CASES: dict[str, tuple[Callable[[Path, int], object], int, str]] = {
     "ALOHA to video": (_aloha, 4, "--no-lossless"),
     "ALOHA to PNG": (_aloha, 2, "--lossless"),
     "robomimic to video": (_robomimic, 50, "--no-lossless"),
+    "RLDS to video": (lambda path, count: rlds.write_shards(path, count // 8), 40, "--no-lossless"),
     "D4RL": (_d4rl, 300, "--lossless"),
 }
 

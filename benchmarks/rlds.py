@@ -20,7 +20,7 @@ _SHARDS, _EPISODES_A_SHARD, _ROWS = 5, 8, 40
 _MOST_GROWTH, _MOST_FILES = 13, 16
 
 
-def _write(folder: Path, shards: int) -> int:
+def write_shards(folder: Path, shards: int) -> int:
     """Episodes with a JPEG camera, an embedding and an instruction. Returns their bytes."""
     random = np.random.default_rng(0)
     frames = random.integers(256, size=(_ROWS, 96, 96, 3), dtype=np.uint8)
@@ -68,7 +68,7 @@ def rlds() -> bool:
     seconds = []
     for shards in (_SHARDS, 10 * _SHARDS):
         with tempfile.TemporaryDirectory() as folder, _few_files():
-            megabytes = _write(Path(folder), shards) / 1e6
+            megabytes = write_shards(Path(folder), shards) / 1e6
             loads = {way: partial(rb.load, folder, progress=False, **ways[way]) for way in ways}
             seconds.append(median_seconds(loads, rounds=3))
             print(

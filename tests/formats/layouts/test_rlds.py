@@ -1,6 +1,5 @@
 """RLDS: TFRecords with features.json."""
 
-import json
 import os
 import pickle
 import struct
