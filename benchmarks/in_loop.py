@@ -20,7 +20,7 @@ from benchmarks.report import Target
 EPISODES, EPISODE, STATE, ACTION = 206, 125, 5, 2
 CHUNK, BATCH, WIDTH = 8, 128, 256
 ROUNDS, UPDATES = 21, 40
-OURS = "replaybank"
+OURS, BY_HAND = "replaybank", "by hand"
 Draw = Callable[[], tuple[torch.Tensor, torch.Tensor]]  # states, and their chunks of actions
 
 
@@ -55,6 +55,7 @@ def by_hand(buffer: rb.Buffer, sampler: rb.Sampler, in_epochs: bool) -> dict[str
     """Tensors that are normalised once, and indexed.
 
     The second way also cuts out every chunk beforehand, which holds each action eight times.
+    It is shown, but the targets are set against the first.
     """
     steps = buffer.read(fields=["obs", "action"]).to_torch()
     states, actions = ((x - x.mean(0)) / x.std(0) for x in (steps.obs, steps.action))
@@ -77,7 +78,7 @@ def by_hand(buffer: rb.Buffer, sampler: rb.Sampler, in_epochs: bool) -> dict[str
         rows = next(orders[1]) if in_epochs else torch.randint(count, (BATCH,))
         return cut_states[rows], cut_chunks[rows]
 
-    return {"by hand": indexed, "by hand, cut beforehand": cut}
+    return {BY_HAND: indexed, "by hand, cut beforehand": cut}
 
 
 def ours(sampler: rb.Sampler, in_epochs: bool) -> Draw:
@@ -117,8 +118,7 @@ def compare(title: str, target: Target, normalises: bool, **options: Any) -> boo
     # A round is then a whole epoch, so that each pays for one shuffle.
     times = between_updates(draws, len(sampler.ids) // BATCH - 1 if in_epochs else UPDATES)
     report.timings(f"{BATCH} chunks of {CHUNK}", times)
-    own = times.pop(OURS)
-    return report.ratio({name: time / own for name, time in times.items()}, target)
+    return report.ratio({BY_HAND: times[BY_HAND] / times[OURS]}, target)
 
 
 WORKLOADS = {

@@ -45,7 +45,7 @@ def vector_steps() -> bool:
     report.heading("Memory for vector steps (payload 98), resident bytes a step")
     modules = ("ours", "sb3", "cpprb", "tianshou", "torchrl")
     sizes = dict(in_fresh_process(_vector_bytes, module) for module in modules)
-    return report.memory(sizes, "replaybank", Target(135, 110))
+    return report.memory(sizes, "replaybank", Target(112, 105))
 
 
 def _pixel_bytes(module: str, game: str, *options: Any) -> tuple[str, float]:
@@ -69,7 +69,7 @@ def pixel_steps() -> bool:
         game: in_fresh_process(_pixel_bytes, "ours", game, HELD, True)[1] for game in atari.GAMES
     }
     sizes["mean"] = sum(sizes.values()) / len(sizes)
-    return report.memory(sizes, "mean", Target(1000, 400)) and reached
+    return report.memory(sizes, "mean", Target(420, 250)) and reached
 
 
 WORKLOADS = {"memory": vector_steps, "atari-memory": pixel_steps}

@@ -37,15 +37,18 @@ def _limit_of(workload: str) -> Limit:
 
 def adding(title: str, streams: int, target: Target) -> bool:
     report.heading(f"{title}, microseconds")
-    feeds = entrants("add", make_steps(HELD, streams))
+    feeds, named = entrants("add", make_steps(HELD, streams)), f"{ours.NAME} named"
+    if streams == 1:
+        feeds[named] = ours.add_named(make_steps(HELD, 1))
     bare = Limit.of_steps(streams * EPISODE, 4 * OBS, 4 * ACTIONS, 1, streams)
     times = median_microseconds(
         {name: own.timer for name, own in {**feeds, limit.NAME: bare}.items()}
     )
     report.timings("full buffer", times)
-    own = times.pop(ours.NAME)
-    report.distance(own, times.pop(limit.NAME))
-    return report.ratio({name: time / own for name, time in times.items()}, target)
+    own = [times.pop(name) for name in (ours.NAME, named) if name in times]
+    report.distance(own[0], times.pop(limit.NAME))
+    ratios = [{name: time / each for name, time in times.items()} for each in own]
+    return min(report.ratio(each, target) for each in ratios)
 
 
 def _our_name(converts: str | None) -> str:
@@ -64,8 +67,6 @@ def compare_draws(case: str, entered: dict[str, list[Draws]], target: Target, ba
         report.timings(f"{case}, {'adding' if adds else 'at rest'}", times)
         report.distance(times[ours.NAME], times[limit.NAME])
         ratios = {name: times[name] / times[_our_name(d.converts)] for name, d in peers.items()}
-        if flashbax.NAME in ratios:  # a compiled JAX learner takes NumPy arrays as they are
-            print(f"      {times[flashbax.NAME] / times[ours.NAME]:.1f}x Flashbax without to_jax")
         if numpy_ring.NAME in ratios:
             reached &= report.ratio({numpy_ring.NAME: ratios.pop(numpy_ring.NAME)}, Target(1, 1))
         reached &= report.ratio(ratios, target)
@@ -96,10 +97,8 @@ def advantages() -> bool:
         times = median_microseconds({**timers, limit.NAME: bare.timer})
         report.timings(f"{streams} stream{'s' * (streams > 1)}", times)
         report.distance(times[ours.NAME], times[limit.NAME])
-        goal = round(times[torchrl.NAME] / times[block], 1)
-        reached &= report.ratio(
-            {torchrl.NAME: times[torchrl.NAME] / times[ours.NAME]}, Target(5, goal)
-        )
+        ratios = {torchrl.NAME: times[torchrl.NAME] / times[ours.NAME]}
+        reached &= report.ratio(ratios, Target(5, 20))
     return reached
 
 
@@ -114,13 +113,13 @@ def pixels() -> bool:
 
 
 WORKLOADS = {
-    "add": lambda: adding("Add one step", 1, Target(5, 20)),
+    "add": lambda: adding("Add one step, and named: with stream= and an extra", 1, Target(5, 30)),
     "add-16": lambda: adding("Add 16 streams", 16, Target(3, 10)),
-    "uniform": lambda: drawing("Uniform batch", "uniform", Target(5, 10)),
+    "uniform": lambda: drawing("Uniform batch", "uniform", Target(5, 12)),
     "3-step": lambda: drawing("3-step batch", "three_step", Target(10, 20)),
     "prioritized": lambda: drawing("Prioritized batch and update", "prioritized", Target(4, 10)),
     "mix": lambda: drawing("Half demonstrations", "mixed", Target(15, 30), [DEMONSTRATIONS]),
-    "sequences": lambda: drawing("16 sequences of 64", "sequences", Target(3, 10)),
+    "sequences": lambda: drawing("16 sequences of 64, and a jitted sum", "sequences", Target(1, 3)),
     "hindsight": lambda: drawing("Hindsight, future", "hindsight", Target(12, 30)),
     "advantages": advantages,
     "atari": pixels,

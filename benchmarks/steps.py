@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -59,6 +59,13 @@ def make_steps(count: int, streams: int, width: int = OBS) -> Steps:
         np.zeros((times, streams), bool),
         truncated,
     )
+
+
+def jitted_sum() -> Callable[[Any], Any]:
+    """Stands in for a JAX learner: a compiled function that reads every field of a step."""
+    import jax
+
+    return jax.jit(lambda batch: sum(batch[name].sum() for name in Steps._fields))
 
 
 def make_values(steps: Steps) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,7 @@ class Draws:
 
     draw: Callable[[], Any]
     add: Callable[[], Any]  # one time step
-    converts: str | None = None  # the Batch method that gives what this contender returns
+    converts: str | None = None  # how we come to what this contender returns: to_torch or jit
 
     def timer(self, adding: bool) -> Timer:
         """Adds are not timed, but whatever they leave for the draw to do is."""
@@ -40,13 +40,16 @@ class Adds:
     """A function with its arguments for each time step of an episode, already in its own form."""
 
     def __init__(self, function: Callable[..., Any], feed: Iterable[Any]) -> None:
-        self._function, self._feed = function, itertools.cycle(list(feed))
+        self.function, self._feed = function, itertools.cycle(list(feed))
 
     def __call__(self) -> None:
         self.timer(1)
 
+    def take(self, calls: int) -> list[Any]:
+        return list(itertools.islice(self._feed, calls))
+
     def timer(self, calls: int) -> float:
-        function, feed = self._function, list(itertools.islice(self._feed, calls))
+        function, feed = self.function, self.take(calls)
         start = time.perf_counter()
         if isinstance(feed[0], dict):
             for keywords in feed:

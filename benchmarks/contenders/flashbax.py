@@ -3,7 +3,7 @@
 import flashbax
 import jax
 
-from benchmarks.steps import HELD, SEQUENCE, SEQUENCES, Steps
+from benchmarks.steps import HELD, SEQUENCE, SEQUENCES, Steps, jitted_sum
 from benchmarks.timing import Adds, Draws
 
 NAME = "Flashbax"
@@ -24,21 +24,21 @@ def sequences(steps: Steps) -> list[Draws]:
     state = add(
         state, {name: rows[-times:].swapaxes(0, 1) for name, rows in steps._asdict().items()}
     )
-    key = jax.random.PRNGKey(0)
+    key, read = jax.random.PRNGKey(0), jitted_sum()
 
-    @jax.jit
+    @jax.jit  # one computation, as in a learner that is compiled whole
     def sample(state: object, key: jax.Array) -> tuple[object, jax.Array]:
         key, used = jax.random.split(key)
-        return buffer.sample(state, used), key
+        return read(buffer.sample(state, used).experience), key
 
     def draw() -> None:
         nonlocal key
-        batch, key = sample(state, key)
-        batch.experience["obs"].block_until_ready()
+        result, key = sample(state, key)
+        result.block_until_ready()
 
     def add_step(**step: object) -> None:
         nonlocal state
         state = jax.block_until_ready(add(state, step))
 
     feed = ({name: row[:, None] for name, row in step._asdict().items()} for step in steps.feed())
-    return [Draws(draw, Adds(add_step, feed), converts="to_jax")]
+    return [Draws(draw, Adds(add_step, feed), converts="jit")]

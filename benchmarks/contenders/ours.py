@@ -1,5 +1,6 @@
 """replaybank, through its public API."""
 
+import time
 from typing import Any
 
 import replaybank as rb
@@ -14,6 +15,7 @@ from benchmarks.steps import (
     SEQUENCES,
     SPACES,
     Steps,
+    jitted_sum,
     make_values,
 )
 from benchmarks.timing import Adds, Draws
@@ -48,24 +50,25 @@ def add(steps: Steps) -> Adds:
     return adds(filled(steps), steps)
 
 
+class _NamedAdds(Adds):
+    def timer(self, calls: int) -> float:
+        add, feed, start = self.function, self.take(calls), time.perf_counter()
+        for obs, action, reward, next_obs, ended, cut in feed:
+            add(obs, action, reward, next_obs, ended, cut, stream="actor", log_prob=-0.5)
+        return time.perf_counter() - start
+
+
 def add_named(steps: Steps) -> Adds:
     """Adds with `stream=` and an extra field, called as a program would write them."""
     buffer = rb.Buffer(HELD, like=SPACES)
     buffer.extend(*steps.flat(), stream="actor", log_prob=steps.flat().reward)
-
-    def add_one(
-        obs: Any, action: Any, reward: float, next_obs: Any, ended: bool, cut: bool
-    ) -> None:
-        buffer.add(obs, action, reward, next_obs, ended, cut, stream="actor", log_prob=-0.5)
-
-    return Adds(add_one, _singles(steps))
+    return _NamedAdds(buffer.add, _singles(steps))
 
 
 def sampled(source: rb.Sampler | rb.Mix, feed: Adds, size: int = BATCH) -> list[Draws]:
     return [
         Draws(lambda: source.sample(size), feed),
         Draws(lambda: source.sample(size).to_torch(), feed, "to_torch"),
-        Draws(lambda: source.sample(size).to_jax().obs.block_until_ready(), feed, "to_jax"),
     ]
 
 
@@ -99,7 +102,11 @@ def mixed(steps: Steps, demos: Steps) -> list[Draws]:
 def sequences(steps: Steps) -> list[Draws]:
     buffer = filled(steps)
     sampler = rb.Sampler(buffer, view=rb.Sequence(SEQUENCE), fields=Steps._fields)
-    return sampled(sampler, adds(buffer, steps), SEQUENCES)
+    feed, read = adds(buffer, steps), jitted_sum()
+    return [
+        Draws(lambda: sampler.sample(SEQUENCES), feed),
+        Draws(lambda: read(sampler.sample(SEQUENCES)).block_until_ready(), feed, "jit"),
+    ]
 
 
 def hindsight(steps: Steps) -> list[Draws]:

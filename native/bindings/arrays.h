@@ -106,4 +106,10 @@ class Array {
   nb::object object_;
 };
 
+inline nb::object as_array(std::span<const int64_t> numbers) {
+  const auto array = Array<int64_t>::of({numbers.size()});
+  std::ranges::copy(numbers, array.data());
+  return array.object();
+}
+
 }  // namespace replaybank

@@ -43,5 +43,6 @@ NB_MODULE(_native, module) {
   bind_windows(module, ring);
   bind_ahead(module);
   bind_mix(module);
+  bind_rescaling(module);
   bind_frames(module);
 }

@@ -100,16 +100,18 @@ bool Ring::read_streams(nb::handle streams, size_t count, bool repeats) {
 
 bool Ring::read_steps(const Given& given, npy_intp rows, const uint8_t* where, Steps& steps) {
   std::ranges::fill(pointers_, nullptr);
-  auto flatten = [&](const Tree& tree, nb::handle value, size_t base) {
-    return tree.flatten(value.ptr(), [&](size_t leaf, PyObject* object) {
+  auto flatten = [&](const Tree& tree, auto value, size_t base) {
+    return tree.flatten(value, [&](size_t leaf, PyObject* object) {
       pointers_[base + leaf] = inputs_[base + leaf].read(leaves_[leaf], object, rows);
       return pointers_[base + leaf] != nullptr;
     });
   };
   const bool next_unknown = rows == kSingle && given.next_obs.is_none();
-  if (definitions == 0 || !flatten(obs_, given.obs, 0) || !flatten(action_, given.action, 0) ||
-      !flatten(extras_, given.extras, 0) ||
-      !flatten(obs_, next_unknown ? given.obs : given.next_obs, leaves_.size()) ||
+  if (definitions == 0 || !flatten(obs_, given.obs.ptr(), 0) ||
+      !flatten(action_, given.action.ptr(), 0) ||
+      !(given.extras ? flatten(extras_, given.extras.ptr(), 0)
+                     : flatten(extras_, given.keywords, 0)) ||
+      !flatten(obs_, (next_unknown ? given.obs : given.next_obs).ptr(), leaves_.size()) ||
       std::ranges::find(pointers_, nullptr) != pointers_.end()) {
     return false;
   }

@@ -13,6 +13,7 @@ namespace replaybank {
 // A write's arguments, as the caller gave them.
 struct Given {
   nb::handle obs, action, reward, next_obs, terminated, truncated, extras, next_known;
+  std::span<const Item> keywords = {};  // the extras, if those are null
 };
 
 // Why a write changed nothing.
@@ -98,6 +99,7 @@ void bind_windows(nb::module_& module, nb::class_<Ring>& ring);
 void bind_sampling(nb::module_& module, nb::class_<Ring>& ring);
 void bind_ahead(nb::module_& module);
 void bind_mix(nb::module_& module);
+void bind_rescaling(nb::module_& module);
 void bind_frames(nb::module_& module);
 
 }  // namespace replaybank

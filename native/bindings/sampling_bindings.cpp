@@ -79,18 +79,20 @@ void filter(BoundSelection& self, nb::handle step_ids, nb::handle verdicts) {
 
 nb::object passing(BoundSelection& self) {
   const Locked locked(self.store());
-  const std::vector<int64_t> found = self.passing();
-  const auto ids = Array<int64_t>::of({found.size()});
-  std::ranges::copy(found, ids.data());
-  return ids.object();
+  return as_array(self.passing());
 }
 
-nb::object serves(BoundSelection& self, nb::handle step_ids) {
+// Those that have a row, in order; None if none has.
+nb::object served(BoundSelection& self, Random&, nb::handle step_ids) {
   const Array<int64_t> ids(step_ids);
-  const Array<uint8_t> served(ids.shape());
   const Locked locked(self.store());
-  std::ranges::transform(ids.span(), served.data(), [&](int64_t id) { return self.serves(id); });
-  return served.object();
+  const Store::Rows rows = self.store().rows();
+  std::vector<int64_t> found(ids.span().begin(), ids.span().end());
+  for (int64_t id : found) {
+    if (self.store().holds(id)) prefetch_line(&rows.head(id));
+  }
+  std::erase_if(found, [&](int64_t id) { return !self.serves(id); });
+  return found.empty() ? nb::none() : as_array(found);
 }
 
 nb::tuple weigh(BoundSelection& self, nb::handle step_ids, double beta) {
@@ -228,7 +230,7 @@ void bind_sampling(nb::module_& module, nb::class_<Ring>& ring) {
       .def("list", list_ids)
       .def("filter", filter)
       .def("passing", passing)
-      .def("serves", serves)
+      .def("served", served)
       .def("weigh", weigh)
       .def("update", update)
       .def("step_at", step_at);

@@ -11,12 +11,13 @@ namespace {
 
 // The step's six values, and then the method's keyword-only options.
 constexpr size_t kValues = 6, kMostParameters = 9;
+constexpr size_t kMostExtras = 64;
 using Arguments = std::array<PyObject*, kMostParameters>;
 
 struct Shortcut {
   PyObject base;
   vectorcallfunc call;
-  PyObject *attributes, *method, *ring_attribute, *no_extras;
+  PyObject *attributes, *method, *ring_attribute;
   PyObject* parameters;  // a tuple of their names, without self and the extras
 };
 
@@ -47,9 +48,11 @@ size_t position_of(PyObject* name, PyObject* parameters) {
   return count;
 }
 
-// Sorts the keyword arguments into `arguments` and `extras`. False if one was given twice.
+// Sorts the keyword arguments into `arguments` and `extras`. False if one was given twice,
+// or there are too many.
 bool read_keywords(const Shortcut& shortcut, PyObject* names, PyObject* const* values,
-                   Arguments& arguments, nb::object& extras) {
+                   Arguments& arguments, Item*& extras) {
+  if (static_cast<size_t>(PyTuple_GET_SIZE(names)) > kMostExtras) return false;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
     PyObject* name = PyTuple_GET_ITEM(names, i);
     if (!PyUnicode_CheckExact(name)) return false;
@@ -58,8 +61,7 @@ bool read_keywords(const Shortcut& shortcut, PyObject* names, PyObject* const* v
       if (std::exchange(arguments[position], values[i])) return false;
       continue;
     }
-    if (!extras.is_valid()) extras = nb::dict();
-    if (PyDict_SetItem(extras.ptr(), name, values[i]) != 0) throw nb::python_error();
+    *extras++ = {name, values[i]};
   }
   return true;
 }
@@ -71,14 +73,13 @@ nb::object offer(const Shortcut& shortcut, PyObject* const* args, size_t count,
   if (count == 0 || count > 1 + kValues) return {};
   Arguments a{};
   for (size_t i = 1; i < count; ++i) a[i - 1] = args[i];
-  nb::object extras;
-  if (keywords && !read_keywords(shortcut, keywords, args + count, a, extras)) return {};
+  Item extras[kMostExtras], *end = extras;
+  if (keywords && !read_keywords(shortcut, keywords, args + count, a, end)) return {};
   if (count <= kValues && std::count(a.begin(), a.begin() + kValues, nullptr) > 0) return {};
   const nb::object ring = nb::getattr(args[0], shortcut.ring_attribute);
-  const nb::handle fields = extras.is_valid() ? extras.ptr() : shortcut.no_extras;
   static const nb::handle ring_type = nb::type<Ring>();
   if (!ring.type().is(ring_type) || !nb::inst_ready(ring)) return {};
-  Given given{a[0], a[1], a[2], a[3], a[4], a[5], fields, Py_None};
+  Given given{a[0], a[1], a[2], a[3], a[4], a[5], {}, Py_None, {extras, end}};
   return write(*nb::inst_ptr<Ring>(ring), given, a).ids;
 }
 
@@ -132,7 +133,6 @@ nb::object make(nb::str ring_attribute, nb::callable method) {
   auto& shortcut = *reinterpret_cast<Shortcut*>(made.ptr());
   shortcut.call = call<write>;
   shortcut.method = method.inc_ref().ptr();
-  shortcut.no_extras = nb::dict().release().ptr();
   shortcut.ring_attribute = ring_attribute.release().ptr();
   shortcut.parameters = parameters.release().ptr();
   return nb::module_::import_("functools").attr("update_wrapper")(made, method);

@@ -192,10 +192,7 @@ nb::tuple summarize_episodes(Ring& ring) {
 
 nb::object open_streams(Ring& ring) {
   const Locked locked(ring.store);
-  const std::vector<int64_t> streams = ring.store.open_streams();
-  const auto codes = Array<int64_t>::of({streams.size()});
-  std::ranges::copy(streams, codes.data());
-  return codes.object();
+  return as_array(ring.store.open_streams());
 }
 
 // Copies one observation field of these episodes' tails to `out`, each to its place among the

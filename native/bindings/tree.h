@@ -20,6 +20,10 @@ struct Leaf {
   size_t bytes() const;
 };
 
+struct Item {
+  PyObject *key, *value;
+};
+
 class Tree {
  public:
   Tree() = default;
@@ -44,6 +48,17 @@ class Tree {
     size_t child = 0;
     for (Py_ssize_t position = 0; PyDict_Next(value, &position, &key, &item); ++child) {
       if (!find_key(key, child) || !children_[child].flatten(item, take)) return false;
+    }
+    return true;
+  }
+
+  // The same for a dict that is given as its items.
+  template <class Take>
+  bool flatten(std::span<const Item> items, Take&& take) const {
+    if (kind_ != Kind::Dict || items.size() != children_.size()) return false;
+    size_t child = 0;
+    for (const auto [key, item] : items) {
+      if (!find_key(key, child) || !children_[child++].flatten(item, take)) return false;
     }
     return true;
   }

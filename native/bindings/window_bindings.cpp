@@ -64,16 +64,79 @@ nb::tuple fold_stored(Ring& ring, nb::handle start_ids, double gamma, size_t mos
   });
 }
 
-nb::tuple fold_following(Ring& ring, nb::handle start_ids, double gamma, size_t most,
-                         nb::handle step_ids) {
-  const Array<int64_t> starts(start_ids), ids(writable(step_ids));
-  require(most > 0 && ids.size() / most == starts.size(), "the ids do not match the windows");
-  return folded(starts.size(), [&](const Folded& out) {
-    const Locked locked(ring.store);
-    ring.store.require_held(starts.span());
-    fold(ring.store, {starts.span(), most, true}, gamma, out, ids.data());
-  });
-}
+// Makes a view's rows straight from the store, in one call: it walks from each drawn step, and has
+// each part gather its fields along the way.
+class Walker {
+ public:
+  // A part is (fetch, width). fetch(firsts, lasts) gives a dict, and is called with each row's
+  // first `width` steps, or if that is 0 with its two ends. With `gamma` the windows are those of
+  // targets, and the rows get their reward and discount. `mask` and `steps` name further fields, or
+  // are None.
+  Walker(Ring& ring, size_t length, std::optional<double> gamma, nb::list parts, nb::object mask,
+         nb::object steps)
+      : store_(ring.store), length_(length), gamma_(gamma), mask_(mask), steps_(steps) {
+    lists_steps_ = !gamma || !mask.is_none() || !steps.is_none();
+    for (nb::handle part : parts) {
+      const size_t width = parts_.emplace_back(part[0], nb::cast<size_t>(part[1])).second;
+      require(width <= length && (width ? lists_steps_ : gamma.has_value()), "no such steps");
+    }
+    require(length > 0 && !parts_.empty(), "a row needs steps and fields");
+  }
+
+  nb::object rows(nb::handle start_ids, nb::handle /* random */) const {
+    const Array<int64_t> starts(start_ids);
+    const size_t count = starts.size();
+    std::optional<Array<int64_t>> steps;
+    if (lists_steps_) steps = Array<int64_t>::of({count, length_});
+    const Locked locked(store_);
+    store_.require_held(starts.span());
+    const Walk walk{starts.span(), length_, gamma_.has_value()};
+    nb::object ends, fields;
+    if (gamma_) {
+      ends = folded(count, [&](const Folded& out) {
+        steps ? fold(store_, walk, *gamma_, out, steps->data()) : fold(store_, walk, *gamma_, out);
+      });
+    } else {
+      follow(store_, walk, steps->data());
+    }
+    for (const auto& [fetch, width] : parts_) {
+      const nb::object firsts = width ? leading(*steps, width) : starts.object();
+      const nb::object part = fetch(firsts, width ? firsts : nb::object(ends[0]));
+      require(PyDict_CheckExact(part.ptr()), "a part must give a dict");
+      if (!fields.is_valid()) fields = part;
+      if (PyDict_Update(fields.ptr(), part.ptr()) != 0) throw nb::python_error();
+    }
+    if (gamma_) fields[reward_] = ends[1], fields[discount_] = ends[2];
+    if (!mask_.is_none()) {
+      const Array<uint8_t> mask(steps->shape());
+      std::ranges::transform(steps->span(), mask.data(), [](uint64_t id) { return ~id >> 63; });
+      fields[mask_] = mask.object();
+    }
+    if (!steps_.is_none()) fields[steps_] = steps->object();
+    return fields;
+  }
+
+ private:
+  nb::object leading(const Array<int64_t>& steps, size_t width) const {
+    if (width == length_) return steps.object();
+    const size_t count = steps.size() / length_;
+    const auto found = Array<int64_t>::of({count, width});
+    const int64_t* from = steps.data();
+    for (int64_t *to = found.data(), *end = to + count * width; to < end; from += length_) {
+      for (size_t i = 0; i < width; ++i) *to++ = from[i];
+    }
+    return found.object();
+  }
+
+  Store& store_;
+  size_t length_;
+  std::optional<double> gamma_;
+  bool lists_steps_;
+  std::vector<std::pair<nb::object, size_t>> parts_;
+  nb::object mask_, steps_;
+  nb::object reward_ = nb::steal(PyUnicode_InternFromString("reward"));
+  nb::object discount_ = nb::steal(PyUnicode_InternFromString("discount"));
+};
 
 nb::object episode_starts(EpisodeIndex& self, nb::handle episode_positions) {
   const Array<int64_t> positions(episode_positions), found(positions.shape());
@@ -145,9 +208,15 @@ void bind_windows(nb::module_& module, nb::class_<Ring>& ring) {
   ring.def("follow", follow_steps)
       .def("windows", windows_from)
       .def("fold", fold_stored)
-      .def("fold", fold_following)
+      .def(
+          "walker",
+          [](Ring& self, size_t length, std::optional<double> gamma, nb::list parts,
+             nb::object mask,
+             nb::object steps) { return new Walker(self, length, gamma, parts, mask, steps); },
+          nb::arg(), any, nb::arg(), any, any, nb::keep_alive<0, 1>())
       .def("scan", scan, any, any, any, any, any, any, any, any, any)
       .def("timeline", [](Ring& self) { return new Timeline(self.store); }, nb::keep_alive<0, 1>());
+  nb::class_<Walker>(module, "Walker").def("rows", &Walker::rows);
   nb::class_<EpisodeIndex>(module, "EpisodeIndex")
       .def(
           "__init__", [](EpisodeIndex* self, Ring& of) { new (self) EpisodeIndex(of.store); },

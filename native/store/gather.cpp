@@ -272,7 +272,7 @@ void gather(const Store& store, std::span<const Output> outputs, std::span<const
     return;
   }
   Gatherer gatherer(store, outputs, firsts.data(), lasts.data());
-  walked ? gatherer.run<16>(firsts.size()) : gatherer.run<2>(firsts.size());
+  walked ? gatherer.run<16>(firsts.size()) : gatherer.run<4>(firsts.size());
 }
 
 bool is_worth_two_threads(const Layout& layout, size_t bytes) {

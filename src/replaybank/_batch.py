@@ -206,7 +206,7 @@ def adopt(fields: Fields) -> Batch:
 
 def mapped(function: Callable[[str, Any], Any], batch: Batch, name: str = "") -> Batch:
     """As `map_named`, but the batches within a batch stay batches."""
-    return adopt(
+    return Batch(
         {
             key: (mapped if type(value) is Batch else map_named)(function, value, dotted(name, key))
             for key, value in batch.__dict__.items()

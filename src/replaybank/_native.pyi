@@ -212,13 +212,18 @@ class Ring:
         self, starts: _Ids, most: int, for_targets: bool, /
     ) -> tuple[_Ids, _Ids, _Floats, _Flags]:
         """The bounds, ids, rewards and stops of windows laid end to end; see windows.h."""
-    def fold(
-        self, starts: _Ids, gamma: float, most: int, steps: _Ids = ..., /
-    ) -> tuple[_Ids, _Floats, _Floats]:
-        """`windows` and `fold` in one call: each window's last id, reward and discount.
-
-        `steps` is (rows, most), and is filled with the windows' ids, and -1 for padding.
-        """
+    def fold(self, starts: _Ids, gamma: float, most: int, /) -> tuple[_Ids, _Floats, _Floats]:
+        """`windows` and `fold` in one call: each window's last id, reward and discount."""
+    def walker(
+        self,
+        length: int,
+        gamma: float | None,
+        parts: list[tuple[Callable[[_Ids, _Ids], Any], int]],
+        mask: str | None,
+        steps: str | None,
+        /,
+    ) -> Walker:
+        """See native/bindings/window_bindings.cpp. The parts must not refer back to it."""
     def scan(
         self,
         first_id: int,
@@ -233,6 +238,9 @@ class Ring:
         /,
     ) -> _Floats:
         """The returns of consecutive ids, or with `lam` their advantages."""
+
+class Walker:
+    def rows(self, starts: _Ids, unused: Random, /) -> dict[str, Any]: ...
 
 class Gather:
     def __init__(
@@ -301,7 +309,8 @@ class Selection:
     def filter(self, ids: _Ids, passes: _Flags, /) -> None:
         """Record a filter's verdicts. From then on each new step needs one before a draw."""
     def passing(self) -> _Ids: ...
-    def serves(self, ids: _Ids, /) -> _Flags: ...
+    def served(self, unused: Random, ids: _Ids, /) -> _Ids | None:
+        """Those that have a row, whatever the filter says; None if none has."""
     def weigh(self, ids: _Ids, beta: float, /) -> tuple[_Floats, float]: ...
     def update(self, ids: _Ids, errors: _Doubles, apply: bool, /) -> int: ...
     def step_at(self, mass: float, /) -> int: ...
@@ -316,6 +325,20 @@ def set_python_handler(number: int, handler: Any, /) -> None:
     """As signal.signal, but it keeps the system's action, which a library may have replaced."""
 
 def resize_image(image: np.ndarray, height: int, width: int, /) -> np.ndarray: ...
+def rescale(terms: _Doubles, in_place: bool, values: np.ndarray, /) -> np.ndarray:
+    """`(values - terms[0]) / terms[1] * terms[2] + terms[3]`, as float32 unless given float64."""
+
+def can_watch(statistics: Any, /) -> bool:
+    """Whether it is a nest of dicts, tuples, plain arrays and floats, as a Rescaler needs."""
+
+class Rescaler:
+    def __init__(
+        self, steps: list[tuple[tuple[Any, ...], Any]], statistics: tuple[Any, ...], /
+    ) -> None:
+        """A step is a leaf's path, and its terms for `rescale` or a function."""
+    def apply(self, fields: dict[str, Any], /) -> bool:
+        """Change the leaves in place; or return False, if the statistics have changed."""
+
 def same_rows(left: np.ndarray, right: np.ndarray, /) -> _Flags: ...
 def check_errors(errors: _Doubles, alpha: float, epsilon: float, /) -> None:
     """Raise unless each error can be a priority. With alpha 0, any finite one can."""

@@ -39,6 +39,13 @@ def leaves(node: Nested) -> list[Any]:
     return [leaf for _, leaf in named_leaves(node)]
 
 
+def leaf_paths(node: Nested) -> list[tuple[Any, ...]]:
+    """The keys that lead to each leaf, in order."""
+    if (pairs := children(node)) is None:
+        return [()]
+    return [(key, *rest) for key, child in pairs for rest in leaf_paths(child)]
+
+
 def dotted(name: str, key: Any) -> str:
     return f"{name}.{key}" if name else str(key)
 

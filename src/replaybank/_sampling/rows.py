@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from replaybank._batch import Batch
 from replaybank._callbacks import finite_numbers
 from replaybank._casting import Ids
 from replaybank._errors import InputError
-from replaybank._native import Random, Timeline
+from replaybank._native import Random, Timeline, Walker
 from replaybank._nested import Fields, get_at, leaves, map_leaves, take_rows
 from replaybank._sampling.hindsight import Goals, Relabeller
 from replaybank._sampling.rewards import Reward, reward_override
@@ -98,6 +98,16 @@ class Rows(ABC):
 
         Only a view that passes those leaves on untouched may override this.
         """
+        return self
+
+    def walker(self) -> Walker | None:
+        """What can stand in for `fetch` in one native call, if the options allow."""
+        return None
+
+    def planned(self) -> Self:
+        """Itself, with its walker in place of `fetch` if it has one."""
+        if walker := self.walker():
+            self.fetch = walker.rows  # type: ignore[method-assign, assignment]
         return self
 
     def fetch(self, ids: Ids, random: Random) -> Any:

@@ -162,7 +162,7 @@ class StoreSource(RowSource):
         self, ids: Ids, key: Key | None = None, into: Placement | None = None
     ) -> Fields | None:
         random = keyed_random(key) if key and self.options.hindsight else None
-        made = self._make_rows(self._those_served, ids, None, into, random)
+        made = self._make_rows(self._unscored.served, ids, None, into, random)
         return made and made[0]
 
     def list_ids(self) -> Ids:
@@ -252,7 +252,7 @@ class StoreSource(RowSource):
             if ids is None:
                 return None
             is_ready = view is None and self._rows_version == self.store.version
-            rows = self._rows if is_ready else self._current_rows(view)
+            form = rows = self._rows if is_ready else self._current_rows(view)
             if into is not None:
                 sees = self._transforms and self._transforms.sees
                 rows = rows.placing(into._replace(apart=sees) if sees else into)
@@ -265,7 +265,7 @@ class StoreSource(RowSource):
             fields.update(labels)
         fields["id"] = ids
         if self._transforms:
-            fields = self._transforms.apply(fields)
+            fields = self._transforms.apply(fields, form)
         if beta is None:
             return fields, 1.0
         fields["weight"] = weights
@@ -306,21 +306,18 @@ class StoreSource(RowSource):
 
         return self.limiter.wait_for(attempt, goal)
 
-    def _all_served(self, _: Random, wanted: tuple[Ids, View | None]) -> Ids | None:
+    def _all_served(self, random: Random, wanted: tuple[Ids, View | None]) -> Ids | None:
         (ids, view), selection = wanted, self._unscored
         if view is not None and not (rule := self._drawn_rule(view)).is_like(self._rule):
             if self._other is None or self._other[0] != rule:
                 self._other = (rule, rule.selection(self.store))
             selection = self._other[1]
         self.store.require_held(ids)
-        served = selection.serves(ids)
-        if not served.all():
-            raise InputError(f"step {ids[~served][0]} has no row: {self._needs(view)}")
+        served = selection.served(random, ids)
+        if len(ids) > (0 if served is None else len(served)):
+            lacking = ids if served is None else ids[~np.isin(ids, served)]
+            raise InputError(f"step {lacking[0]} has no row: {self._needs(view)}")
         return None if self.store.schema is None else ids
-
-    def _those_served(self, _: Random, ids: Ids) -> Ids | None:
-        served: Ids = ids[self._unscored.serves(ids)]
-        return served if len(served) else None
 
     def _without_rows(self, view: View | None = None) -> Fields:
         if self.store.schema is None:

@@ -9,7 +9,7 @@ from replaybank._arguments import one_of, truth_value, whole_number
 from replaybank._casting import Ids
 from replaybank._errors import InputError
 from replaybank._native import End, Random, timesteps
-from replaybank._nested import Fields, children, get_at, leaves
+from replaybank._nested import Fields, get_at, leaf_paths, leaves
 from replaybank._sampling.rows import Read, RowOptions, Rows, require_free
 from replaybank._sampling.selectors import Rule
 from replaybank._sampling.views import View
@@ -112,7 +112,7 @@ class TimestepRows(Rows):
         self._of_episode = store.reader(of_episode) if of_episode else None
         self._own = store.reader(name for name in names if name not in leading + of_episode)
         numbers = store.schema.numbers if store.schema else {}
-        obs_paths = [path for path in _paths(self._own.specs) if path[0] == "obs"]
+        obs_paths = [path for path in leaf_paths(self._own.specs) if path[0] == "obs"]
         self._obs_leaves = [(get_at(numbers, path), path) for path in obs_paths]
 
     def placing(self, into: Placement) -> Rows:
@@ -153,12 +153,6 @@ class TimestepRows(Rows):
         if self._view.pad == "edge":
             _repeat_edges(fields)
         return self.reader.finish(fields)
-
-
-def _paths(specs: Any, path: tuple[Any, ...] = ()) -> list[tuple[Any, ...]]:
-    if (pairs := children(specs)) is None:
-        return [path]
-    return [found for key, child in pairs for found in _paths(child, (*path, key))]
 
 
 def _repeat_edges(fields: Fields) -> None:

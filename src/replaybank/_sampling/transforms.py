@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from operator import methodcaller
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,17 +11,20 @@ from replaybank._batch import NEXT, Batch, adopt
 from replaybank._callbacks import call_back
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError, InputTypeError, warn
+from replaybank._native import Rescaler, can_watch
 from replaybank._nested import (
     Fields,
     Nested,
     find_path,
     get_at,
     is_mapping,
+    leaf_paths,
     leaves,
     map_named,
     with_value_at,
 )
 from replaybank._store.schema import is_reserved
+from replaybank._store.stats import terms_of
 
 Transform: TypeAlias = Mapping[str, Callable[[Any], Any]] | Callable[[Batch], Mapping[str, Any]]
 
@@ -36,6 +40,18 @@ _EXTRAS_WITHIN = (NEXT, "one_step", f"one_step.{NEXT}")
 _UNDER_NEXT = re.compile(r"^(one_step\.)?next(?=\.|$)")
 _ONE_A_STEP = ("reward", "discount", "terminated", "truncated")
 _NOT_DATA = ("id", "step_id", "weight")
+
+
+_Step: TypeAlias = tuple[tuple[Any, ...], Any]  # as for a Rescaler
+
+
+class _Plan(NamedTuple):
+    """What to do with rows of one form."""
+
+    form: object
+    rescale: Callable[[Fields], bool]  # for the standard functions; false once it is out of date
+    called: list[tuple[str, str]]  # the other targets, each with its function's name
+    wanted: set[str]  # the other functions, which must each find a target
 
 
 class Transforms:
@@ -55,7 +71,7 @@ class Transforms:
             )
         if refused := functions.keys() & _NOT_DATA:
             raise InputError(f"{min(refused)!r} cannot be transformed")
-        self._given = dict(functions)
+        self._given, self._plan = dict(functions), _Plan(None, bool, [], set())
         # By target: the name under which its function was given. Later entries take precedence.
         self._givers: dict[str, str] = {}
         for name in sorted(functions, key=lambda name: name.startswith("next_obs")):
@@ -86,18 +102,38 @@ class Transforms:
         if unused := self._given.keys() - used:
             raise _no_such_field(min(unused), fields)
 
-    def apply(self, fields: Fields) -> Fields:
+    def apply(self, fields: Fields, form: object) -> Fields:
+        """The changed rows. It may change `fields` in place. Rows of one `form` are alike."""
         if self._of_batch is not None:
             return self._apply_to_batch(self._of_batch, fields)
-        unused = set(self._given)
-        for target, name in self._givers.items():
+        planned_for, rescale, called, wanted = self._plan
+        while planned_for is not form or not rescale(fields):
+            planned_for, rescale, called, wanted = self._plan = self._planned(fields, form)
+        for target, name in called:
             if (path := _path_of(fields, target)) is not None:
-                unused.discard(name)
+                wanted = wanted - {name}
                 result = call_back(f"{name!r} transform", self._given[name], get_at(fields, path))
                 fields = _with_result(fields, name, path, result)
-        if unused:
-            raise _no_such_field(min(unused), fields)
+        if wanted:
+            raise _no_such_field(min(wanted), fields)
         return fields
+
+    def _planned(self, fields: Fields, form: object) -> _Plan:
+        watched, steps, called, wanted = {}, [], [], set(self._given)
+        for target, name in self._givers.items():
+            function, path = self._given[name], _path_of(fields, target)
+            # What a function is given is not known beforehand if another has had its turn there.
+            if sum(_overlap(_internal(target), _internal(other)) for other in self._givers) > 1:
+                called.append((target, name))
+            elif path and (
+                known := call_back(f"{name!r} transform", _steps, function, fields, path)
+            ):
+                watched[id(function)] = known[0]
+                steps += known[1]
+                wanted.discard(name)
+            elif path:
+                called.append((target, name))
+        return _Plan(form, Rescaler(steps, tuple(watched.values())).apply, called, wanted)
 
     def _apply_to_batch(self, function: Callable[[Batch], Any], fields: Fields) -> Fields:
         # It gets dicts and ids of its own, so that only what it returns can replace ours.
@@ -129,16 +165,38 @@ class Transforms:
         for name in changed.keys() - self._warned:
             for target in _twins(name):
                 twin = _public(target)
-                named = any(
-                    f"{twin}.".startswith(f"{other}.") or other.startswith(f"{twin}.")
-                    for other in changed
-                )
+                named = any(_overlap(twin, other) for other in changed)
                 if not named and _path_of(fields, target):
                     self._warned.add(name)
                     warn(
                         f"the transform changes {name!r} but not {twin!r}. Return that too, even "
                         "if unchanged, or leave it out of the batch"
                     )
+
+
+def _steps(
+    function: Any, fields: Fields, path: tuple[Any, ...]
+) -> tuple[Nested, list[_Step]] | None:
+    """For a cast or a normalisation, whose results need no checks: its statistics and its steps."""
+    value = get_at(fields, path)
+    paths = [(*path, *rest) for rest in leaf_paths(value)]
+    if not all(type(get_at(fields, own[:-1])) is dict for own in paths):
+        return None
+    if not all(leaf.dtype.kind in "biuf" for leaf in leaves(value)):
+        return None
+    if isinstance(function, type) and issubclass(function, np.floating) and paths == [path]:
+        return None, [(path, methodcaller("astype", function, copy=False))]
+    if (found := terms_of(function, value)) is None:
+        return None
+    statistics, terms = vars(found[0]), leaves(found[1])
+    if not (can_watch(statistics) and all(np.isfinite(own).all() for own in terms)):
+        return None
+    return statistics, list(zip(paths, terms, strict=True))
+
+
+def _overlap(name: str, other: str) -> bool:
+    """Whether they are the same, or one is a part of the other."""
+    return f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.")
 
 
 def _twins(name: str) -> list[str]:

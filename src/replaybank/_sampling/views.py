@@ -12,7 +12,7 @@ from replaybank._arguments import as_list, one_of, real_number, truth_value, who
 from replaybank._batch import NEXT
 from replaybank._casting import Ids
 from replaybank._errors import InputError, InputTypeError
-from replaybank._native import UNLIMITED, End, Random, fold
+from replaybank._native import UNLIMITED, End, Random, Walker, fold
 from replaybank._nested import (
     Fields,
     find_path,
@@ -27,6 +27,7 @@ from replaybank._sampling.selectors import Rule
 from replaybank._store.placement import Placement, copy_with
 from replaybank._store.reading import Reader
 from replaybank._store.schema import is_reserved
+from replaybank._store.store import Store
 
 _TERMINATIONS = (End.TERMINATED, End.TERMINATED_NEXT_UNKNOWN)
 
@@ -142,8 +143,8 @@ class Transition(View):
     def _rows(self, options: RowOptions) -> Rows:
         if self.chunk or self.fold or self.next_fields or self.timeouts == "terminate":
             self._check(options)
-            return _WindowRows(self, self._with_folded(options))
-        return TransitionRows(self, options)
+            return _WindowRows(self, self._with_folded(options)).planned()
+        return TransitionRows(self, options).planned()
 
     def _with_folded(self, options: RowOptions) -> RowOptions:
         fields = options.fields
@@ -176,6 +177,7 @@ class TransitionRows(Rows):
         self._direct = self._fused and self._folds and not view.one_step and "reward" in names
         actions = [name for name in names if view.chunk and name.partition(".")[0] == "action"]
         self._actions = store.reader(actions) if actions else None
+        self._next = store.reader(view.next_fields)
         apart = [*actions, "reward"] if self._direct else actions
         reader = store.reader([name for name in names if name not in apart], view.next_action)
         super().__init__(options, reader, looks_ahead=bool(view.next_fields))
@@ -184,14 +186,20 @@ class TransitionRows(Rows):
 
     def placing(self, into: Placement) -> Rows:
         one_step = self._one_step.placing(into.within("one_step"))
-        return copy_with(self, reader=self.reader.placing(into), _one_step=one_step)
+        return copy_with(self, reader=self.reader.placing(into), _one_step=one_step).planned()
+
+    def walker(self) -> Walker | None:
+        if not self._direct:
+            return None
+        view, parts = self.view, [(self.reader.fetch, 0)]
+        if self._actions:
+            parts.append((self._actions.fetch, view.n_step))
+        if view.next_fields:
+            parts.append((functools.partial(_as_next, self.store, self._next), 0))
+        mask = "chunk_mask" if view.chunk else None
+        return self.store.walker(view.n_step, self._gamma, parts, mask, None)
 
     def fetch(self, ids: Ids, random: Random) -> Any:
-        if self._direct:
-            lasts, reward, discount = self.store.fold(ids, self._gamma, self.view.n_step)
-            fields = self.reader.fetch(ids, lasts)
-            fields["reward"], fields["discount"] = reward, discount
-            return fields
         if not self._folds:
             if self.copier:
                 return self.copier.fetch(ids, ids, random)
@@ -255,24 +263,13 @@ class _WindowRows(TransitionRows):
         self._terminates = view.timeouts == "terminate"
         super().__init__(view, options, fuse=not (view.fold or self._terminates))
         store = options.store
-        self._summed, self._next = store.reader(view.fold), store.reader(view.next_fields)
+        self._summed = store.reader(view.fold)
         self._paths = [find_path(self._summed.specs, name) or () for name in view.fold]
         self._ends = store.reader(("terminated", "truncated"))
         self.unfinished |= bool(self._next.unfinished or self._next.cameras)
 
     def fetch(self, ids: Ids, random: Random) -> Any:
         view = self.view
-        if self._direct:
-            steps = np.empty((len(ids), view.n_step if view.chunk else 0), np.int64)
-            wanted = (steps,) if view.chunk else ()
-            lasts, reward, discount = self.store.fold(ids, self._gamma, view.n_step, *wanted)
-            fields = self.reader.fetch(ids, lasts)
-            fields["reward"], fields["discount"] = reward, discount
-            if view.chunk:
-                self._add_chunk(fields, steps, _fetch)
-            if view.next_fields:
-                fields[NEXT] = self._stored_next(lasts)
-            return fields
         bounds, places, rewards, stops = self.store.windows(ids, view.n_step, not self._terminates)
         if self.copier:
             copies = self.copier.fetch(ids, places, random, bounds)
@@ -343,13 +340,10 @@ class _WindowRows(TransitionRows):
         if view.chunk:
             window = starts[:, None] + np.arange(view.n_step)
             steps = np.where(window <= ends[:, None], places.take(window, mode="clip"), -1)
-            self._add_chunk(fields, steps, read)
+            if self._actions:
+                fields.update(read(self._actions, steps, steps))
+            fields["chunk_mask"] = steps >= 0
         return fields
-
-    def _add_chunk(self, fields: Fields, steps: Ids, read: Read) -> None:
-        if self._actions:
-            fields.update(read(self._actions, steps, steps))
-        fields["chunk_mask"] = steps >= 0
 
     def _sums(self, places: Ids, starts: Ids, taken: Ids, read: Read) -> Fields:
         """The folded fields of the `taken` steps from each start, summed in double precision."""
@@ -367,8 +361,14 @@ class _WindowRows(TransitionRows):
         return sums
 
     def _stored_next(self, ids: Ids) -> Fields:
-        successors = self.store.follow(ids, 2)[:, 1].copy()
-        return self._next.fetch(successors, successors)
+        fields: Fields = _as_next(self.store, self._next, ids, ids)[NEXT]
+        return fields
+
+
+def _as_next(store: Store, reader: Reader, firsts: Ids, lasts: Ids) -> Fields:
+    """`batch.next`: the reader's fields of the steps that follow the last ones."""
+    successors = store.follow(lasts, 2)[:, 1].copy()
+    return {NEXT: reader.fetch(successors, successors)}
 
 
 def _fetch(reader: Reader, firsts: Ids, lasts: Ids) -> Fields:
@@ -436,9 +436,11 @@ class Sequence(View):
                 return ahead
             return np.concatenate([options.timeline.preceding(ids, self.burn_in), ahead], axis=1)
 
-        return SequenceRows(
+        rows = SequenceRows(
             options, steps_of, self.burn_in, self.pad == "edge", self.obs_steps, self.next_action
         )
+        rows.follows = 0 if self.burn_in or flags else self.length
+        return rows.planned()
 
 
 @dataclass(frozen=True)
@@ -485,6 +487,8 @@ class Episode(View):
 class SequenceRows(Rows):
     """Lays the steps that `steps_of` gives along a time axis, with a mask."""
 
+    follows = 0  # the length of the rows, if each is just its drawn step and the successors
+
     def __init__(
         self,
         options: RowOptions,
@@ -501,19 +505,17 @@ class SequenceRows(Rows):
         short = [name for name in names if obs_steps and name.split(".")[0] in ("obs", "next_obs")]
         self._short = store.reader(short) if short else None
         self._full = store.reader((name for name in names if name not in short), next_action)
-        self._plain = not (self.copier or self.override or short or repeats_edges)
 
     def placing(self, into: Placement) -> Rows:
         full, short = self._full.placing(into), self._short and self._short.placing(into)
-        return copy_with(self, reader=self.reader.placing(into), _full=full, _short=short)
+        return copy_with(self, reader=self.reader.placing(into), _full=full, _short=short).planned()
 
-    def fetch(self, ids: Ids, random: Random) -> Any:
-        if not self._plain:
-            return super().fetch(ids, random)
-        step_ids = self._steps_of(ids)
-        fields = self._full.fetch(step_ids, step_ids)
-        fields["mask"], fields["step_id"] = step_ids >= 0, step_ids
-        return fields
+    def walker(self) -> Walker | None:
+        if not self.follows or self.copier or self.override or self._repeats_edges:
+            return None
+        parts = [(self._short.fetch, self._obs_steps or 0)] if self._short else []
+        parts.append((self._full.fetch, self.follows))
+        return self.store.walker(self.follows, None, parts, "mask", "step_id")
 
     def steps_of(self, ids: Ids) -> Ids:
         return self._steps_of(ids)

@@ -11,6 +11,7 @@ import numpy as np
 from replaybank._arguments import as_list, instance_of, one_of, real_number, truth_value
 from replaybank._casting import Ids, as_numbers, as_row_ids
 from replaybank._errors import InputError, InputTypeError, memory_advice
+from replaybank._native import rescale
 from replaybank._nested import (
     Nested,
     children,
@@ -130,24 +131,23 @@ class Stats:
         return ends[0], map_leaves(span, *ends, self.std)
 
 
-# Normalising.
+# Normalising. A change gives the terms of `(values - a) / b * c + d`, where -0.0 is the neutral d.
 
 
-def _forward(values: np.ndarray, origin: np.ndarray, scale: np.ndarray) -> Any:
-    return (values - origin) / np.where(scale > 0, scale, 1)
+def _forward(origin: np.ndarray, scale: np.ndarray) -> tuple[Any, ...]:
+    return origin, np.where(scale > 0, scale, 1), 1, -0.0
 
 
-def _backward(values: np.ndarray, origin: np.ndarray, scale: np.ndarray) -> Any:
-    return values * np.where(scale > 0, scale, 1) + origin
+def _backward(origin: np.ndarray, scale: np.ndarray) -> tuple[Any, ...]:
+    return 0, 1, np.where(scale > 0, scale, 1), origin
 
 
-def _into_range(low: float, high: float, values: Any, origin: Any, span: Any) -> Any:
-    start, width = _target(low, high, span)
-    return _forward(values, origin, span) * width + start
+def _into_range(low: float, high: float, origin: Any, span: Any) -> tuple[Any, ...]:
+    return _forward(origin, span)[:2] + _backward(*_target(low, high, span))[2:]
 
 
-def _out_of_range(low: float, high: float, values: Any, origin: Any, span: Any) -> Any:
-    return _backward(_forward(values, *_target(low, high, span)), origin, span)
+def _out_of_range(low: float, high: float, origin: Any, span: Any) -> tuple[Any, ...]:
+    return _forward(*_target(low, high, span))[:2] + _backward(origin, span)[2:]
 
 
 def _target(low: float, high: float, span: np.ndarray) -> tuple[Any, Any]:
@@ -187,20 +187,42 @@ def _are_tied(low: Any, high: Any) -> Any:
     return np.where(narrow, *(_only_rounding(ends[0], ends[1], kind) for kind in ("f4", "f8")))
 
 
+def _fitting(shape: tuple[int, ...], axes: int) -> tuple[tuple[int, ...], ...]:
+    """The shapes that a statistic can have: the last axes, or as for channels that come first."""
+    own = shape[max(0, len(shape) - axes) :]
+    return own, (*own[:1], *[1] * (len(own) - 1))
+
+
+@dataclass(frozen=True)
+class _Form:
+    """Stands in for an array, so that a method gives its terms instead of applying them."""
+
+    shape: tuple[int, ...]
+
+
+def terms_of(function: Any, values: Nested) -> tuple[Stats, Nested] | None:
+    """If `function` is a method of Stats, or a partial of one: those, and each leaf's terms."""
+    method = function.func if type(function) is functools.partial else function
+    stats = getattr(method, "__self__", None)
+    if type(stats) is not Stats or not method.__name__.endswith(("standardize", "_range")):
+        return None
+    return stats, function(map_leaves(lambda leaf: _Form(leaf.shape), values))
+
+
 def _rescale(
     change: Callable[..., Any], values: Nested, origin: Nested, scale: Nested, name: str = "values"
 ) -> Nested:
     """`change` applied to each leaf of `values`, which may lack keys, as after `fields=`."""
     if children(origin) is None:
-        array = as_numbers(name, values)
+        array = values if type(values) is _Form else as_numbers(name, values)
         origin, scale = as_numbers("a statistic", origin), as_numbers("a statistic", scale)
-        own = array.shape[max(0, array.ndim - origin.ndim) :]
-        by_first_axis = (*own[:1], *[1] * (len(own) - 1))  # as for channels that come first
-        if origin.shape not in (own, by_first_axis):
+        if origin.shape not in _fitting(array.shape, origin.ndim):
             raise InputError(f"{name} has shape {array.shape}, but the statistics {origin.shape}")
-        return change(array, origin, scale).astype(
-            np.float64 if array.dtype == float else np.float32
-        )
+        shape = np.broadcast(origin, scale).shape
+        fitting = _fitting(array.shape, len(shape))
+        terms = np.empty((4, *(shape if shape in fitting else fitting[0])))
+        terms[0], terms[1], terms[2], terms[3] = change(origin, scale)
+        return terms if isinstance(array, _Form) else rescale(terms, False, array)[()]
     pairs, known = dict(children(values) or ()), dict(children(origin) or ())
     if not pairs or not pairs.keys() <= known.keys():
         raise InputError(f"{name} must be nested like the statistics, with keys {list(known)}")

@@ -55,8 +55,8 @@ class Store:
     """The ring of steps and the columns beside it. Only this package touches `ring`.
 
     Each method is atomic. Whatever spans several calls does so `with store.lock:`, which is
-    recursive. `selection`, `timeline`, `follow`, `windows`, `fold`, `scan` and `read_tails` are the
-    ring's own methods, so that a draw pays for no Python frame; _native.pyi describes them.
+    recursive. `selection`, `timeline`, `follow`, `windows`, `walker`, `fold`, `scan` and
+    `read_tails` are the ring's own methods, which cost no Python frame; _native.pyi describes them.
     """
 
     is_saved_in_pickles = False  # whether a shared store's pickle needs steps beside its handle
@@ -81,7 +81,7 @@ class Store:
         self.episode_alignment = Alignment(ring, storage.shared, index)
         self.limiter = RateLimiter(ring, capacity, limit)
         self.selection, self.timeline = ring.selection, ring.timeline
-        self.follow, self.windows = ring.follow, ring.windows
+        self.follow, self.windows, self.walker = ring.follow, ring.windows, ring.walker
         self.fold, self.scan, self.read_tails = ring.fold, ring.scan, ring.read_tails
         self.version = 0  # changes whenever the set of fields does; read it with the lock
         self.info: dict[str, Any] = {}
