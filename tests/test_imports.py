@@ -17,7 +17,7 @@ from replaybank._optional import PACKAGE_OF_EXTRA, require
 PACKAGE = ROOT / "src" / "replaybank"
 # Each part may import only from the lines above its own.
 LAYERS = [
-    "__version__ _errors _moved _native _nested",
+    "__version__ _errors _moved _native _nested _system",
     "_arguments _casting _optional _paths _process",
     "_batch _callbacks _frames",
     "_store",

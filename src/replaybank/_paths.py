@@ -1,4 +1,4 @@
-"""Paths that callers give, and making what is written there last."""
+"""Paths that callers give."""
 
 import os
 from pathlib import Path
@@ -14,12 +14,3 @@ def as_path(name: str, value: Any) -> Path:
     if not text or "\0" in text:
         raise InputError(f"{name} is {text!r}, which is not a valid path")
     return Path(os.path.expanduser(text))
-
-
-def sync(path: Path) -> None:
-    """Make a file's contents, or a folder's entries, survive a loss of power."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from replaybank._native import set_python_handler
+from replaybank._system import call_in_forks
 
 
 class _Forkable(Protocol):
@@ -29,7 +30,7 @@ def _after_fork() -> None:
             stack.callback(owner.after_fork)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+call_in_forks(_after_fork)
 
 
 class Lock:

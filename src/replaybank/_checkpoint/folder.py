@@ -6,7 +6,6 @@ one step that publishes, and only then are the parts that it no longer names rem
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import stat
@@ -27,9 +26,9 @@ from replaybank._checkpoint.layout import (
     encode_part,
 )
 from replaybank._errors import FileAccessError, FormatError, MissingFileError, ReplayError
-from replaybank._paths import sync
 from replaybank._process import mend_after_fork, signals_deferred
 from replaybank._store.store import locks_released
+from replaybank._system import FolderLock, open_unless_link, sync
 
 _PARTS, _UNFINISHED = "parts", "replaybank.unfinished"
 _IGNORED = {".DS_Store"}
@@ -48,7 +47,7 @@ def reading(path: Path) -> Iterator["Folder"]:
     with _explained("open the checkpoint", path):
         if path.exists() and not path.is_dir():
             raise FormatError("it is not a folder, as a checkpoint is")
-        with _locked(path, fcntl.LOCK_SH):
+        with _locked(path, exclusive=False):
             yield Folder(path)
 
 
@@ -57,7 +56,7 @@ def writing(path: Path) -> Iterator["Folder"]:
     """The folder, once no one else is using it. If the block fails, its files are removed."""
     with _explained("save to", path):
         path.mkdir(parents=True, exist_ok=True)
-        with _locked(path, fcntl.LOCK_EX):
+        with _locked(path, exclusive=True):
             _require_ours(path)
             (path / _PARTS).mkdir(exist_ok=True)
             folder = Folder(path)
@@ -117,9 +116,9 @@ class Folder:
             self._write(name, data)
 
     def publish(self, content: dict[str, Any], parts: set[str]) -> None:
-        for folder in (self.path / _PARTS, self.path):
-            sync(folder)
         self._stage(encode_manifest(content))
+        for folder in (self.path / _PARTS, self.path):  # on macOS this empties the drive's cache
+            sync(folder)
         # If anything interrupts the next lines, it is better to leave a part than to lose one.
         new, self._new = self._new, []
         try:
@@ -207,40 +206,15 @@ def _explained(action: str, path: Path) -> Iterator[None]:
         raise failure from error
 
 
-class _FolderLock:
-    """The lock on a folder, which the system frees if this process dies."""
-
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        mend_after_fork(self)
-
-    def try_to_take(self, mode: int) -> bool:
-        try:
-            fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    def release(self) -> None:
-        with contextlib.suppress(OSError):  # a child forked just now may have the descriptor too
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-
-    def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
-
-    after_fork = close  # or the lock would last as long as the child, if this process were killed
-
-
 @contextlib.contextmanager
-def _locked(path: Path, mode: int) -> Iterator[None]:
+def _locked(path: Path, exclusive: bool) -> Iterator[None]:
     """Holds the folder's lock. Signal handlers, which may want it too, run only while it waits."""
-    with contextlib.closing(_FolderLock(path)) as lock:
+    with contextlib.closing(FolderLock(path)) as lock:
+        mend_after_fork(lock)
         while True:
             with signals_deferred():
                 try:
-                    if lock.try_to_take(mode):
+                    if lock.try_to_take(exclusive):
                         yield
                         return
                 finally:
@@ -279,7 +253,7 @@ def _is_our_manifest(path: Path) -> bool:
 
 def _contents(folder: Path, name: str) -> tuple[bytes, Stamp]:
     try:
-        descriptor = os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        descriptor = open_unless_link(folder / name, os.O_RDONLY)
     except OSError as error:
         if error.errno == errno.ELOOP:
             raise FormatError(f"{name} is a link, which is not followed") from error

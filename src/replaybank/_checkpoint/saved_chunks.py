@@ -4,7 +4,6 @@ It is kept in memory and tied to the buffer's history, so no file is ever truste
 steps merely because it holds steps with the same ids.
 """
 
-import os
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from replaybank._checkpoint.folder import Stamp
 from replaybank._store.store import FieldVersion, Store
+from replaybank._system import call_in_forks
 
 _MOST_FOLDERS = 8
 
@@ -65,4 +65,4 @@ def _forget_shared() -> None:
         del _SAVED[store]
 
 
-os.register_at_fork(after_in_child=_forget_shared)
+call_in_forks(_forget_shared)

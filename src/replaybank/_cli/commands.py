@@ -1,9 +1,7 @@
 """The subcommands. Each takes its arguments and the options for `load`, and returns its status."""
 
 import argparse
-import contextlib
 import os
-import resource
 import shutil
 import textwrap
 from collections.abc import Iterator
@@ -46,6 +44,7 @@ from replaybank._formats.writers.note import labels_at
 from replaybank._optional import require
 from replaybank._paths import as_path
 from replaybank._store.buffer import Buffer, store_of
+from replaybank._system import allow_open_files
 
 _NARROWEST, _WIDEST = 40, 100
 _MOST_TASKS, _LONGEST_TEXT = 20, 120
@@ -117,7 +116,7 @@ def convert(args: argparse.Namespace, options: Options) -> int:
     target, format = checked_target(destination, args.to, args.force)
     features = None if args.features is None else dict(args.features)
     for_lerobot = lerobot_options(format, args.fps, args.lossless, features)
-    _allow_open_files(_FILES_A_SOURCE * len(args.sources))
+    allow_open_files(_FILES_A_SOURCE * len(args.sources))
     # The steps wait on disk, so that they need not fit in memory. Frames stay in their files,
     # unless there are spaces that they may have to be cast to.
     options = {**options, "lazy": "like" not in options}
@@ -167,11 +166,3 @@ def _lies_in(inner: Path, outer: Path) -> bool:
     """Whether `inner` is or lies in `outer`. Files are compared, as names may differ in case."""
     both = inner.exists() and outer.exists()
     return both and any(outer.samefile(path) for path in (inner, *inner.parents))
-
-
-def _allow_open_files(more: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = soft + more if hard == resource.RLIM_INFINITY else min(soft + more, hard)
-    if soft != resource.RLIM_INFINITY:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

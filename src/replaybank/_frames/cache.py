@@ -8,7 +8,6 @@ full disk or a truncation would kill the process.
 """
 
 import contextlib
-import fcntl
 import functools
 import os
 import shutil
@@ -21,6 +20,15 @@ import numpy as np
 from replaybank._errors import warn
 from replaybank._frames.sources import Source, Stamp, digest
 from replaybank._process import Lock
+from replaybank._system import (
+    BINARY,
+    bytes_on_disk,
+    lock_until_closed,
+    open_unless_link,
+    pread,
+    preadv,
+    pwrite,
+)
 
 _EDITION = 1  # of the format, and of how frames are chosen and resized
 _CHECKSUM_BYTES = 8
@@ -53,7 +61,7 @@ class Cache:
         with contextlib.suppress(OSError):  # the first write will report it
             os.makedirs(self.folder, exist_ok=True)
             free = shutil.disk_usage(self.folder).free
-            if nbytes > free and nbytes > free + sum(s.st_blocks * 512 for s in self._files()):
+            if nbytes > free and nbytes > free + sum(map(bytes_on_disk, self._files())):
                 warn(
                     f"the cache in {self.folder!r} will grow to {nbytes / 1e9:,.1f} GB, but the "
                     f"disk has {free / 1e9:,.1f} GB free; set cache_limit= or a smaller image_size="
@@ -73,15 +81,15 @@ class Cache:
         if self.limit is None or _length(path) >= start + rows * row_bytes:
             return rows
         with _LEDGER_LOCK.held, _opened(os.path.join(self.folder, _LEDGER)) as ledger:
-            fcntl.lockf(ledger, fcntl.LOCK_EX)
-            written = os.pread(ledger, _LEDGER_BYTES, 0)
+            lock_until_closed(ledger)
+            written = pread(ledger, _LEDGER_BYTES, 0)
             total = int.from_bytes(written, "little")
             if not self._has_counted or not written:  # files may have been deleted
                 total = _LEDGER_BYTES + sum(status.st_size for status in self._files())
             length = _length(path)
             rows = min(rows, max(0, length + max(0, self.limit - total) - start) // row_bytes)
             grown = max(length, start + rows * row_bytes) if rows else length
-            os.pwrite(ledger, (total + grown - length).to_bytes(_LEDGER_BYTES, "little"), 0)
+            pwrite(ledger, (total + grown - length).to_bytes(_LEDGER_BYTES, "little"), 0)
             self._has_counted = True
             if grown > length:
                 with _opened(path) as descriptor:
@@ -90,7 +98,8 @@ class Cache:
 
     def _files(self) -> Iterator[os.stat_result]:
         with os.scandir(self.folder) as entries:
-            yield from (entry.stat() for entry in entries if entry.name.endswith(_SUFFIX))
+            # On Windows an entry's own stat() lags behind a file that is open.
+            yield from (os.stat(entry) for entry in entries if entry.name.endswith(_SUFFIX))
 
 
 class CacheFile:
@@ -110,15 +119,15 @@ class CacheFile:
         """Fills each row's array, and returns the rows that it lacks, whose arrays are spoilt."""
         first, size, lacking = min(frames), _CHECKSUM_BYTES, []
         try:
-            descriptor = os.open(self._path, os.O_RDONLY)
+            descriptor = os.open(self._path, os.O_RDONLY | BINARY)
             try:
-                checksums = os.pread(descriptor, (max(frames) + 1 - first) * size, first * size)
+                checksums = pread(descriptor, (max(frames) + 1 - first) * size, first * size)
                 for row, frame in frames.items():
                     checksum = checksums[(row - first) * size : (row + 1 - first) * size]
                     # A hole that was read is kept in small pages, which are slower to copy later.
                     if any(checksum):
                         pixels, at = frame.data, self._start + row * self._frame_bytes
-                        is_whole = os.preadv(descriptor, [pixels], at) == self._frame_bytes
+                        is_whole = preadv(descriptor, [pixels], at) == self._frame_bytes
                         if is_whole and checksum == self._hash(pixels, self._seed + row):
                             continue
                     lacking.append(row)
@@ -144,8 +153,8 @@ class CacheFile:
         pixels = np.ascontiguousarray(frame).data
         try:
             with _opened(self._path) as descriptor:
-                written = os.pwrite(descriptor, pixels, self._start + row * self._frame_bytes)
-                os.pwrite(descriptor, self._hash(pixels, self._seed + row), row * _CHECKSUM_BYTES)
+                written = pwrite(descriptor, pixels, self._start + row * self._frame_bytes)
+                pwrite(descriptor, self._hash(pixels, self._seed + row), row * _CHECKSUM_BYTES)
         except OSError as error:
             self._cache.failure = error.strerror
             return False
@@ -156,10 +165,10 @@ class CacheFile:
 def _opened(path: str) -> Iterator[int]:
     """A file to write, which is made if need be, and so is its folder."""
     try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        descriptor = open_unless_link(path, os.O_RDWR | os.O_CREAT)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        descriptor = open_unless_link(path, os.O_RDWR | os.O_CREAT)
     try:
         yield descriptor
     finally:

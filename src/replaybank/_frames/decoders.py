@@ -1,7 +1,6 @@
 """Decoding a video's frames by number, and this process's bounded pool of indexes and decoders."""
 
 import math
-import os
 from collections import OrderedDict, deque
 from typing import Any
 
@@ -10,6 +9,7 @@ from replaybank._frames.mp4 import Codec, Index, pyav, read_index
 from replaybank._frames.pixels import Converter
 from replaybank._frames.sources import File, Stamp
 from replaybank._process import Lock
+from replaybank._system import pread, preadv
 
 _MOST_INDEX_BYTES = 32 << 20
 _LEAST_IDLE, _MOST_IDLE, _MOST_IDLE_PIXELS = 4, 16, 6 * 1280 * 720
@@ -68,9 +68,9 @@ class Pass:
         if not 0 <= offset < offset + size <= index.file_bytes:
             raise FormatError("the video is cut off or damaged there; fetch it again")
         packet = pyav().Packet(size)
-        if os.preadv(descriptor, [packet], offset) < size:
+        if preadv(descriptor, [packet], offset) < size:
             raise FormatError("the video is cut off there; fetch it again")
-        if self._codec in _HIDE_HOLES and _has_hole(os.pread(descriptor, size + 4, offset), size):
+        if self._codec in _HIDE_HOLES and _has_hole(pread(descriptor, size + 4, offset), size):
             raise FormatError(_DAMAGED)
         packet.pts = at  # comes out on its frame
         if is_key or at == self._start:

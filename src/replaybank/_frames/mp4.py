@@ -17,6 +17,7 @@ import numpy as np
 from replaybank._errors import FormatError
 from replaybank._frames.sources import MOST_PIXELS
 from replaybank._optional import require
+from replaybank._system import pread
 
 _MOST_TABLE_BYTES, _MOST_CODECS = 256 << 20, 256
 _MOST_DELAY = 15
@@ -209,9 +210,9 @@ def from_tables(file: BinaryIO) -> Packets | None:
 def _movie_box(descriptor: int) -> memoryview:
     at = 0
     while True:
-        kind, start, size = _header(os.pread(descriptor, 16, at), 0)
+        kind, start, size = _header(pread(descriptor, 16, at), 0)
         if kind == b"moov" and size <= _MOST_TABLE_BYTES:
-            return memoryview(os.pread(descriptor, size - start, at + start))
+            return memoryview(pread(descriptor, size - start, at + start))
         at += size
 
 

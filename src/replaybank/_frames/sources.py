@@ -11,6 +11,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from replaybank._errors import FileAccessError, FormatError, MissingExtraError, MissingFileError
+from replaybank._system import pread, time_of_change
 
 Size: TypeAlias = tuple[int, int]  # height and width
 Stamp: TypeAlias = tuple[int, ...]  # size, time of modification, inode and time of change
@@ -54,7 +55,7 @@ class File:
         try:
             status = os.stat(self.path)
             self._is_folder = stat.S_ISDIR(status.st_mode)
-            self._stamp = _folder_stamp(self.path) if self._is_folder else _stamp(status)
+            self._stamp = _folder_stamp(self.path) if self._is_folder else _stamp(self.path)
         except OSError as error:
             raise explained(repr(self.name), error) from error
         if not self._is_folder and not stat.S_ISREG(status.st_mode):
@@ -66,7 +67,7 @@ class File:
         Only the time of change may move, as chmod moves it. A folder keeps the stamp that it had
         when loaded, so whoever reads a file in it must call `check_part`.
         """
-        now = _stamp(os.stat(self.path))
+        now = _stamp(self.path)
         if self._is_folder:
             now = (*self._stamp[:_INODE], now[_INODE], self._stamp[_CTIME])
         if now[:_CTIME] != self._stamp[:_CTIME]:
@@ -75,7 +76,7 @@ class File:
 
     def check_part(self, name: str) -> None:
         """Raises if that file in a folder is missing, or has changed since the load."""
-        if self._is_folder and os.stat(f"{self.path}/{name}").st_ctime_ns > self._stamp[_CTIME]:
+        if self._is_folder and _stamp(f"{self.path}/{name}")[_CTIME] > self._stamp[_CTIME]:
             raise FormatError(_CHANGED)
 
     def fingerprint(self) -> str:
@@ -93,9 +94,9 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _stamp(status: os.stat_result) -> Stamp:
-    # Tools that copy files set the time of modification back, but none can set that of change.
-    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
+def _stamp(path: str) -> Stamp:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ino, time_of_change(path, status)
 
 
 def _fingerprint(path: str) -> str:
@@ -103,18 +104,18 @@ def _fingerprint(path: str) -> str:
         size = os.fstat(file.fileno()).st_size
         last = max(size - _PIECE_BYTES, 0)
         starts = sorted({last * piece // (_PIECES - 1) for piece in range(_PIECES)})
-        pieces = [os.pread(file.fileno(), _PIECE_BYTES, start) for start in starts]
+        pieces = [pread(file.fileno(), _PIECE_BYTES, start) for start in starts]
     return digest(b"".join([b"%d " % size, *pieces]))
 
 
 def _files_in(folder: str) -> list[str]:
     paths = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
-    return sorted(filter(os.path.isfile, paths))
+    return sorted(path.replace(os.sep, "/") for path in paths if os.path.isfile(path))
 
 
 def _folder_stamp(folder: str) -> Stamp:
     """As a file's, with a digest of its files' stamps, and the last time that any changed."""
-    stamps = [_stamp(os.stat(path)) for path in _files_in(folder)]
+    stamps = [_stamp(path) for path in _files_in(folder)]
     newest = max((stamp[_CTIME] for stamp in stamps), default=0)
     return len(stamps), int(digest(repr(stamps).encode()), 16), os.stat(folder).st_ino, newest
 

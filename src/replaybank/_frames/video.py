@@ -14,6 +14,7 @@ from replaybank._frames.decoders import POOL
 from replaybank._frames.mp4 import Index
 from replaybank._frames.pixels import Depth
 from replaybank._frames.sources import File, Size, digest, explained, frame_name
+from replaybank._system import BINARY
 
 Span: TypeAlias = tuple[float | None, float | None]  # seconds in the video; None is its own end
 
@@ -100,7 +101,7 @@ class Clip:
         if numbers[0] < 0:
             raise FormatError(self._lack(index, rows[0]))
         decoder, last = POOL.take(index, numbers[0]), None
-        descriptor = os.open(self.file.path, os.O_RDONLY)
+        descriptor = os.open(self.file.path, os.O_RDONLY | BINARY)
         try:
             for number in numbers:
                 if number != last:

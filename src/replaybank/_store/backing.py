@@ -5,7 +5,6 @@ import mmap
 import os
 import shutil
 import sys
-import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 
 from replaybank._errors import FileAccessError
 from replaybank._paths import as_path
+from replaybank._system import BINARY, DELETED_ON_CLOSE, physical_memory
 
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _CONTAINER_USE = "/sys/fs/cgroup/memory.stat"
@@ -24,25 +24,26 @@ class ScratchFile:
     """A new, empty file, which is removed with this object."""
 
     def __init__(self, folder: Path, role: str) -> None:
+        self.path = folder / f"replaybank-{os.urandom(8).hex()}.{role}"
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | BINARY | DELETED_ON_CLOSE
         with disk_errors(folder):
-            self.descriptor, name = tempfile.mkstemp(f".{role}", "replaybank-", folder)
-        self.path = Path(name)
-        weakref.finalize(self, _remove, self.descriptor, name, os.getpid())
+            self.descriptor = os.open(self.path, flags, 0o600)
+        weakref.finalize(self, _remove, self.descriptor, self.path, os.getpid())
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         """Zeros, mapped from this file, with the disk space reserved."""
-        with disk_errors(self.path.parent):
-            mapped = np.memmap(self.path, dtype, "w+", shape=shape)
+        with disk_errors(self.path.parent), open(self.descriptor, "r+b", closefd=False) as file:
+            mapped = np.memmap(file, dtype, "w+", shape=shape)
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self.descriptor, 0, mapped.nbytes)
         return np.asarray(mapped)
 
 
-def _remove(descriptor: int, name: str, owner: int) -> None:
+def _remove(descriptor: int, path: Path, owner: int) -> None:
     os.close(descriptor)
     if os.getpid() == owner:  # and not a forked child that is exiting
         with contextlib.suppress(OSError):
-            os.unlink(name)
+            os.unlink(path)
 
 
 @contextlib.contextmanager
@@ -72,7 +73,7 @@ def free_bytes(folder: Path) -> int:
 
 def memory_limit() -> int:
     """The machine's memory, or its container's if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [physical_memory()]
     for path in _MEMORY_LIMITS:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))

@@ -35,6 +35,7 @@ from replaybank._store.shared_files import Handle, SharedFiles
 from replaybank._store.storage import Storage
 from replaybank._store.store import FILE_ROLES, Store
 from replaybank._store.streams import StreamNames
+from replaybank._system import pread, pwrite
 
 _ARRAY_ALIGNMENT = 64
 
@@ -130,7 +131,7 @@ class SharedStore(Store):
             for name, column in derived.items()
         }
         file = self._catalog_file(self.ring.edition + 1)
-        os.pwrite(file, pickle.dumps(_Catalog(self._schema, places)), 0)
+        pwrite(file, pickle.dumps(_Catalog(self._schema, places)), 0)
         self.ring.publish()
 
     def _follow(self) -> None:
@@ -138,7 +139,7 @@ class SharedStore(Store):
         catalog = _Catalog(None, {})
         if edition := self.ring.edition:
             file = self._catalog_file(edition)
-            catalog = pickle.loads(os.pread(file, os.fstat(file).st_size, 0))
+            catalog = pickle.loads(pread(file, os.fstat(file).st_size, 0))
         if catalog.schema is None:
             self._undefine()
         elif not catalog.schema.is_laid_out_as(self._laid_out):

@@ -1,7 +1,6 @@
 """What kind of file something is, by its content, and the guards against bad files."""
 
 import math
-import os
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ from replaybank._errors import FormatError, ReplayError
 from replaybank._formats.arrays import OPEN_IT_YOURSELF, Unreadable
 from replaybank._nested import Fields
 from replaybank._store.schema import MOST_NESTING
+from replaybank._system import pread
 
 NOTE = "replaybank"  # what exports call the JSON in which they keep labels and info
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -73,7 +73,7 @@ def refuse_unsupported(start: bytes) -> None:
 def _has_hdf5_signature(descriptor: int) -> bool:
     """Looks at the start, and after a user block of 512 bytes times a power of two."""
     offsets = (0, *(512 << doubling for doubling in range(12)))
-    return any(os.pread(descriptor, 8, offset) == _HDF5_SIGNATURE for offset in offsets)
+    return any(pread(descriptor, 8, offset) == _HDF5_SIGNATURE for offset in offsets)
 
 
 def _is_zipped_zarr(path: Path) -> bool:

@@ -5,7 +5,6 @@ These pickle, open their file when first called in each process, and are safe in
 
 import itertools
 import math
-import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -19,6 +18,7 @@ import numpy as np
 from replaybank._frames import File
 from replaybank._optional import require
 from replaybank._process import mend_after_fork
+from replaybank._system import preadv
 
 _MOST_FILES, _MOST_DATASETS = 16, 64
 
@@ -84,14 +84,7 @@ class PlainRows:
         values = np.empty((len(rows), size), np.uint8)
         with open(self.path, "rb", buffering=0) as file:
             for row, value in zip(rows.tolist(), values, strict=True):
-                if (
-                    os.preadv(
-                        file.fileno(),
-                        [value.data],
-                        self.offset + row * size,
-                    )
-                    < size
-                ):
+                if preadv(file.fileno(), [value.data], self.offset + row * size) < size:
                     raise EOFError("it ends too soon")
         return values.view(self.dtype).reshape(len(rows), *self.shape)
 

@@ -1,7 +1,6 @@
 """The features of TensorFlow Datasets: what features.json declares, and a record's lazy arrays."""
 
 import math
-import os
 import re
 import zlib
 from abc import ABC, abstractmethod
@@ -27,6 +26,7 @@ from replaybank._formats.containers.tfrecord import (
 from replaybank._frames import File, ImageRows, Source, decode_image, is_image
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
+from replaybank._system import pread
 
 _NUMBERS = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _OPEN = -1  # an axis whose length is not declared
@@ -348,4 +348,4 @@ class _Pieces(_Stored):
     def _decoded(self, spans: np.ndarray) -> Iterator[np.ndarray]:
         with open(self._file.path, "rb", buffering=0) as file:
             for start, stop in spans.reshape(-1, 2).tolist():
-                yield self._piece(os.pread(file.fileno(), stop - start, start))
+                yield self._piece(pread(file.fileno(), stop - start, start))

@@ -17,6 +17,7 @@ import numpy as np
 from replaybank._errors import FormatError
 from replaybank._frames import File
 from replaybank._optional import require
+from replaybank._system import pread
 
 _MOST_RECORD_BYTES = (1 << 31) - 1  # which is protobuf's own limit
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
@@ -88,7 +89,7 @@ class Shard:
         with open(self.file.path, "rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             while bounds[-1] < size:
-                header = os.pread(file.fileno(), _HEADER.size, bounds[-1])
+                header = pread(file.fileno(), _HEADER.size, bounds[-1])
                 if damage := _damage_to(header, size - bounds[-1]):
                     return bounds, f"{damage}, from byte {bounds[-1]:,} on"
                 bounds.append(bounds[-1] + _record_bytes(header))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from replaybank._errors import FileAccessError, ReplayError
-from replaybank._paths import sync
+from replaybank._system import sync
 
 
 class FolderFormat(NamedTuple):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import FileAccessError, InputError
+from replaybank._system import open_unless_link, pwrite
 
 _COUNT = struct.Struct("<16sq")  # the run's id, and the steps that its shard has taken
 
@@ -39,9 +40,8 @@ class ShardCheckpoint:
         """Mark the path as this run's, with its first count."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-            self._count_file = os.open(self._count_path, flags, 0o666)
-            os.pwrite(self._count_file, _COUNT.pack(self._run_id, count), 0)
+            self._count_file = open_unless_link(self._count_path, os.O_WRONLY | os.O_CREAT)
+            pwrite(self._count_file, _COUNT.pack(self._run_id, count), 0)
             os.fsync(self._count_file)
         except OSError as error:
             raise FileAccessError(
@@ -51,7 +51,7 @@ class ShardCheckpoint:
     def write_count(self, count: int) -> None:
         assert self._count_file is not None
         with contextlib.suppress(OSError):  # the next save reports a failing disk
-            os.pwrite(self._count_file, _COUNT.pack(self._run_id, count), 0)
+            pwrite(self._count_file, _COUNT.pack(self._run_id, count), 0)
 
     def set_aside(self) -> Path:
         """Rename an unreadable checkpoint, so that it is not saved over, and return its path."""
