@@ -84,10 +84,14 @@ def random_bits(counters: Tensor) -> Tensor:
     return folded(bits, 31)
 
 
-class DeviceStore:
-    """The tensors behind a DeviceReplay. Column `c` starts at row `c * height`."""
+class DeviceStore(torch.nn.Module):  # type: ignore[name-defined,misc]
+    """The tensors behind a DeviceReplay. Column `c` starts at row `c * height`.
+
+    It is a Module because torch.compile then knows that they stay in place, as CUDA graphs need.
+    """
 
     def __init__(self, settings: Settings, device: Any, counter: int) -> None:
+        super().__init__()
         self.settings, self.device, self.num_envs = settings, device, settings.num_envs
         envs, self.height = self.num_envs, -(-settings.capacity // settings.num_envs) + 1
         self.demo_start, demo_height = envs * self.height, max(settings.demo_rows, 1)

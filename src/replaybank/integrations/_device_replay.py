@@ -82,7 +82,9 @@ class DeviceReplay(OnDevice):
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole_number("batch_size", batch_size)
-        return Batch(device_store_of(self).sample(batch_size))
+        batch = Batch.__new__(Batch)  # its __init__ may call JAX, which cannot be compiled
+        batch.__dict__.update(device_store_of(self).sample(batch_size))
+        return batch
 
     def to_buffer(self) -> Buffer:
         """A Buffer with copies of the steps, less the demonstrations. Environment i is stream i."""
