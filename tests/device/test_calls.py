@@ -1,11 +1,12 @@
 """What a DeviceReplay takes and refuses, and that its calls never need a value from the device."""
 
 import os
+import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
-from tensordict import TensorDict
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import replaybank as rb
@@ -100,6 +101,27 @@ def test_it_compiles_to_one_graph_that_gives_the_same_batches(with_demos):
         expected, expected_target = step(replays[1], values)
         assert same(batch, expected) and torch.equal(target, expected_target)
     assert replays[0].to_buffer().read() == replays[1].to_buffer().read()
+
+
+def test_a_draw_compiles_while_jax_is_yet_to_learn_of_batches(monkeypatch):
+    replay, other = Simulator().fill(1, make()), Simulator().fill(1, make())
+    monkeypatch.setattr(rb._batch, "_unknown_to_jax", True)
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(tree_util="it must not be used"))
+    assert same(torch.compile(replay.sample, fullgraph=True, backend="eager")(9), other.sample(9))
+
+
+def test_the_compiler_knows_that_its_tensors_stay_in_place():
+    """Or it would not use CUDA graphs for a step, which writes to them."""
+    replay, static = Simulator().fill(1, make(n_step=3)), {}
+
+    def note(graph, inputs):
+        nodes = graph.graph.find_nodes(op="placeholder")
+        static.update({n.name: "_dynamo_static_input_type" in n.meta["tensor_dict"] for n in nodes})
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(replay.sample, fullgraph=True, backend=note)(5)
+    assert len(static) > 10 and all(static.values()), static
 
 
 def test_the_first_step_can_be_compiled_too():
@@ -216,6 +238,7 @@ def test_any_dtype_and_nesting_comes_back_as_it_went_in(dtype):
 
 
 def test_tensordicts_gradients_inference_mode_and_reused_tensors_make_no_difference():
+    tensordict = pytest.importorskip("tensordict")
     simulator, plain = Simulator(), make()
     with torch.inference_mode():
         replay = make()
@@ -223,7 +246,7 @@ def test_tensordicts_gradients_inference_mode_and_reused_tensors_make_no_differe
     for _ in range(4):
         step = tensors(simulator.step())
         plain.add(**step)
-        step["obs"] = TensorDict(dict(reversed(step["obs"].items())), [4])
+        step["obs"] = tensordict.TensorDict(dict(reversed(step["obs"].items())), [4])
         step["reward"] = step["reward"].double().requires_grad_()
         step["next_obs"]["policy"].requires_grad_()
         replay.add(**step)
@@ -237,9 +260,8 @@ def test_tensordicts_gradients_inference_mode_and_reused_tensors_make_no_differe
 
 def test_it_warns_once_of_an_obs_that_the_simulator_has_overwritten():
     replay, step = make(), tensors(Simulator().step())
-    replay.add(**changed(step, "next_obs.critic", lambda _: step["obs"]["critic"]))
-    with pytest.warns(rb.ReplayWarning, match="clone it before stepping"):
-        replay.add(**{**step, "next_obs": dict(step["obs"])})
+    with pytest.warns(rb.ReplayWarning, match="obs.critic and next_obs.critic .* clone it"):
+        replay.add(**changed(step, "next_obs.critic", lambda _: step["obs"]["critic"]))
     replay.add(**{**step, "next_obs": step["obs"]})
 
 

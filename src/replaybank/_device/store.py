@@ -25,7 +25,7 @@ from replaybank._device.fields import (
     torch,
 )
 from replaybank._errors import InputError, NothingToSampleError, OutOfMemoryError, warn
-from replaybank._nested import Fields, Nested, leaves, map_leaves, map_named
+from replaybank._nested import Fields, Nested, leaves, map_leaves, map_named, named_leaves
 from replaybank._process import Lock
 from replaybank._store.schema import require_plain_nesting
 
@@ -84,7 +84,12 @@ def random_bits(counters: Tensor) -> Tensor:
     return folded(bits, 31)
 
 
-class DeviceStore(torch.nn.Module):  # type: ignore[name-defined,misc]
+def _at(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, which on a CPU takes four times as long."""
+    return values.index_select(0, index.flatten()).view(index.shape)
+
+
+class DeviceStore(torch.nn.Module):  # type: ignore[misc]
     """The tensors behind a DeviceReplay. Column `c` starts at row `c * height`.
 
     It is a Module because torch.compile then knows that they stay in place, as CUDA graphs need.
@@ -211,25 +216,27 @@ class DeviceStore(torch.nn.Module):  # type: ignore[name-defined,misc]
                 None if next_known is None else self._mask("next_known", next_known),
                 None if where is None else self._mask("where", where),
             )
-            if not torch.compiler.is_compiling():
-                self._warn_if_aliased(step)
             if self.obs is None:
                 self.define(obs, action)
+            if not torch.compiler.is_compiling():
+                self._warn_if_aliased(step)
             self.settle()
             self._write(self._writes(step))
             self.started = True
 
     def _warn_if_aliased(self, step: _Step) -> None:
+        """One leaf is enough, since the cuts that would show it stay on the device."""
         if self._has_warned or self.device.type == "meta":
             return
-        if step.obs and all(
-            a.data_ptr() == b.data_ptr() for a, b in zip(step.obs, step.next_obs, strict=True)
-        ):
-            self._has_warned = True
-            warn(
-                "obs and next_obs are the same memory, so the simulator has probably overwritten "
-                "obs; clone it before stepping"
-            )
+        names = named_leaves(self.obs, "obs")
+        for (name, _), own, after in zip(names, step.obs, step.next_obs, strict=True):
+            if own.numel() and own.data_ptr() == after.data_ptr():
+                self._has_warned = True
+                warn(
+                    f"{name} and next_{name} are the same memory, so the simulator has probably "
+                    "overwritten obs; clone it before stepping"
+                )
+                return
 
     def _mask(self, name: str, value: Any) -> Tensor:
         return checked(name, value, (self.num_envs,), torch.bool, self.device)
@@ -263,9 +270,6 @@ class DeviceStore(torch.nn.Module):  # type: ignore[name-defined,misc]
             head = head.where(where, self.head)
             first, end = first.where(where, self._first[:-1]), end.where(where, self._end[:-1])
         return [
-            (self.flags, latest, before.masked_fill(is_open & restarts, SERVED | TRUNCATED)),
-            (self.flags, row, flags),
-            (self.flags, next_row, torch.zeros_like(flags)),
             (self.reward, row, reward),
             *[(f.bits, row, bits) for f, bits in zip(obs_fields, obs, strict=True)],
             *[(f.bits, next_row, bits) for f, bits in zip(obs_fields, next_obs, strict=True)],
@@ -274,6 +278,10 @@ class DeviceStore(torch.nn.Module):  # type: ignore[name-defined,misc]
             (self._first, envs, first),
             (self._end, envs, end),
             (self.head, envs, head),
+            # Last, or the compiler would copy all the flags for the sake of the reads above.
+            (self.flags, latest, before.masked_fill(is_open & restarts, SERVED | TRUNCATED)),
+            (self.flags, row, flags),
+            (self.flags, next_row, torch.zeros_like(flags)),
         ]
 
     def cut(self, where: Tensor = None) -> None:
@@ -293,12 +301,15 @@ class DeviceStore(torch.nn.Module):  # type: ignore[name-defined,misc]
             raise NothingToSampleError("nothing to sample: no step has been added")
         with self.locked():
             self.settle()
-            column, place = self._draw(size)
-            fields = self._transitions(column, place)
-        return {**fields, "source": (column < self.num_envs).long()} if has_demos else fields
+            start, height, place = self._draw(size)
+            fields = self._transitions((place + self._offsets[:, None]) % height + start)
+        return {**fields, "source": (start < self.demo_start).long()} if has_demos else fields
 
-    def _draw(self, size: int) -> tuple[Tensor, Tensor]:
-        """The columns and places of served steps: demonstrations at their share, each uniformly."""
+    def _draw(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Served steps, as their columns' starts and heights, and their places in those.
+
+        Demonstrations come at their share, and each kind is drawn uniformly.
+        """
         counters = self.counter + torch.arange(size, device=self.device)
         self.counter.add_(size)
         counts = self._end - self._first
@@ -310,25 +321,25 @@ class DeviceStore(torch.nn.Module):  # type: ignore[name-defined,misc]
             is_demo = (counters % whole * parts % whole < parts) | (online == 0)
             ranks = torch.where(is_demo, online + bits % counts[-1], ranks)
         column = torch.searchsorted(bounds, ranks, right=True)
-        slot = (ranks + (self._end - bounds)[column]) % self._heights[column]
-        return column, self._served[column * self.height + slot]
+        start, height = column * self.height, _at(self._heights, column)
+        slot = (ranks + _at(self._end - bounds, column)) % height
+        return start, height, _at(self._served, start + slot)
 
-    def _transitions(self, column: Tensor, place: Tensor) -> Fields:
-        """The rows of Transition(n_step, gamma) that start at these steps."""
-        window = (place + self._offsets[:, None]) % self._heights[column] + column * self.height
+    def _transitions(self, window: Tensor) -> Fields:
+        """The rows of Transition(n_step, gamma), from `window[k]`: the rows k after their steps."""
         row = window[0]
         if self.width == 1:
-            reward, discount = self.reward[row], self._powers[1]
+            reward, discount = _at(self.reward, row), self._powers[1]
             last, next_row = row, window[1]
         else:
             steps = window[:-1]
-            taken = (self.flags[steps] & SERVED).cumprod(0)
-            rewards = self.reward[steps].masked_fill(taken == 0, 0)
+            taken = (_at(self.flags, steps) & SERVED).cumprod(0)
+            rewards = _at(self.reward, steps).masked_fill(taken == 0, 0)
             reward = (rewards * self._powers[:-1, None]).sum(0).float()
             count = taken.sum(0, keepdim=True)
             last, next_row = window.gather(0, count - 1)[0], window.gather(0, count)[0]
-            discount = self._powers[count[0]]
-        flags = self.flags[last]
+            discount = _at(self._powers, count[0])
+        flags = _at(self.flags, last)
         terminated = (flags & TERMINATED).bool()
         return {
             "obs": map_leaves(lambda field: field.take(row), self.obs),
