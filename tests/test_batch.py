@@ -77,7 +77,7 @@ def test_to_torch_casts_only_floats(batch, device, dtype):
     tensors = batch.to_torch(device, dtype=dtype)
     assert {tensors.action.dtype, tensors.weight.dtype, tensors.one_step.reward.dtype} == {dtype}
     assert (tensors.obs["x"].dtype, tensors.terminated.dtype) == (torch.int64, torch.bool)
-    assert tensors.id is batch.id and tensors.task is batch.task
+    assert tensors.id.tolist() == batch.id.tolist() and tensors.task is batch.task
     assert tensors.action.is_meta if device else tensors.action.tolist() == [0.5] * 4
 
 

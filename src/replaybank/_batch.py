@@ -129,8 +129,8 @@ class Batch(Mapping[str, Any]):
     def to_torch(self, device: Any = None, dtype: Any = None) -> "Batch":
         """The same fields as PyTorch tensors, sharing memory on the CPU.
 
-        Ids stay the same NumPy arrays. With `dtype`, every float field is cast to it on the host,
-        `reward` and `weight` too; integers and flags are not.
+        Ids stay NumPy. With `dtype`, every float field is cast to it on the host, `reward` and
+        `weight` too; integers and flags are not.
         """
         torch = require("torch", extra="torch", purpose="to_torch")
         if dtype is not None:
@@ -141,10 +141,11 @@ class Batch(Mapping[str, Any]):
         try:
             if device is None:
                 return converted(self, from_numpy)
-            return converted(self, lambda array: from_numpy(array).to(device))
+            batch = converted(self, lambda array: from_numpy(array).to(device))
         except (TypeError, ValueError, RuntimeError, AssertionError):  # all of these are PyTorch's
             require_device(torch, device)
-            return mapped(functools.partial(_as_tensor, torch, device), self)
+            batch = mapped(functools.partial(_as_tensor, torch, device), self)
+        return batch if device is None or str(device) == "cpu" else _with_own_ids(batch)
 
     def to_jax(self) -> "Batch":
         """Copies of the fields as JAX arrays, in JAX's default precision. Ids stay NumPy."""
@@ -173,11 +174,15 @@ class Batch(Mapping[str, Any]):
         else:  # under jax.disable_jit they are the batch's own arrays
             copies = jax.block_until_ready([jax.numpy.array(array) for array in arrays])
         moved = iter(copies)
-        batch = converted(batch, lambda leaf: next(moved) if leaf is _MOVING else leaf)
-        for name in _STAY_NUMPY:
-            if type(ids := batch.__dict__.get(name)) is _ARRAY:
-                batch.__dict__[name] = ids.copy()
-        return batch
+        return _with_own_ids(converted(batch, lambda x: next(moved) if x is _MOVING else x))
+
+
+def _with_own_ids(batch: Batch) -> Batch:
+    """For a copy of a batch, whose ids must outlast a draw into the original with `out=`."""
+    for name in _STAY_NUMPY:
+        if type(ids := batch.__dict__.get(name)) is _ARRAY:
+            batch.__dict__[name] = ids.copy()
+    return batch
 
 
 def converted(batch: Batch, convert: Callable[[np.ndarray], Any]) -> Batch:

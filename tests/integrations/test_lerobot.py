@@ -190,6 +190,14 @@ def mix_of(demos, online):
     return rb.Mix(samplers, "priority", seed=0)
 
 
+def test_rows_are_written_into_an_earlier_batch(demos):
+    online = add_online(rb.Buffer(50), range(200, 206))
+    plain, writing = mix_of(demos, online), mix_of(demos, online)
+    for first, second in ((plain, writing), (plain.samplers["demos"], writing.samplers["demos"])):
+        out, _ = second.sample(3).to_torch(), first.sample(3)
+        assert all(second.sample(3, out=out) == first.sample(3) for _ in range(3))
+
+
 def test_a_mix_with_online_steps_follows_priorities_and_resumes(root, demos, tmp_path):
     mix = mix_of(demos, online := rb.Buffer(50))
     assert_dataset_rows(as_uint8(mix.sample(4)))

@@ -187,3 +187,11 @@ def test_a_backward_pass_notices_that_its_batch_was_written_over():
     sampler.sample(4, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_batch_that_was_moved_off_the_host_keeps_its_ids():
+    sampler = rb.Sampler(buffer_of(50), seed=0)
+    out = sampler.sample(8)
+    ids, shared, moved = out.id.tolist(), out.to_torch("cpu"), out.to_torch("meta")
+    sampler.sample(8, out=out)
+    assert moved.id.tolist() == ids != shared.id.tolist() == out.id.tolist()
