@@ -17,6 +17,7 @@ STEPS = {
     "hindsight_sb3": 150,
     "multi_agent_ppo": 1,
     "dqn_torchrl": 500,
+    "fast_td3": 8,
 }
 
 
