@@ -7,13 +7,15 @@ THREADED := tests/store/test_threads.py tests/shared/test_rate_limit.py tests/sh
 PARALLEL := --numprocesses 2 --dist worksteal
 # Ray's own processes hang with a sanitizer preloaded.
 WITHOUT_RAY := --ignore tests/integrations/test_ray.py --ignore tests/test_apex.py
+WHEELS ?= build/wheels
 # LeRobot needs Python 3.12, and torchcodec needs FFmpeg's libraries, so conda-forge provides both.
 CONDA ?= micromamba
 LEROBOT_ENV ?= .venv-lerobot
 LEROBOT_BASE := python=3.12 pip 'pytorch=2.10.*=cpu*' 'torchvision=*=cpu*' torchcodec
 LEROBOT_PYTHON := HF_HUB_OFFLINE=1 $(LEROBOT_ENV)/bin/python
 
-.PHONY: demo test test-data lint sanitize fuzz bench test-lerobot bench-cameras docs release-check clean
+.PHONY: demo test test-data lint sanitize fuzz bench test-lerobot bench-cameras gpu-check gpu-wheels \
+	docs release-check clean
 .SECONDARY:
 
 demo: .venv-demo/.built
@@ -43,6 +45,12 @@ fuzz: .venv/.built
 bench: .venv-bench/.built
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
+gpu-check:
+	.ci/gpu-check $(PYTHON) $(WHEELS) $(or $(RESULTS),gpu-check.txt) $(DEVICE)
+
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --only-binary :all: --dest $(WHEELS) -r requirements/gpu.txt $(ARGS)
+
 test-lerobot: build/lerobot/.built
 	$(LEROBOT_PYTHON) -m pytest tests/integrations/on_lerobot/check_*.py $(ARGS)
 
@@ -56,7 +64,7 @@ release-check:
 	.ci/release/check $(or $(PYTHONS),$(PYTHON))
 
 clean:
-	rm -rf .venv .venv-demo .venv-docs .venv-bench .venv-lerobot build quickstart-output
+	rm -rf .venv .venv-demo .venv-docs .venv-bench .venv-gpu .venv-lerobot build quickstart-output
 
 # Its own requirements would overwrite the files of pygame-ce and opencv-python-headless.
 .venv/.pusht: .venv/.ready
