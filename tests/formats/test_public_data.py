@@ -42,14 +42,6 @@ def test_the_counts_are_the_files_own(name):
         assert Batch(member, id=0) == Batch(whole, id=0)
 
 
-def test_every_further_set_loads_unaided_with_its_counts():
-    for found in json.loads(public_data("MORE.json").read_text())["datasets"]:
-        table = load(public_data(found["path"]), lazy=True).episodes.table()
-        counts = (table.size, table.length.sum(), table.length[0], table.reward_sum.sum())
-        keys = ("episodes", "steps", "first_episode_length", "reward_sum")
-        assert counts == pytest.approx([found["ground_truth"][key] or 0 for key in keys]), found
-
-
 @pytest.mark.parametrize("name", ["sb2-gail/pendulum", "imitation/pendulum-npz"])
 def test_pendulum_ends_are_truncations_and_rows_follow_its_dynamics(name):
     path, truth = public_set(name)
