@@ -101,7 +101,8 @@ def test_transform_reaches_nested_fields_and_next_obs_can_differ():
         ({"transform": [abs]}, "dict from field names"),
         ({"fields": ["goal"]}, "no field 'goal'"),
         ({"select": Uniform}, r"write Uniform\(...\)"),
-        ({"select": Transition()}, "select must be a Uniform"),
+        ({"select": Transition()}, "Transition is a view, so pass it as view="),
+        ({"select": "uniform"}, "select must be a Uniform"),
         ({"seed": -1}, "seed"),
     ],
 )

@@ -17,6 +17,7 @@ from replaybank._batch import Batch, adopt
 from replaybank._casting import Ids, as_errors, as_ids, as_row_ids
 from replaybank._errors import (
     InputError,
+    InputTypeError,
     NothingToSampleError,
     OutOfMemoryError,
     memory_advice,
@@ -274,6 +275,8 @@ class Sampler(BaseSampler[StoreSource]):
     ) -> None:
         instance_of("buffer", buffer, Buffer)
         view = Transition() if view is None else checked_view(view)
+        if isinstance(select, View):
+            raise InputTypeError(f"{type(select).__name__} is a view, so pass it as view=")
         if select is not None:
             instance_of("select", select, Selector, wanted="Uniform, Prioritized or other selector")
         if hindsight is not None:
