@@ -20,7 +20,9 @@ nav:
   - Reference:
       - Buffers: buffers.md
       - Sampling: sampling.md
+      - Views: views.md
       - Labels and filters: labels.md
+      - Annotations, statistics, returns: deriving.md
       - Storage: storage.md
       - Checkpoints: checkpoints.md
       - Files: files.md

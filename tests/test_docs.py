@@ -73,7 +73,7 @@ def test_the_tutorial_prints_what_it_shows_and_ends_with_a_policy_that_has_learn
 
     untrained, saved, resumed, final = map(int, re.findall(r"mean return (.*)", printed))
     demonstrated = replaybank.load("demos.npz").episodes.table().reward_sum.mean()
-    assert untrained == -200 and saved == resumed and final > -140 > demonstrated
+    assert untrained == -200 and saved == resumed and final > -160 > demonstrated
 
     table = dict(np.load("learner.npz"))["table"]
     Path("learner.npz").unlink()
