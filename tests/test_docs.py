@@ -13,6 +13,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from fetch_public_data import SETS
 from helpers import ROOT
 
 import replaybank
@@ -128,6 +129,12 @@ def test_a_pages_commands_run(page):
         else:
             assert program == "make", f"no test can run {program}"
             subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
+
+
+def test_every_public_set_is_credited():
+    page = (ROOT / "docs" / "test-data.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(.*)` .*github.com/(.*?)/tree/(\w+).* \| (.*) \|", page, re.MULTILINE)
+    assert rows == [(n, s["repository"], s["commit"][:12], s["licence"]) for n, s in SETS.items()]
 
 
 def test_docstring_examples_hold():
