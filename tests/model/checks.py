@@ -85,6 +85,11 @@ def check_distinct(real, ids):
     return batch
 
 
+def drawn(source, steps):
+    """A batch; for an odd number of steps, one that is written over another."""
+    return source.sample(BATCH, out=source.sample(BATCH) if steps % 2 else None)
+
+
 def check_sampler(real, model):
     if (masses := check_masses(real, model)) is None:
         return
@@ -96,7 +101,7 @@ def check_sampler(real, model):
         with pytest.raises(InputError, match="length"):
             real.read(too_long[:1])
         return
-    batch = real.sample(BATCH)
+    batch = drawn(real, len(masses))
     assert set(batch.id.tolist()) <= set(positive(masses))
     if model.hindsight and all(model.goals(model.buffer.steps[i]) for i in batch.id):
         assert batch.relabeled.sum() == BATCH * 3 // 4
@@ -148,7 +153,7 @@ def check_mix(mix, models):
     assert mix.can_sample() == any(ready)
     if not any(ready):
         return []
-    batch = mix.sample(BATCH)
+    batch = drawn(mix, len(masses[0]))
     keys = keys_of(mix, batch.id)
     assert [source for source, _ in keys] == batch.source.tolist()
     if "step_id" in batch:

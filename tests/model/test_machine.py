@@ -107,6 +107,8 @@ class Machine(RuleBasedStateMachine):
         )
         self.mix = Mix({"a": a, "b": b}, "priority" if by_priority else {"a": 1, "b": 3}, seed=0)
         self.mixed_models, self.mixed_ids = [model_a, model_b], []
+        if by_priority:  # a floor may have raised one of them
+            model_a.highest = model_b.highest = max(model_a.highest, model_b.highest)
 
     def make_sampler(self, side, select, view, reward, hindsight, where):
         world = self.worlds[side]
