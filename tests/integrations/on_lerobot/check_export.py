@@ -45,7 +45,7 @@ def error(theirs, ours):
 def test_every_row_is_the_same(tmp_path, monkeypatch, backend, lossless, fps, rolled):
     if rolled:
         monkeypatch.setattr(lerobot_files, "DATA_MEGABYTES", 2e-3)
-        monkeypatch.setattr(lerobot_files, "VIDEO_MEGABYTES", 6e-3)
+        monkeypatch.setattr(lerobot_files, "_MOST_SECONDS", 5)  # sizes lag with the encoder
         monkeypatch.setattr(lerobot_files, "FILES_A_CHUNK", 2)
     buffer, offsets = demos(lengths=(*LENGTHS, 61, 33, 2, 75, 9)), np.array([-3, 0, 1])
     deltas = dict.fromkeys((TOP, "action"), (offsets / fps).tolist())
