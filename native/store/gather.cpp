@@ -258,19 +258,19 @@ size_t output_bytes(const Layout& layout, Quantity quantity, size_t field) {
 
 void gather(const Store& store, std::span<const Output> outputs, std::span<const int64_t> firsts,
             std::span<const int64_t> lasts) {
-  // The steps of windows have just been walked, and so are mostly in the cache.
-  const bool walked =
-      firsts.data() != lasts.data() || (firsts.size() > 1 && firsts[0] != kPadding &&
-                                        firsts[1] == firsts[0] + store.head(firsts[0]).link);
   const auto is_plain_value = [&](const Output& output) {
     if (output.quantity == Quantity::Reward) return true;
     return output.quantity == Quantity::Value && !output.places &&
            !store.layout().fields[output.field].indirect();
   };
-  if (walked && firsts.data() == lasts.data() && std::ranges::all_of(outputs, is_plain_value)) {
+  if (firsts.data() == lasts.data() && std::ranges::all_of(outputs, is_plain_value)) {
     for (const Output& output : outputs) gather_values(store, output, firsts);
     return;
   }
+  // The steps of windows have just been walked, and so are mostly in the cache.
+  const bool walked =
+      firsts.data() != lasts.data() || (firsts.size() > 1 && firsts[0] != kPadding &&
+                                        firsts[1] == firsts[0] + store.head(firsts[0]).link);
   Gatherer gatherer(store, outputs, firsts.data(), lasts.data());
   walked ? gatherer.run<16>(firsts.size()) : gatherer.run<4>(firsts.size());
 }

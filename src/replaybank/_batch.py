@@ -17,7 +17,7 @@ from replaybank._optional import require
 _STAY_NUMPY = frozenset(("id", "step_id", "stream"))
 # The key of `batch.next` until a Batch is made, which tells it from a stored field called "next".
 NEXT = "_next"
-_ARRAY = np.ndarray
+_ARRAY, _new = np.ndarray, object.__new__
 _TEXT = "OSUT"  # kinds of dtype
 _MOVING = np.empty(0)  # holds the place of an array that is on its way to JAX
 _HINTS = {
@@ -132,7 +132,7 @@ class Batch(Mapping[str, Any]):
         Ids stay NumPy. With `dtype`, every float field is cast to it on the host, `reward` and
         `weight` too; integers and flags are not.
         """
-        torch = require("torch", extra="torch", purpose="to_torch")
+        torch = sys.modules.get("torch") or require("torch", extra="torch", purpose="to_torch")
         if dtype is not None:
             require_float(torch, dtype)
             cast = mapped(functools.partial(_as_float, torch, dtype), self.to_torch())
@@ -191,7 +191,7 @@ def converted(batch: Batch, convert: Callable[[np.ndarray], Any]) -> Batch:
     for name, value in fields.items():
         if name not in _STAY_NUMPY:
             fields[name] = convert(value) if type(value) is _ARRAY else _convert(convert, value)
-    result = Batch.__new__(Batch)
+    result = _new(Batch)
     result.__dict__ = fields
     return result
 
@@ -200,7 +200,7 @@ def adopt(fields: Fields) -> Batch:
     """A Batch that takes over `fields` instead of copying it."""
     if _unknown_to_jax and "jax" in sys.modules:
         _register_pytree()
-    batch = Batch.__new__(Batch)
+    batch = _new(Batch)
     if "one_step" in fields:
         fields["one_step"] = adopt(dict(fields["one_step"]))
     if NEXT in fields:

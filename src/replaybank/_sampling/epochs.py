@@ -129,8 +129,6 @@ class Order:
         self._lap = (0, ids)  # the latest one asked for, with its number
 
     def take(self, first: int, stop: int) -> Ids:
-        if stop <= len(self.ids):
-            return self.ids[first:stop]
         parts = [self.ids[:0]]
         while first < stop:
             lap, at = divmod(first, len(self.ids))
@@ -214,8 +212,8 @@ class Plan:
 
     def ids(self, index: int, batch: int) -> Ids:
         """One source's steps in a batch."""
-        first, stop = self.schedule.span(index, batch)
-        return self.orders[index].take(first, stop)
+        (first, stop), order = self.schedule.span(index, batch), self.orders[index]
+        return order.ids[first:stop] if stop <= len(order.ids) else order.take(first, stop)
 
 
 class Epoch(Iterator[Batch]):

@@ -188,7 +188,7 @@ def _steps(
         return None, [(path, methodcaller("astype", function, copy=False))]
     if (found := terms_of(function, value)) is None:
         return None
-    statistics, terms = vars(found[0]), leaves(found[1])
+    statistics, terms = found[0], leaves(found[1])
     if not (can_watch(statistics) and all(np.isfinite(own).all() for own in terms)):
         return None
     return statistics, list(zip(paths, terms, strict=True))

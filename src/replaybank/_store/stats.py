@@ -200,13 +200,14 @@ class _Form:
     shape: tuple[int, ...]
 
 
-def terms_of(function: Any, values: Nested) -> tuple[Stats, Nested] | None:
-    """If `function` is a method of Stats, or a partial of one: those, and each leaf's terms."""
+def terms_of(function: Any, values: Nested) -> tuple[Nested, Nested] | None:
+    """For a method of Stats, or a partial of one: the statistics it uses, and each leaf's terms."""
     method = function.func if type(function) is functools.partial else function
     stats = getattr(method, "__self__", None)
     if type(stats) is not Stats or not method.__name__.endswith(("standardize", "_range")):
         return None
-    return stats, function(map_leaves(lambda leaf: _Form(leaf.shape), values))
+    used = (stats.mean, stats.std) if method.__name__.endswith("standardize") else vars(stats)
+    return used, function(map_leaves(lambda leaf: _Form(leaf.shape), values))
 
 
 def _rescale(
