@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import replaybank as rb
-from replaybank._batch import converted
+from replaybank._native import converted
 from replaybank.integrations.torch import Prefetcher, ReplayDataset
 
 HELD, UPDATES, ROUNDS = 50_000, 100, 5

@@ -41,6 +41,8 @@ NB_MODULE(_native, module) {
   bind_shortcuts(module);
   bind_sampling(module, ring);
   bind_windows(module, ring);
+  bind_batches(module);
+  bind_pipelines(module, ring);
   bind_ahead(module);
   bind_mix(module);
   bind_rescaling(module);

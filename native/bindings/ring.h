@@ -58,6 +58,7 @@ class Ring {
 
   Store store;
   int64_t definitions = 0;
+  int64_t version = 0;  // Python's count of changes to the set of fields, annotations included
   bool sealed = false;  // declines every write
 
  private:
@@ -97,6 +98,8 @@ void bind_sharing(nb::class_<Ring>& ring);
 void bind_shortcuts(nb::module_& module);
 void bind_windows(nb::module_& module, nb::class_<Ring>& ring);
 void bind_sampling(nb::module_& module, nb::class_<Ring>& ring);
+void bind_batches(nb::module_& module);
+void bind_pipelines(nb::module_& module, nb::class_<Ring>& ring);
 void bind_ahead(nb::module_& module);
 void bind_mix(nb::module_& module);
 void bind_rescaling(nb::module_& module);

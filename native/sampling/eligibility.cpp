@@ -5,9 +5,9 @@
 namespace replaybank {
 
 void Eligibility::catch_up() {
+  if (is_current()) return;
   if (history_ != store.history()) start_over();
   const bool was_cut = store.cuts() != seen_cuts_;
-  if (store.next_id() == seen_next_ && store.first_id() == seen_first_ && !was_cut) return;
   if (rule.run > 0) streams_.catch_up();
   drop_old();
   drop_broken_episodes();
@@ -22,6 +22,7 @@ void Eligibility::catch_up() {
 
 bool Eligibility::serves(int64_t id) {
   if (!store.holds(id)) return false;
+  if (is_current() && slots.contains(store.slot_of(id))) return true;
   if (rule.run > 0) streams_.catch_up();
   const Head& head = store.head(id);
   const Episode& episode = store.episodes()[head.episode];

@@ -53,6 +53,10 @@ class Eligibility {
     bool operator>(const Mark& other) const { return id > other.id; }
   };
 
+  bool is_current() const {
+    return history_ == store.history() && seen_next_ == store.next_id() &&
+           seen_first_ == store.first_id() && seen_cuts_ == store.cuts();
+  }
   const Episode* episode_of(const Mark& mark) const;
   bool has_run(uint32_t record, int64_t time) const {
     return rule.run == 0 || streams_.timesteps_from(record, time) >= rule.run;

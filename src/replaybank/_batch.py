@@ -10,6 +10,7 @@ import numpy as np
 
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError, InputTypeError, ReplayError
+from replaybank._native import converted, define_batch, to_torch_shortcut
 from replaybank._nested import Fields, dotted, is_mapping, map_named, named_leaves
 from replaybank._optional import require
 
@@ -17,7 +18,7 @@ from replaybank._optional import require
 _STAY_NUMPY = frozenset(("id", "step_id", "stream"))
 # The key of `batch.next` until a Batch is made, which tells it from a stored field called "next".
 NEXT = "_next"
-_ARRAY, _new = np.ndarray, object.__new__
+_ARRAY = np.ndarray
 _TEXT = "OSUT"  # kinds of dtype
 _MOVING = np.empty(0)  # holds the place of an array that is on its way to JAX
 _HINTS = {
@@ -126,13 +127,14 @@ class Batch(Mapping[str, Any]):
         )
         return f"Batch({', '.join(described)})"
 
+    @to_torch_shortcut("from_numpy")
     def to_torch(self, device: Any = None, dtype: Any = None) -> "Batch":
         """The same fields as PyTorch tensors, sharing memory on the CPU.
 
         Ids stay NumPy. With `dtype`, every float field is cast to it on the host, `reward` and
         `weight` too; integers and flags are not.
         """
-        torch = sys.modules.get("torch") or require("torch", extra="torch", purpose="to_torch")
+        torch = require("torch", extra="torch", purpose="to_torch")
         if dtype is not None:
             require_float(torch, dtype)
             cast = mapped(functools.partial(_as_float, torch, dtype), self.to_torch())
@@ -182,30 +184,6 @@ def _with_own_ids(batch: Batch) -> Batch:
     for name in _STAY_NUMPY:
         if type(ids := batch.__dict__.get(name)) is _ARRAY:
             batch.__dict__[name] = ids.copy()
-    return batch
-
-
-def converted(batch: Batch, convert: Callable[[np.ndarray], Any]) -> Batch:
-    """A batch with `convert` applied to each array, except those that stay NumPy."""
-    fields = batch.__dict__.copy()
-    for name, value in fields.items():
-        if name not in _STAY_NUMPY:
-            fields[name] = convert(value) if type(value) is _ARRAY else _convert(convert, value)
-    result = _new(Batch)
-    result.__dict__ = fields
-    return result
-
-
-def adopt(fields: Fields) -> Batch:
-    """A Batch that takes over `fields` instead of copying it."""
-    if _unknown_to_jax and "jax" in sys.modules:
-        _register_pytree()
-    batch = _new(Batch)
-    if "one_step" in fields:
-        fields["one_step"] = adopt(dict(fields["one_step"]))
-    if NEXT in fields:
-        fields["next"] = Batch(fields.pop(NEXT))
-    batch.__dict__ = fields
     return batch
 
 
@@ -298,12 +276,12 @@ def _in_32_bits(integers: np.ndarray, batch: Batch) -> np.ndarray:
     return narrowed
 
 
-def _register_pytree() -> None:
-    """JAX has no protocol for this, so the first batch that is made after its import does it."""
+def _register_pytree() -> bool:
+    """Whether JAX now knows Batch. It has no protocol, so the first batch after its import asks."""
     global _unknown_to_jax
     trees = getattr(sys.modules["jax"], "tree_util", None)
     if trees is None:  # another thread is still importing it
-        return
+        return False
 
     # Only names go into the tree's structure. Ids there would either force a compilation for each
     # batch or come back from its cache, and nothing tells whether a map has reordered the rows.
@@ -322,7 +300,11 @@ def _register_pytree() -> None:
     with contextlib.suppress(ValueError):  # the user, or another thread, has registered it
         trees.register_pytree_with_keys(Batch, with_keys, unflatten, flatten)
     _unknown_to_jax = False
+    return True
 
 
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) or (type(value) is _ARRAY and value.dtype.kind in _TEXT)
+
+
+define_batch(Batch, _STAY_NUMPY, _convert, _register_pytree, NEXT)

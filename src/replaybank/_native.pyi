@@ -7,10 +7,13 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from replaybank._batch import Batch
+
 _Ids: TypeAlias = NDArray[np.int64]
 _Floats: TypeAlias = NDArray[np.float32]
 _Doubles: TypeAlias = NDArray[np.float64]
 _Flags: TypeAlias = NDArray[np.bool_]
+_Pick: TypeAlias = Callable[[Random, Any], _Ids | None]
 _Method = TypeVar("_Method")
 
 HEAD_BYTES: int
@@ -19,6 +22,7 @@ REFERENCE_BYTES: int
 LARGEST_UNCOMPRESSED: int
 LOWEST_INT_STREAM: int
 MOST_SOURCES: int
+USUAL_ROWS: int  # for a larger batch it is worth asking first whether it can fit
 UNLIMITED: int
 
 class Quantity(enum.Enum):
@@ -60,6 +64,7 @@ class Ring:
     """The steps. `with ring:` holds its recursive lock."""
 
     sealed: bool
+    version: int
     def __init__(
         self, capacity: int, stream_codes: dict[str, int], warn: Callable[[str], None], /
     ) -> None: ...
@@ -224,6 +229,10 @@ class Ring:
         /,
     ) -> Walker:
         """See native/bindings/window_bindings.cpp. The parts must not refer back to it."""
+    def pipeline(
+        self, source: Any, rng: Any, pick: _Pick, weigh: Callable[..., Any] | None, /
+    ) -> Pipeline:
+        """See native/bindings/pipeline.h. The arguments must not refer back to it."""
     def scan(
         self,
         first_id: int,
@@ -331,6 +340,35 @@ def rescale(terms: _Doubles, in_place: bool, values: np.ndarray, /) -> np.ndarra
 def can_watch(statistics: Any, /) -> bool:
     """Whether it is a nest of dicts, tuples, plain arrays and floats, as a Rescaler needs."""
 
+class Pipeline:
+    def rows(
+        self,
+        pick: _Pick,
+        wanted: Any,
+        beta: float | None = None,
+        into: Any = None,
+        random: Random | None = None,
+        view: Any = None,
+        /,
+    ) -> tuple[dict[str, Any], float] | None:
+        """The rows of the ids picked, and the mass whose weight is 1; None if none is picked."""
+    def forget(self) -> None:
+        """Have the next rows ask the source for their stages."""
+
+def define_batch(
+    batch: type[Batch],
+    stay_numpy: frozenset[str],
+    convert_nest: Callable[[Any, Any], Any],
+    register_pytree: Callable[[], bool],
+    next_key: str,
+    /,
+) -> None: ...
+def adopt(fields: dict[str, Any], /) -> Batch:
+    """A Batch that takes over `fields` instead of copying it."""
+
+def converted(batch: Batch, convert: Callable[[np.ndarray], Any], /) -> Batch:
+    """A batch with `convert` applied to each array, except those that stay NumPy."""
+
 class Rescaler:
     def __init__(
         self, steps: list[tuple[tuple[Any, ...], Any]], statistics: tuple[Any, ...], /
@@ -347,3 +385,5 @@ def add_shortcut(ring_attribute: str, /) -> Callable[[_Method], _Method]:
     """A decorator that offers each call to the instance's ring, and runs the method if declined."""
 
 def add_vector_shortcut(ring_attribute: str, /) -> Callable[[_Method], _Method]: ...
+def sample_shortcut(pipeline_attribute: str, /) -> Callable[[_Method], _Method]: ...
+def to_torch_shortcut(function_name: str, /) -> Callable[[_Method], _Method]: ...

@@ -1,4 +1,6 @@
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from replaybank import (
     NothingToSampleError,
     Prioritized,
     Sampler,
+    Sequence,
     Transition,
     Uniform,
 )
@@ -160,3 +163,31 @@ def test_callbacks_cannot_reach_into_the_batch():
 def test_a_huge_n_step_goes_to_the_episodes_end():
     batch = Sampler(buffer_of(20), view=Transition(10**9, 1.0)).sample(4096)
     assert (batch.reward == 20 - batch.obs).all()
+
+
+@pytest.mark.parametrize("select", [Uniform(), Prioritized()], ids=str)
+@pytest.mark.parametrize("view", [Transition(2, 0.5, one_step=True), Sequence(2)], ids=str)
+def test_the_plainest_calls_give_what_those_with_keywords_do(select, view):
+    """Only the second kind runs the methods' Python."""
+    buffer = buffer_of(4, 5)
+    short, long = (Sampler(buffer, select, view, seed=0) for _ in range(2))
+    for change in (lambda: None, lambda: buffer.annotate("note", np.arange(9.0))):
+        change()
+        batch, expected = short.sample(6), long.sample(batch_size=6)
+        assert batch == expected and list(batch) == list(expected)
+        assert repr(batch.to_torch()) == repr(expected.to_torch(device=None))
+    assert "note" in batch
+
+
+def test_a_sampler_and_its_buffer_are_freed_without_a_collection():
+    buffer = buffer_of(4, 5)
+    transform = {"obs": buffer.stats("obs").standardize}
+    sampler = Sampler(buffer, Prioritized(), Sequence(2), transform=transform)
+    sampler.sample(3)
+    held = [weakref.ref(part) for part in (sampler._source, buffer._store)]
+    gc.disable()
+    try:
+        del sampler, buffer
+        assert [part() for part in held] == [None, None]
+    finally:
+        gc.enable()

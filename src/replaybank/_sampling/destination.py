@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaybank._batch import Batch, adopt
+from replaybank._batch import Batch
 from replaybank._casting import is_tensor
 from replaybank._errors import InputError, InputTypeError
+from replaybank._native import adopt
 from replaybank._nested import Fields, Nested, children, get_at
 from replaybank._sampling.source import RowSource
 from replaybank._store.placement import Shared

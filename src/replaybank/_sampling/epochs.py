@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from replaybank._arguments import truth_value, whole_number
-from replaybank._batch import Batch, adopt
+from replaybank._batch import Batch
 from replaybank._casting import Ids
 from replaybank._errors import InputError, NothingToSampleError, out_of_memory
+from replaybank._native import adopt
 from replaybank._nested import Fields
 from replaybank._sampling.rng import Key, Rng, keyed_random
 from replaybank._sampling.source import FEWER_ROWS, RowSource
@@ -62,6 +63,8 @@ class Settings(NamedTuple):
 
 class Face(Protocol):
     """What an epoch needs of a sampler or a mix, which it holds so that it can be pickled."""
+
+    _rows_served: Any  # StoreSource's `rows_served`, if an epoch can read through that; or None
 
     def _epoch_rows(self, plan: "Plan", batch: int) -> Fields | None:
         """The rows of one of the plan's batches; None if all its steps are gone."""
@@ -129,6 +132,8 @@ class Order:
         self._lap = (0, ids)  # the latest one asked for, with its number
 
     def take(self, first: int, stop: int) -> Ids:
+        if stop <= len(self.ids):
+            return self.ids[first:stop]
         parts = [self.ids[:0]]
         while first < stop:
             lap, at = divmod(first, len(self.ids))
@@ -212,8 +217,7 @@ class Plan:
 
     def ids(self, index: int, batch: int) -> Ids:
         """One source's steps in a batch."""
-        (first, stop), order = self.schedule.span(index, batch), self.orders[index]
-        return order.ids[first:stop] if stop <= len(order.ids) else order.take(first, stop)
+        return self.orders[index].take(*self.schedule.span(index, batch))
 
 
 class Epoch(Iterator[Batch]):
@@ -224,6 +228,10 @@ class Epoch(Iterator[Batch]):
         if numbers is None:
             numbers = range(plan.settings.start, plan.schedule.batches)
         self._numbers, self._coming = numbers, iter(numbers)
+        # A sampler's batches, all but the last, are slices of its order at even distances.
+        size, _, rank, ranks, *_ = plan.settings
+        self._sliced = plan.schedule.batches - 1 if face._rows_served else 0
+        self._slicing = plan.orders[0].ids, rank * size, ranks * size, size
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -231,6 +239,11 @@ class Epoch(Iterator[Batch]):
     def __next__(self) -> Batch:
         try:
             for number in self._coming:
+                if number < self._sliced:  # five frames fewer, unless a step is gone
+                    ids, first, stride, size = self._slicing
+                    made = self._face._rows_served(ids[(at := first + number * stride) : at + size])
+                    if made and len(made[0]["id"]) == size:
+                        return adopt(made[0])
                 if fields := self._face._epoch_rows(self._plan, number):
                     return adopt(fields)
         except MemoryError as error:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 import numpy as np
 
 from replaybank._arguments import real_number, seed_sequence, truth_value
-from replaybank._batch import Batch, adopt
+from replaybank._batch import Batch
 from replaybank._casting import Ids, as_errors, as_ids, as_row_ids
 from replaybank._errors import (
     InputError,
@@ -19,7 +19,16 @@ from replaybank._errors import (
     memory_advice,
     out_of_memory,
 )
-from replaybank._native import MOST_SOURCES, check_errors, choose, split_ids, spread, tag_ids
+from replaybank._native import (
+    MOST_SOURCES,
+    USUAL_ROWS,
+    adopt,
+    check_errors,
+    choose,
+    split_ids,
+    spread,
+    tag_ids,
+)
 from replaybank._nested import Fields
 from replaybank._process import Lock
 from replaybank._sampling.destination import NO_DESTINATION, destination
@@ -33,7 +42,6 @@ from replaybank._sampling.merging import (
 )
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.sampler import (
-    USUAL_ROWS,
     BaseSampler,
     checked_batch_size,
     checked_view,
@@ -65,6 +73,8 @@ class Mix:
 
     `batch.source` indexes `names`. `id` and `step_id` are opaque: pass them to the mix or `split`.
     """
+
+    _rows_served: Any = None  # as for an epoch's Face
 
     def __init__(
         self,

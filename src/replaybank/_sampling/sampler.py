@@ -13,7 +13,7 @@ from replaybank._arguments import (
     truth_value,
     whole_number,
 )
-from replaybank._batch import Batch, adopt
+from replaybank._batch import Batch
 from replaybank._casting import Ids, as_errors, as_ids, as_row_ids
 from replaybank._errors import (
     InputError,
@@ -23,7 +23,7 @@ from replaybank._errors import (
     memory_advice,
     out_of_memory,
 )
-from replaybank._native import check_errors
+from replaybank._native import USUAL_ROWS, Pipeline, adopt, check_errors, sample_shortcut
 from replaybank._nested import Fields, leaves
 from replaybank._sampling.destination import NO_DESTINATION, destination
 from replaybank._sampling.epochs import NO_LIST, Epoch, Plan, Settings, require_alike
@@ -43,13 +43,13 @@ from replaybank._store.reading import field_names
 
 _Source = TypeVar("_Source", bound=RowSource)
 
-USUAL_ROWS = 1 << 16  # for a larger batch it is worth asking first whether it can fit
-
 
 class BaseSampler(Generic[_Source]):
     """The methods that Sampler and ShardedReplay share: they check arguments, and make batches."""
 
     _source: _Source
+    _pipeline: Pipeline | None = None  # the source's, if it is in this process
+    _rows_served: Any = None  # as for an epoch's Face
 
     @property
     def view(self) -> View:
@@ -79,6 +79,7 @@ class BaseSampler(Generic[_Source]):
         """The steps that it can draw now, oldest first."""
         return self._source.list_ids()
 
+    @sample_shortcut("_pipeline")
     def sample(
         self,
         batch_size: int,
@@ -285,6 +286,8 @@ class Sampler(BaseSampler[StoreSource]):
         rng = Rng(seed_sequence(seed), seeded=seed is not None)
         self._buffer = buffer
         self._source = StoreSource(store_of(buffer), select, view, options, rng)
+        self._pipeline = self._source.pipeline
+        self._rows_served = None if hindsight else self._source.rows_served
 
     @property
     def buffer(self) -> Buffer:

@@ -1,8 +1,10 @@
 """The source of rows behind a Sampler: a selection of one store's steps, and a view's rows."""
 
+import functools
 import math
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,11 +19,15 @@ from replaybank._sampling.rng import Key, Rng, keyed_random
 from replaybank._sampling.rows import RowOptions, Rows
 from replaybank._sampling.selectors import Initial, Rule, Selector, Uniform
 from replaybank._sampling.source import VIEWS, PriorityStats, RowSource, Template, too_few
-from replaybank._sampling.transforms import Transforms
+from replaybank._sampling.transforms import Plan, Transforms
 from replaybank._sampling.views import View
 from replaybank._store.placement import Placement
 from replaybank._store.rate_limit import RateLimiter
 from replaybank._store.store import Store
+
+_Stage: TypeAlias = Callable[..., Any]
+# Fetching the rows and their labels, finishing them, and transforming them.
+Stages: TypeAlias = tuple[_Stage, _Stage | None, _Stage | None, Plan | None]
 
 
 class Options(NamedTuple):
@@ -58,6 +64,7 @@ class StoreSource(RowSource):
         self._row_options = RowOptions(store, options.fields, reward, goals, timeline, filtered)
         self._transforms = None if options.transform is None else Transforms(options.transform)
         self._rows: Rows
+        self._plan: Plan | None = None
         self._no_rows: Fields
         self._partial: dict[Any, Selection] = {}  # by the filter that each applies, once asked
         self._rows_version = self._template_version = self._checked_version = -1
@@ -72,6 +79,10 @@ class StoreSource(RowSource):
             )
         self._selection = follow(store, self._unscored, options.where, masses)
         self._draw_ids = self._selection.draw_limited
+        weigh = self._unscored.weigh if self.prioritized else None
+        self.pipeline = store.pipeline(weakref.proxy(self), rng, self._draw_ids, weigh)
+        self._make_rows = self.pipeline.rows
+        self.rows_served = functools.partial(self._make_rows, self._unscored.served)
         self._other: tuple[Rule, Selection] | None = None  # for the last `read` with other steps
         self._warn_of_long_episodes(self._rule)
 
@@ -102,6 +113,7 @@ class StoreSource(RowSource):
                 selection.take_rule(rule.selection(self.store))
             self.select, self.view, self._rule = self._selector_for(view), view, rule
             self._rows_version = self._template_version = -1
+            self.pipeline.forget()
             self._partial, self.places_rows = {}, True
             VIEWS.edition = object()
 
@@ -155,14 +167,14 @@ class StoreSource(RowSource):
         return (made or self._draw_later(count, None, distinct=True))[0]
 
     def read(self, ids: Ids, view: View | None = None) -> Fields:
-        made = self._make_rows(self._all_served, (ids.copy(), view), None, view=view)
+        made = self._make_rows(self._all_served, (ids.copy(), view), None, None, None, view)
         return {"id": ids.copy()} if made is None else made[0]
 
     def read_served(
         self, ids: Ids, key: Key | None = None, into: Placement | None = None
     ) -> Fields | None:
         random = keyed_random(key) if key and self.options.hindsight else None
-        made = self._make_rows(self._unscored.served, ids, None, into, random)
+        made = self.rows_served(ids, None, into, random)
         return made and made[0]
 
     def list_ids(self) -> Ids:
@@ -233,43 +245,14 @@ class StoreSource(RowSource):
     def prepare_update(self, ids: Ids, fields: Fields) -> Callable[[], int]:
         return self.store.prepare_update(ids, fields)
 
-    def _make_rows(
-        self,
-        pick: Callable[[Random, Any], Ids | None],
-        wanted: Any,
-        beta: float | None,
-        into: Placement | None = None,
-        random: Random | None = None,
-        view: View | None = None,
-    ) -> tuple[Fields, float] | None:
-        """Every row's path: its id is picked and its steps fetched under the lock, then finished.
-
-        With `beta` the rows get weights. The result is as for `draw`, or None if no id was picked.
-        """
-        with self._lock:
-            random = random or self.rng.random
-            ids = pick(random, wanted)
-            if ids is None:
-                return None
-            is_ready = view is None and self._rows_version == self.store.version
-            form = rows = self._rows if is_ready else self._current_rows(view)
-            if into is not None:
-                sees = self._transforms and self._transforms.sees
-                rows = rows.placing(into._replace(apart=sees) if sees else into)
-            fetched = rows.fetch(ids, random)
-            labels = rows.labels and rows.labels.fetch(ids, ids)
-            if beta is not None:
-                weights, least = self._unscored.weigh(ids, beta)
-        fields = rows.finish(fetched) if rows.unfinished else fetched
-        if labels:
-            fields.update(labels)
-        fields["id"] = ids
-        if self._transforms:
-            fields = self._transforms.apply(fields, form)
-        if beta is None:
-            return fields, 1.0
-        fields["weight"] = weights
-        return fields, least
+    def stages(self, into: Placement | None, view: View | None) -> Stages:
+        """What the pipeline is to do with the ids that it has picked. It holds the lock."""
+        rows, transforms = self._current_rows(view), self._transforms
+        plan = Plan(transforms) if transforms and view else self._plan
+        if into is not None:
+            rows = rows.placing(into._replace(apart=transforms.sees) if transforms else into)
+        labels = rows.labels.fetch if rows.labels else None
+        return rows.fetch, labels, rows.finish if rows.unfinished else None, plan
 
     def _current_rows(self, view: View | None = None) -> Rows:
         if view is not None:
@@ -277,6 +260,7 @@ class StoreSource(RowSource):
             return view._rows(self._row_options)
         if self._rows_version != self.store.version:
             self._rows, self._rows_version = self.view._rows(self._row_options), self.store.version
+            self._plan = Plan(self._transforms) if self._transforms else None
             self.places_rows = self._rows.reader.large and not self.view._ragged
         return self._rows
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from replaybank._batch import NEXT, Batch, adopt
+from replaybank._batch import NEXT, Batch
 from replaybank._callbacks import call_back
 from replaybank._casting import as_numbers
 from replaybank._errors import InputError, InputTypeError, warn
-from replaybank._native import Rescaler, can_watch
+from replaybank._native import Rescaler, adopt, can_watch
 from replaybank._nested import (
     Fields,
     Nested,
@@ -45,10 +45,7 @@ _NOT_DATA = ("id", "step_id", "weight")
 _Step: TypeAlias = tuple[tuple[Any, ...], Any]  # as for a Rescaler
 
 
-class _Plan(NamedTuple):
-    """What to do with rows of one form."""
-
-    form: object
+class _Work(NamedTuple):
     rescale: Callable[[Fields], bool]  # for the standard functions; false once it is out of date
     called: list[tuple[str, str]]  # the other targets, each with its function's name
     wanted: set[str]  # the other functions, which must each find a target
@@ -71,7 +68,7 @@ class Transforms:
             )
         if refused := functions.keys() & _NOT_DATA:
             raise InputError(f"{min(refused)!r} cannot be transformed")
-        self._given, self._plan = dict(functions), _Plan(None, bool, [], set())
+        self._given = dict(functions)
         # By target: the name under which its function was given. Later entries take precedence.
         self._givers: dict[str, str] = {}
         for name in sorted(functions, key=lambda name: name.startswith("next_obs")):
@@ -102,13 +99,11 @@ class Transforms:
         if unused := self._given.keys() - used:
             raise _no_such_field(min(unused), fields)
 
-    def apply(self, fields: Fields, form: object) -> Fields:
-        """The changed rows. It may change `fields` in place. Rows of one `form` are alike."""
+    def call(self, work: _Work, fields: Fields) -> Fields:
+        """The rows after the functions that are not standard."""
         if self._of_batch is not None:
             return self._apply_to_batch(self._of_batch, fields)
-        planned_for, rescale, called, wanted = self._plan
-        while planned_for is not form or not rescale(fields):
-            planned_for, rescale, called, wanted = self._plan = self._planned(fields, form)
+        _, called, wanted = work
         for target, name in called:
             if (path := _path_of(fields, target)) is not None:
                 wanted = wanted - {name}
@@ -118,7 +113,7 @@ class Transforms:
             raise _no_such_field(min(wanted), fields)
         return fields
 
-    def _planned(self, fields: Fields, form: object) -> _Plan:
+    def work_for(self, fields: Fields) -> _Work:
         watched, steps, called, wanted = {}, [], [], set(self._given)
         for target, name in self._givers.items():
             function, path = self._given[name], _path_of(fields, target)
@@ -133,7 +128,7 @@ class Transforms:
                 wanted.discard(name)
             elif path:
                 called.append((target, name))
-        return _Plan(form, Rescaler(steps, tuple(watched.values())).apply, called, wanted)
+        return _Work(Rescaler(steps, tuple(watched.values())).apply, called, wanted)
 
     def _apply_to_batch(self, function: Callable[[Batch], Any], fields: Fields) -> Fields:
         # It gets dicts and ids of its own, so that only what it returns can replace ours.
@@ -172,6 +167,23 @@ class Transforms:
                         f"the transform changes {name!r} but not {twin!r}. Return that too, even "
                         "if unchanged, or leave it out of the batch"
                     )
+
+
+class Plan:
+    """Transforms rows of one form, as worked out from the first of them."""
+
+    def __init__(self, transforms: Transforms) -> None:
+        self._transforms, self._work = transforms, _Work(lambda fields: False, [], set())
+        self.whole: Callable[[Fields], bool] | None = None  # `rescale`, if there is no more to do
+
+    def apply(self, fields: Fields) -> Fields:
+        """The changed rows. It may change `fields` in place."""
+        work = self._work
+        while not work.rescale(fields):
+            work = self._work = self._transforms.work_for(fields)
+            is_whole = not (work.called or work.wanted or self._transforms.may_add_fields)
+            self.whole = work.rescale if is_whole else None
+        return self._transforms.call(work, fields)
 
 
 def _steps(

@@ -7,10 +7,10 @@ from typing import Any, SupportsIndex, cast
 import numpy as np
 
 from replaybank._arguments import instance_of, truth_value, whole_number
-from replaybank._batch import Batch, adopt
+from replaybank._batch import Batch
 from replaybank._casting import Ids, as_ids, as_numbers
 from replaybank._errors import InputError, InputTypeError
-from replaybank._native import add_shortcut, add_vector_shortcut, ahead
+from replaybank._native import add_shortcut, add_vector_shortcut, adopt, ahead
 from replaybank._store import writing
 from replaybank._store.annotations import annotate
 from replaybank._store.backing import prepared_folder

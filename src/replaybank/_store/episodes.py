@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from replaybank._arguments import instance_of, seed_sequence, whole_number
-from replaybank._batch import Batch, adopt
+from replaybank._batch import Batch
 from replaybank._callbacks import call_back
 from replaybank._casting import Ids, as_flags, as_ids, as_numbers, require_shape
 from replaybank._errors import InputError, InputTypeError, ReplayError
+from replaybank._native import adopt
 from replaybank._nested import Fields, Nested, map_named, named_leaves
 from replaybank._store.labels import TABLE_FIELDS, label
 from replaybank._store.schema import STEP_FIELDS, Steps, is_reserved

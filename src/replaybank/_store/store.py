@@ -55,8 +55,8 @@ class Store:
     """The ring of steps and the columns beside it. Only this package touches `ring`.
 
     Each method is atomic. Whatever spans several calls does so `with store.lock:`, which is
-    recursive. `selection`, `timeline`, `follow`, `windows`, `walker`, `fold`, `scan` and
-    `read_tails` are the ring's own methods, which cost no Python frame; _native.pyi describes them.
+    recursive. `selection`, `timeline`, `pipeline`, `follow`, `windows`, `walker`, `fold`, `scan`
+    and `read_tails` are the ring's own methods, which _native.pyi describes.
     """
 
     is_saved_in_pickles = False  # whether a shared store's pickle needs steps beside its handle
@@ -80,7 +80,7 @@ class Store:
         self.alignment = Alignment(ring, storage.shared)
         self.episode_alignment = Alignment(ring, storage.shared, index)
         self.limiter = RateLimiter(ring, capacity, limit)
-        self.selection, self.timeline = ring.selection, ring.timeline
+        self.selection, self.timeline, self.pipeline = ring.selection, ring.timeline, ring.pipeline
         self.follow, self.windows, self.walker = ring.follow, ring.windows, ring.walker
         self.fold, self.scan, self.read_tails = ring.fold, ring.scan, ring.read_tails
         self.version = 0  # changes whenever the set of fields does; read it with the lock
@@ -552,7 +552,7 @@ class Store:
         self._labels = {name: c for name, c in columns.items() if isinstance(c, Label)}
         self._annotations = {name: c for name, c in columns.items() if name not in self._labels}
         self._readers: dict[tuple[tuple[str, ...], bool], Reader] = {}
-        self.version += 1
+        self.ring.version = self.version = self.version + 1
 
     def _undefine(self) -> None:
         self.ring.define([], 0, (), (), {"": ()}, _NO_CODEC, _NO_FILES)  # declines every write
