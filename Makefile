@@ -15,7 +15,7 @@ LEROBOT_BASE := python=3.12 pip 'pytorch=2.10.*=cpu*' 'torchvision=*=cpu*' torch
 LEROBOT_PYTHON := HF_HUB_OFFLINE=1 $(LEROBOT_ENV)/bin/python
 
 .PHONY: demo test test-data lint sanitize fuzz bench test-lerobot bench-cameras gpu-check gpu-wheels \
-	docs release-check clean
+	test-nodes docs release-check clean
 .SECONDARY:
 
 demo: .venv-demo/.built
@@ -50,6 +50,9 @@ gpu-check:
 
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --only-binary :all: --dest $(WHEELS) -r requirements/gpu.txt $(ARGS)
+
+test-nodes: .venv/.built
+	RAY_CHECKS=two_nodes.py .venv/bin/python -m pytest tests/integrations/test_ray.py $(ARGS)
 
 test-lerobot: build/lerobot/.built
 	$(LEROBOT_PYTHON) -m pytest tests/integrations/on_lerobot/check_*.py $(ARGS)

@@ -18,6 +18,7 @@ from pathlib import Path
 
 _INSIDE = "LOCAL_RAY_NAMESPACE"
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
+_LOOPBACK, _STORE_BYTES, _BOOTSTRAP = "127.0.0.1", 256 << 20, "ray_bootstrap_config.yaml"
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or 127.0.0.1 is swapped for an outward address
@@ -51,7 +52,7 @@ def cluster(cpus: int = 2) -> Iterator[None]:
             fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     # The folder's name is short because the paths of Ray's sockets must be.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        Path(home, _BOOTSTRAP).write_text("{}\n")
         before = dict(os.environ)
         os.environ["HOME"] = home
         import ray
@@ -61,9 +62,9 @@ def cluster(cpus: int = 2) -> Iterator[None]:
                 address="local",
                 num_cpus=cpus,
                 include_dashboard=False,
-                object_store_memory=256 << 20,
+                object_store_memory=_STORE_BYTES,
                 logging_level="error",
-                _node_ip_address="127.0.0.1",
+                _node_ip_address=_LOOPBACK,
                 _temp_dir=home,
             )
             yield
@@ -71,3 +72,34 @@ def cluster(cpus: int = 2) -> Iterator[None]:
             ray.shutdown()
             os.environ.clear()
             os.environ.update(before)
+
+
+@contextlib.contextmanager
+def node(cpus: int = 1) -> Iterator[str]:
+    """Add a node to the cluster for the length of the block, whose end kills it without notice.
+
+    It gives the node's id. Its processes inherit `cluster`'s namespace, home folder and settings.
+    """
+    if _INSIDE not in os.environ or not (Path.home() / _BOOTSTRAP).exists():
+        raise RuntimeError("a node can be added only inside `with cluster():`")
+    import ray
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    settings = RayParams(
+        gcs_address=ray.get_runtime_context().gcs_address,
+        node_ip_address=_LOOPBACK,
+        num_cpus=cpus,
+        object_store_memory=_STORE_BYTES,
+        include_dashboard=False,
+        include_log_monitor=False,
+        min_worker_port=0,
+        max_worker_port=0,
+        dashboard_agent_listen_port=None,
+        temp_dir=str(Path.home()),
+    )
+    added = Node(settings, head=False)
+    try:
+        yield added.node_id
+    finally:
+        added.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)

@@ -1,6 +1,7 @@
 """Steps whose values say where they come from, and checks that several test files share."""
 
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,13 @@ def public_set(name):
     """The path to load, and the counts that were taken from the file's own arrays."""
     entry = SETS[name]
     return public_data(name) / entry.get("open", ""), entry["counts"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def add_episode(buffer, start, length, end="terminated", rewards=None, **options):

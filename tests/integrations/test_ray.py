@@ -1,5 +1,6 @@
 """Runs the tests in on_ray/, which need a cluster, in a process that reaches only loopback."""
 
+import os
 import re
 import runpy
 import subprocess
@@ -18,7 +19,8 @@ isolated = runpy.run_path(str(ROOT / "examples" / "local_ray.py"))["isolated"]
 
 
 def test_on_a_local_cluster():
-    files = sorted((ROOT / "tests" / "integrations" / "on_ray").glob("check_*.py"))
+    pattern = os.environ.get("RAY_CHECKS", "check_*.py")
+    files = sorted((ROOT / "tests" / "integrations" / "on_ray").glob(pattern))
     assert files
     options = ["-p", "no:cacheprovider", "-rfE"]
     command = isolated([sys.executable, "-m", "pytest", *options, *map(str, files)])
@@ -49,6 +51,7 @@ def test_the_library_starts_no_cluster(monkeypatch):
         ({"capacity": []}, "number of shards"),
         ({"capacity": 10**6, "shards": 1025}, "at most 1,024"),
         ({"prefetch": -1}, "prefetch"),
+        ({"timeout": 0}, "timeout"),
         ({"resume": True}, "needs the checkpoints"),
         ({"actor_options": {"max_concurrency": 4}}, "cannot set 'max_concurrency'"),
     ],

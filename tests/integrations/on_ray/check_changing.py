@@ -2,11 +2,10 @@
 
 import os
 import signal
-import time
 
 import numpy as np
 import pytest
-from helpers import add_episode, assert_drawn_as
+from helpers import add_episode, assert_drawn_as, wait_until
 
 import replaybank as rb
 from replaybank.integrations.ray import ShardedReplay
@@ -48,10 +47,7 @@ def test_views_beta_and_masses_reach_the_shards_and_outlast_them(tmp_path):
         assert np.array_equal(batch.weight, 0.125 / replay.priorities(batch.id))
 
         os.kill(replay.status()[0].pid, signal.SIGKILL)
-        deadline = time.monotonic() + 120
-        while not replay.status()[0].restarts:
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        wait_until(lambda: replay.status()[0].restarts)
         assert replay.read(replay.ids).obs[:, 0].tolist() == [0, 1, 2, 100]
 
         replay.save()
@@ -66,17 +62,17 @@ def test_views_beta_and_masses_reach_the_shards_and_outlast_them(tmp_path):
         assert replay.priorities(replay.ids).tolist() == [0.125, 0.25, 0.25, 0.5, 0.5]
 
 
-def test_distinct_rows_are_chosen_as_from_one_buffer():
-    with ShardedReplay(100, seed=0) as replay:
-        write(replay, 0, 0, 1)
-        write(replay, 1, 1, 2)
-        pairs = np.array([replay.sample(2, replace=False).action for _ in range(90)])
-        assert_drawn_as(pairs @ [10, 1], dict.fromkeys([1, 2, 10, 12, 20, 21], 1))
-        with pytest.raises(rb.NothingToSampleError, match="needs 4 different steps, but only 3"):
-            replay.sample(4, replace=False)
+def test_distinct_rows_are_chosen_as_from_one_buffer(uniform):
+    replay = uniform
+    write(replay, 0, 0, 1)
+    write(replay, 1, 1, 2)
+    pairs = np.array([replay.sample(2, replace=False).action for _ in range(90)])
+    assert_drawn_as(pairs @ [10, 1], dict.fromkeys([1, 2, 10, 12, 20, 21], 1))
+    with pytest.raises(rb.NothingToSampleError, match="needs 4 different steps, but only 3"):
+        replay.sample(4, replace=False)
 
-        add_episode(local := rb.Buffer(3), 3, 3)
-        mix = rb.Mix({"shards": replay, "local": rb.Sampler(local)})
-        assert sorted(mix.sample(6, replace=False).action) == list(range(6))
-        mix.view = rb.Episode()
-        assert sorted(mix.read(mix.ids).mask.sum(axis=1)) == [1, 2, 3]
+    add_episode(local := rb.Buffer(3), 3, 3)
+    mix = rb.Mix({"shards": replay, "local": rb.Sampler(local)})
+    assert sorted(mix.sample(6, replace=False).action) == list(range(6))
+    mix.view = rb.Episode()
+    assert sorted(mix.read(mix.ids).mask.sum(axis=1)) == [1, 2, 3]

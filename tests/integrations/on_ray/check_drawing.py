@@ -119,6 +119,16 @@ def test_bad_updates_change_nothing(pair):
     assert_same_weights(replay.sample(5000), whole.sample(5000))
 
 
+def test_rows_are_written_into_an_earlier_batch(pair):
+    replay = pair[0]
+    out = replay.sample(32).to_torch()
+    obs, before = out.obs, out.obs.clone()
+    assert replay.sample(32, out=out).obs is obs and not obs.equal(before)
+    assert obs.tolist() == replay.read(out.id).obs.tolist()
+    with pytest.raises(rb.InputError, match="batch_size is 8"):
+        replay.sample(8, out=out)
+
+
 def test_what_cannot_be_done_says_so(pair, tmp_path):
     replay = pair[0]
     with pytest.raises(rb.ReplayError, match="'online'.*ShardedReplay"):
@@ -151,19 +161,6 @@ def test_updates_and_the_highest_priority_reach_every_shard():
         for _ in range(10):  # a lone row is weighed against the least of all the shards
             row = replay.sample(1)
             assert row.weight[0] == pytest.approx(weights[row.action[0]], rel=1e-5)
-
-
-def test_prefetching_keeps_the_distribution_and_bounds_staleness():
-    replay, whole = filled(SELECT, shards=2, prefetch=2)
-    with replay:
-        sizes = np.random.default_rng(0).integers(1, 500, 80).tolist()
-        batches = [replay.sample(size) for size in sizes]
-        assert [batch.size for batch in batches] == sizes
-        assert_drawn_as(np.concatenate([batch.action for batch in batches]), masses(whole))
-        assert_same_weights(batch := replay.sample(5000), whole.sample(5000))
-        replay.update_priorities(batch.id, np.where(batch.action == 105, 1e12, 0))
-        later = [replay.sample(200).action for _ in range(5)]
-        assert (later[0] != 105).any() and (later[4] == 105).all()
 
 
 def test_uniform_shards_are_split_by_eligible_steps():
@@ -200,7 +197,10 @@ def test_uniform_shards_are_split_by_eligible_steps():
             replay.read(evicted)
 
 
-def test_episodes_hindsight_and_callbacks_run_in_the_shards():
+def test_episodes_hindsight_and_callbacks_run_in_the_shards(tmp_path, monkeypatch):
+    (folder := tmp_path / ("long" * 30)).mkdir()  # too long for a socket, so the relay is a thread
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+
     def doubled(action):
         if (action == 666).any():
             raise ZeroDivisionError("from the transform")
@@ -227,31 +227,19 @@ def test_episodes_hindsight_and_callbacks_run_in_the_shards():
             [replay.sample(100) for _ in range(4)]
 
 
-def test_chunks_folds_and_next_fields_are_one_buffers():
+def test_chunks_folds_and_next_fields_are_one_buffers(uniform):
     view = rb.Transition(3, 0.9, one_step=True, chunk=True, fold=["error"], next_fields=["error"])
     whole = rb.Buffer(20)
-    with ShardedReplay([20, 20], view=view, prefetch=1, seed=0) as replay:
-        for shard in range(2):
-            with replay.writer() as writer:
-                fill(writer, shard)
-            fill(whole, shard)
-        batch, ids = replay.sample(50), by_action(whole.read(), "id")
-        expected = rb.Sampler(whole, view=view).read([ids[at] for at in batch.action[:, 0]])
-        expected.id = batch.id
-        assert batch == expected == replay.read(batch.id) and batch.next.error.any()
-
-
-def test_a_refused_call_leaves_the_prefetched_rows_as_they_were():
-    drawn = []
-    for refusals in (0, 3):
-        replay = filled(SELECT, shards=1, prefetch=1)[0]
-        with replay:
-            replay.sample(20)
-            for _ in range(refusals):
-                with pytest.raises(rb.ReplayError, match="batch_size"):
-                    replay.sample(0)
-            drawn.append(replay.sample(20))
-    assert drawn[0] == drawn[1]
+    replay = uniform
+    for shard in range(2):
+        with replay.writer() as writer:
+            fill(writer, shard)
+        fill(whole, shard)
+    replay.view = view
+    batch, ids = replay.sample(50), by_action(whole.read(), "id")
+    expected = rb.Sampler(whole, view=view).read([ids[at] for at in batch.action[:, 0]])
+    expected.id = batch.id
+    assert batch == expected == replay.read(batch.id) and batch.next.error.any()
 
 
 def test_filters_and_weights_span_the_shards_and_follow_updates():

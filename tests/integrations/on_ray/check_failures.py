@@ -4,22 +4,13 @@ import contextlib
 import os
 import shutil
 import signal
-import time
-import warnings
 
 import numpy as np
 import pytest
-from helpers import add_episode
+from helpers import add_episode, wait_until
 
 import replaybank as rb
 from replaybank.integrations.ray import ShardedReplay, ShardError
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def count_up(writer, start, stop):
@@ -27,13 +18,6 @@ def count_up(writer, start, stop):
     for step in range(start, stop):
         writer.add(0.0, step, 0.0, 0.0, False, False)
     writer.flush()
-
-
-@pytest.fixture
-def warned():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", rb.ReplayWarning)
-        yield lambda text: [warning for warning in caught if text in str(warning.message)]
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
@@ -147,8 +131,8 @@ def test_a_restored_replay_draws_as_the_saved_one_did(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_process_is_refused_and_does_not_hang():
-    with ShardedReplay(10, shards=1) as replay, replay.writer() as writer:
+def test_a_forked_process_is_refused_and_does_not_hang(uniform):
+    with (replay := uniform).writer() as writer:
         count_up(writer, 0, 3)
         writer.flush()
         if (child := os.fork()) == 0:

@@ -4,11 +4,10 @@ import numpy as np
 from helpers import add_episode
 
 from replaybank.integrations.lerobot import LeRobotView
-from replaybank.integrations.ray import ShardedReplay
 
 
-def test_each_row_has_its_own_episodes_steps():
-    replay = ShardedReplay([20, 20], view=LeRobotView({"action": [-1, 0, 2]}, fps=1), seed=0)
+def test_each_row_has_its_own_episodes_steps(uniform):
+    replay, uniform.view = uniform, LeRobotView({"action": [-1, 0, 2]}, fps=1)
     for start in (0, 100):
         with replay.writer() as writer:
             add_episode(writer, start, 5)

@@ -237,7 +237,7 @@ def test_frames_initial_priorities_and_shutdown(tmp_path):
     storage = {"like": like, "frame_stack": 4, "compress": True, "directory": tmp_path}
     select = rb.Prioritized(initial="error")
     stacks = np.arange(12)[:, None, None, None] + np.arange(4)[:, None, None] + np.zeros((20, 20))
-    with ShardedReplay(100, select, shards=1, **storage) as replay:
+    with ShardedReplay(100, select, shards=1, prefetch=1, **storage) as replay:
         writer, step = replay.writer(), (stacks[0], 0, 0.0, stacks[1], False, False)
         for extras in ({}, {"error": np.nan}, {"error": [1.0, 2.0]}, {"error": 1e300}):
             with pytest.raises(rb.ReplayError, match="initial"):

@@ -77,9 +77,9 @@ class IdLayout:
         self._local_bits = _GENERATION_SHIFT - (shards - 1).bit_length()
         self.max_steps: int = 2**self._local_bits  # that one shard can ever be given
 
-    def prefix(self, shard: int, generation: int) -> np.int64:
+    def prefix(self, shard: int, generation: int) -> int:
         """The bits to set in a local id. Padding is -1, so they leave it as it is."""
-        return np.int64(generation << _GENERATION_SHIFT | shard << self._local_bits)
+        return generation << _GENERATION_SHIFT | shard << self._local_bits
 
     def split(self, ids: Ids) -> tuple[Ids, Ids, Ids]:
         """Each id's shard, generation and local id."""
@@ -87,7 +87,7 @@ class IdLayout:
         return shards, ids >> _GENERATION_SHIFT, ids & (self.max_steps - 1)
 
 
-def with_prefix(rows: Fields, prefix: np.int64) -> Fields:
+def with_prefix(rows: Fields, prefix: int) -> Fields:
     """A shard's rows, with the client's ids in place of its local ones."""
     names = [n for n in ("id", "step_id", "episode") if n in rows and rows[n].dtype == INT64]
     return {**rows, **{name: rows[name] | prefix for name in names}}

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replaybank._casting import Ids
 from replaybank._native import choose
 from replaybank._nested import Fields, map_leaves
 from replaybank._sampling.rng import Rng
 from replaybank.integrations.ray._messages import merge_rows
-from replaybank.integrations.ray._shard import Shard
-from replaybank.integrations.ray._shard_client import Call, ShardClient
+from replaybank.integrations.ray._relay import Call
+from replaybank.integrations.ray._shard_client import ShardClient
 
 
 @dataclass
@@ -24,8 +23,7 @@ class _Draw:
 
     batch: int  # the number of the batch during which they were requested
     size: int
-    shards: Ids  # each row's
-    calls: dict[int, Call]
+    call: Call
     rows: Fields | None = None
 
 
@@ -46,7 +44,7 @@ class PrefetchQueue:
         while self._draws and self._batch - self._draws[0].batch > self._depth:
             self._draws.popleft()
         drew, self._drew = self._drew, False
-        # Draws bring reports. Without them, a small mass in a Mix would never be seen to grow.
+        # Draws bring figures. Without them, a small mass in a Mix would never be seen to grow.
         if not (self._depth and drew and any(self._client.masses())):
             self._client.refresh()
         return sum(self._client.masses())
@@ -55,13 +53,13 @@ class PrefetchQueue:
         """The next rows, or None if the shards turn out to have none."""
         parts, missing = [], count
         while missing:
-            if not self._draws and not self._request(missing):
+            if not self._draws and not self._request(missing, ragged):
                 return None
-            if part := self._next_rows(missing, ragged):
+            if part := self._next_rows(missing):
                 parts.append(part)
                 missing -= len(part["id"])
         while sum(draw.size for draw in self._draws) < self._depth * count:
-            if not self._request(count):
+            if not self._request(count, ragged):
                 break
         self._drew, rows = True, parts[0]
         if len(parts) > 1:
@@ -69,22 +67,20 @@ class PrefetchQueue:
             rows = merge_rows(dict(enumerate(parts)), order, ragged)
         return _trimmed(rows) if ragged else rows
 
-    def _request(self, count: int) -> bool:
+    def _request(self, count: int, ragged: bool) -> bool:
         masses = self._client.masses()
         if not any(masses):
             return False
-        shards, counts = choose(self._rng.random, masses, count)
-        seed = self._rng.random.state
-        jobs = {number: (Shard.draw, rows, seed) for number, rows in enumerate(counts) if rows}
-        self._draws.append(_Draw(self._batch, count, shards, self._client.send(jobs)))
+        shards = choose(self._rng.random, masses, count)[0]
+        call = self._client.send({}, (shards.tobytes(), self._rng.random.state, ragged))
+        self._draws.append(_Draw(self._batch, count, call))
         return True
 
-    def _next_rows(self, limit: int, ragged: bool) -> Fields | None:
+    def _next_rows(self, limit: int) -> Fields | None:
         draw = self._draws.popleft()
-        if (rows := draw.rows) is None:
-            if not (parts := self._client.collect_rows(draw.calls)):
-                return None
-            rows = merge_rows(parts, draw.shards, ragged)
+        rows: Fields = draw.rows or self._client.collect(draw.call)
+        if not rows:
+            return None
         if (size := len(rows["id"])) <= limit:
             return rows
         draw.rows, draw.size = map_leaves(lambda leaf: leaf[limit:], rows), size - limit

@@ -5,11 +5,14 @@ import os
 import struct
 from pathlib import Path
 
-from replaybank._checkpoint.folder import is_checkpoint
-from replaybank._errors import FileAccessError, InputError
+from replaybank._checkpoint.folder import Folder, is_checkpoint
+from replaybank._errors import FileAccessError, FormatError, InputError
 from replaybank._system import open_unless_link, pwrite
 
 _COUNT = struct.Struct("<16sq")  # the run's id, and the steps that its shard has taken
+# In a shard's `info`, so that it is saved in one piece with the steps: by route, the number of its
+# next message. A route is left out once its writer has had every answer.
+ROUTES = "routes"
 
 
 class ShardCheckpoint:
@@ -52,6 +55,16 @@ class ShardCheckpoint:
         assert self._count_file is not None
         with contextlib.suppress(OSError):  # the next save reports a failing disk
             pwrite(self._count_file, _COUNT.pack(self._run_id, count), 0)
+
+    def next_sequence(self, route: str) -> int:
+        """The number of the route's first message that the checkpoint lacks, if it has any."""
+        if not is_checkpoint(self.path):
+            return 0
+        try:
+            (entry,) = Folder(self.path).manifest()["buffers"]
+        except FormatError:  # the shard will start empty
+            return 0
+        return int(entry.get("info", {}).get(ROUTES, {}).get(route, 0))
 
     def set_aside(self) -> Path:
         """Rename an unreadable checkpoint, so that it is not saved over, and return its path."""

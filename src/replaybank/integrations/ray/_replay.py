@@ -55,11 +55,14 @@ class ShardedReplay(BaseSampler[ShardedSource]):
     Args:
         capacity: the steps held in all, divided evenly among `shards` (2 by default), or a list of
             each shard's.
-        prefetch: how many batches are drawn ahead. With 0, every batch follows the present
-            priorities exactly; otherwise it can predate the last `2 * prefetch` updates.
+        prefetch: how many batches are drawn ahead, by a process beside this one. With 0, every
+            batch follows the present priorities exactly; otherwise it can predate the updates
+            that followed the last `2 * prefetch` batches.
         checkpoints: a folder that every machine sees. Each shard saves itself there every
             `checkpoint_every` seconds, and comes back from there after a crash.
         resume: go on from an earlier run's `checkpoints`, if there are any.
+        timeout: the seconds after which a call that a shard has not answered raises ShardError.
+            It must be longer than a `save` or a `restore` takes.
         actor_options: for each shard's actor, such as `{"num_cpus": 1}`.
     """
 
@@ -83,6 +86,7 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         checkpoints: PathLike | None = None,
         checkpoint_every: float = 60.0,
         resume: bool = False,
+        timeout: float = 600.0,
         actor_options: Mapping[str, Any] | None = None,
         seed: int | None = None,
     ) -> None:
@@ -116,7 +120,8 @@ class ShardedReplay(BaseSampler[ShardedSource]):
         )
         if (resume := truth_value("resume", resume)) and checkpoints is None:
             raise InputError("resume=True needs the checkpoints= folder to go on from")
-        self._client = ShardClient(self._config, resume, actor_options)
+        timeout = real_number("timeout", timeout, 0.01, 1e6)
+        self._client = ShardClient(self._config, resume, actor_options, timeout, prefetch)
         self._source = ShardedSource(self._client, prototype, prefetch, rng)
         self._lock, self._homes = self._source.lock, itertools.cycle(range(len(capacities)))
         if resume and (saved := self._client.ask(self._client.to_all(Shard.assigned))):
@@ -140,6 +145,7 @@ class ShardedReplay(BaseSampler[ShardedSource]):
                 comes `max_delay` seconds after the last batch.
             max_pending: a write waits while this many batches are unanswered.
             timeout: a write raises ShardError when every shard has been down for so many seconds.
+                For a shard that hangs, it goes by the replay's `timeout`.
         """
         actors = [state.actor for state in self._client.shards]
         home = None if shard is None else whole_number("shard", shard, 0, len(actors) - 1)
@@ -148,14 +154,15 @@ class ShardedReplay(BaseSampler[ShardedSource]):
             home=next(self._homes) if home is None else home,
             pinned=home is not None,
             max_pending=whole_number("max_pending", max_pending),
-            timeout=real_number("timeout", timeout, 0),
+            down_timeout=real_number("timeout", timeout, 0),
+            answer_timeout=self._client.timeout,
             batch_steps=whole_number("batch_steps", batch_steps, 1, 2**24),
             max_delay=real_number("max_delay", max_delay, 0),
             like=self._config.buffer_options["like"],
             frame_stack=self._config.buffer_options["frame_stack"],
             select=self._source.select,
         )
-        return Writer(settings)
+        return Writer(settings, self._client.before_write)
 
     def sample(
         self,
@@ -201,12 +208,10 @@ class ShardedReplay(BaseSampler[ShardedSource]):
     def status(self) -> tuple[ShardStatus, ...]:
         """How each shard stands now."""
         with self._lock:
-            self._client.refresh()
+            (client := self._client).refresh()
             return tuple(
-                ShardStatus(
-                    state.up, state.steps, state.restarts, state.steps_lost, state.report.pid
-                )
-                for state in self._client.shards
+                ShardStatus(s.up, client.steps(s.number), s.restarts, s.steps_lost, s.report.pid)
+                for s in client.shards
             )
 
     def __len__(self) -> int:

@@ -1,13 +1,17 @@
 """The actor that holds one shard: an ordinary buffer and sampler, for writers and one client."""
 
+import math
 import os
+import pickle
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from ray import cloudpickle
 
 from replaybank._casting import Ids
 from replaybank._checkpoint.checkpoint import restore, save
@@ -15,19 +19,20 @@ from replaybank._checkpoint.folder import is_checkpoint
 from replaybank._errors import InputError, NothingToSampleError, ReplayError
 from replaybank._nested import Fields
 from replaybank._sampling.sampler import Sampler, source_of
-from replaybank._sampling.source import PriorityStats
 from replaybank._sampling.views import View
 from replaybank._store.buffer import Buffer
 from replaybank.integrations.ray._mass_field import mass_field_of
 from replaybank.integrations.ray._messages import IdLayout, StepMessage
-from replaybank.integrations.ray._recovery import ShardCheckpoint
+from replaybank.integrations.ray._recovery import ROUTES, ShardCheckpoint
 
 Job = tuple[Any, ...]  # a method of Shard, and its arguments
 PriorityUpdate = tuple[Ids, np.ndarray]
 Assigned = tuple[View, float | None]  # a view and beta
-# The generation's token, updates, the highest mass, what was assigned and a job. Ray sends one
-# argument fastest.
-Request = tuple[bytes, list[PriorityUpdate], float, Assigned | None, Job | None]
+# The generation's token, updates, the highest mass, a pickle of what was assigned, and a job.
+ShardRequest = tuple[bytes, list[PriorityUpdate], float, bytes | None, Job | None]
+# A report, the shard's entries in Figures, and the job's result or error.
+Answer = tuple["Report", tuple[Any, ...], Any, BaseException | None]
+NO_MASS = (0, 0.0, math.inf, 0.0)  # the entries after the two ids
 
 
 class ShardConfig(NamedTuple):
@@ -42,14 +47,10 @@ class ShardConfig(NamedTuple):
 
 
 class Report(NamedTuple):
-    """A shard's state, which comes with every answer to the client."""
+    """What seldom changes of a shard's state. It comes with every answer to the client."""
 
     token: bytes  # random, and new in each generation
     pid: int
-    first_id: int
-    next_id: int
-    stats: PriorityStats
-    highest_mass: float
     initial_next_id: int  # as this generation began
     steps_lost: int  # in all generations, as far as the shard can tell
     warning: str | None
@@ -66,6 +67,9 @@ class Shard:
         self._warning: str | None = None
         self._start_error: ReplayError | None = None
         self._restored: Sampler | None = None
+        self._caller = 0  # the serial of the latest FanOut
+        self._next_sequence: dict[str, int] = {}  # by route, the number of its next message
+        self._refusals: dict[str, dict[int, Exception]] = {}  # by route and number
         try:
             self._begin_generation(self._new_sampler())
         except ReplayError as error:
@@ -80,7 +84,7 @@ class Shard:
 
     # Called through Ray.
 
-    def open(self, resume: bool) -> Report:
+    def open(self, resume: bool) -> tuple[Report, tuple[Any, ...]]:
         """The client's first call, which raises the errors that the constructor cannot."""
         if self._start_error is not None:
             raise self._start_error
@@ -93,42 +97,70 @@ class Shard:
                         "on from it, or name a new folder"
                     )
                 self._resume_from(checkpoint.path)
+                self._store.info.pop(ROUTES, None)  # the earlier run's writers are gone
             checkpoint.claim(self._store.next_id)
             self._checkpoint, self._warning = checkpoint, None
-        return self._report()
+        return self._report(), self._take_figures()
 
-    def write(self, route: str, sequence: int, message: StepMessage) -> bool:
-        """Add a writer's steps, or return False if this generation missed the route's last ones."""
-        if self._next_sequence.get(route, 0) != sequence:
+    def write(self, route: str, sequence: int, is_oldest: bool, message: StepMessage) -> bool:
+        """Add a writer's steps unless they have come before, or return False if it is too early.
+
+        It follows a gap only as the writer's oldest unanswered message. The rest was then answered,
+        and lost with a generation, whose end cut the episodes.
+        """
+        expected = self._next_sequence.get(route, 0)
+        if sequence < expected:
+            if refusal := self._refusals.get(route, {}).get(sequence):
+                raise refusal
+            return True
+        if sequence > expected and not is_oldest:
             return False
-        self._next_sequence[route] = sequence + 1
-        if self._store.next_id + message.size > self._max_steps:
-            raise InputError(f"its ids are used up, after {self._max_steps:,} steps")
-        message.add_to(self._store, route)
+        try:
+            with self._store.lock:  # a checkpoint gets the whole message and its number, or neither
+                routes = self._store.info.setdefault(ROUTES, {})
+                routes[route] = self._next_sequence[route] = sequence + 1
+                if self._store.next_id + message.size > self._max_steps:
+                    raise InputError(f"its ids are used up, after {self._max_steps:,} steps")
+                message.add_to(self._store, route)
+        except Exception as error:
+            self._refusals.setdefault(route, {})[sequence] = _portable(error)
+            raise
         self._changes += 1
         if self._checkpoint:
             self._checkpoint.write_count(self._steps_lost + self._store.next_id)
         return True
 
-    def close_route(self, route: str) -> None:
-        self._next_sequence.pop(route, None)
+    def confirm(self, route: str, forget: bool) -> None:
+        """Note that the writer has had every answer. With `forget`, no message can follow."""
+        with self._store.lock:
+            (routes := self._store.info.get(ROUTES, {})).pop(route, None)
+            if not routes:
+                self._store.info.pop(ROUTES, None)
+        self._refusals.pop(route, None)
+        if forget:
+            self._next_sequence.pop(route, None)
 
-    def serve(self, request: Request) -> tuple[Report, Any]:
-        """Answer the client, skipping updates and a job that were meant for another generation."""
-        token, updates, highest_mass, assigned, job = request
+    def saved_by(self, shard: int, route: str) -> int:
+        """How many of the route's messages a shard that has died will come back with."""
+        folder = self._config.checkpoints
+        return 0 if folder is None else self._checkpoint_in(folder, shard).next_sequence(route)
+
+    def serve(self, caller: int, requests: Sequence[ShardRequest]) -> list[Answer]:
+        """Answer the client's requests in order. One that fails does not stop the rest."""
         if self._start_error is not None:
             raise self._start_error
-        if token != self._token:
-            updates, job = [], None
-        if assigned:
-            self._source.take_on(*assigned)
-        for ids, errors in updates:
-            self._source.update_priorities(ids, errors)
-            self._changes += 1
-        if self._source.prioritized:
-            self._source.raise_highest(highest_mass)
-        result = job[0](self, *job[1:]) if job else None
-        return self._report(), result
+        if caller < self._caller:  # its priorities would overwrite later ones
+            raise InputError("the relay has been replaced")
+        self._caller = caller
+        answers: list[Answer] = []
+        for request in requests:
+            try:
+                result, error = self._carry_out(request), None
+                self._figures = self._take_figures()
+            except Exception as raised:
+                result, error = None, _portable(raised)
+            answers.append((self._report(), self._figures, result, error))
+        return answers
 
     # Jobs.
 
@@ -200,28 +232,47 @@ class Shard:
                     self._save_or_warn(self._checkpoint)
         return True
 
+    def _carry_out(self, request: ShardRequest) -> Any:
+        """It skips updates and a job that were meant for another generation."""
+        token, updates, highest_mass, assigned, job = request
+        if token != self._token:
+            updates, job = [], None
+        if assigned:
+            self._source.take_on(*pickle.loads(assigned))
+        for ids, errors in updates:
+            self._source.update_priorities(ids, errors)
+            self._changes += 1
+        if self._source.prioritized:
+            self._source.raise_highest(highest_mass)
+        return job[0](self, *job[1:]) if job else None
+
     def _report(self) -> Report:
+        history = (self._initial_next_id, self._steps_lost, self._warning)
+        return Report(self._token, os.getpid(), *history)
+
+    def _take_figures(self) -> tuple[Any, ...]:
         source, store = self._source, self._store
         highest_mass = source.highest_mass() if source.prioritized else 0.0
-        steps = (store.first_id, store.next_id, source.priority_stats(), highest_mass)
-        history = (self._initial_next_id, self._steps_lost, self._warning)
-        return Report(self._token, os.getpid(), *steps, *history)
+        return store.first_id, store.next_id, *source.priority_stats(), highest_mass
 
     def _new_sampler(self) -> Sampler:
         buffer = Buffer(self._config.capacities[self._number], **self._config.buffer_options)
         return Sampler(buffer, **self._config.sampler_options)
 
-    def _checkpoint_in(self, folder: Path) -> ShardCheckpoint:
-        shards = len(self._config.capacities)
-        return ShardCheckpoint(folder, self._number, shards, self._config.run_id)
+    def _checkpoint_in(self, folder: Path, shard: int | None = None) -> ShardCheckpoint:
+        number, shards = self._number if shard is None else shard, len(self._config.capacities)
+        return ShardCheckpoint(folder, number, shards, self._config.run_id)
 
     def _begin_generation(self, sampler: Sampler) -> None:
         sampler.buffer.cut()  # the rest of the open episodes is lost
         self._sampler, self._source = sampler, source_of(sampler)
         self._store = self._source.store
         self._token, self._initial_next_id = os.urandom(8), self._store.next_id
-        self._next_sequence: dict[str, int] = {}  # by route, the number of its next message
+        for route, sequence in self._store.info.get(ROUTES, {}).items():
+            self._next_sequence[route] = max(sequence, self._next_sequence.get(route, 0))
         self._changes = self._changes_saved = 0
+        # They stand while taking new ones raises, as a filter that cannot match makes it do.
+        self._figures = (self._store.first_id, self._store.next_id, *NO_MASS)
 
     def _resume_from(self, path: Path) -> None:
         restore(self._sampler, path)
@@ -262,3 +313,15 @@ class Shard:
             self._changes_saved = changes
         if self._warning and self._warning.startswith("could not save"):
             self._warning = None
+
+
+def _portable(error: Exception) -> Exception:
+    """The error with its traceback as a note, or a plain one in its place if it has no pickle."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        copy: Exception = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    if not isinstance(copy, ReplayError):
+        copy.add_note(trace)
+    return copy

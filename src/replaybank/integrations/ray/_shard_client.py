@@ -1,40 +1,42 @@
 """Starts the shards, calls them, and tracks each one's report, generation and health."""
 
 import itertools
-import math
 import os
+import pickle
 import threading
-import time
+from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import ray
+from ray import cloudpickle
 
 from replaybank._arguments import instance_of
 from replaybank._errors import InputError, ReplayError, ShutdownError, warn
 from replaybank._nested import Fields
-from replaybank.integrations.ray._messages import MAX_GENERATIONS, IdLayout, with_prefix
-from replaybank.integrations.ray._shard import (
-    Assigned,
-    Job,
-    PriorityUpdate,
-    Report,
-    Shard,
-    ShardConfig,
+from replaybank.integrations.ray._fan_out import (
+    Down,
+    Draw,
+    FanOut,
+    Figures,
+    Reply,
+    Request,
+    naming_shard,
 )
+from replaybank.integrations.ray._messages import MAX_GENERATIONS, IdLayout, with_prefix
+from replaybank.integrations.ray._relay import Call, Relay
+from replaybank.integrations.ray._shard import Assigned, Job, Report, Shard, ShardConfig
 
 # A shard must take its calls one at a time and in order, and a failed call must not be repeated.
 _FIXED_OPTIONS = {"max_concurrency": 1, "max_task_retries": 0}
 _REFUSED_OPTIONS = {*_FIXED_OPTIONS, "name", "allow_out_of_order_execution"}
 _DEFAULT_OPTIONS = {"max_restarts": -1, "scheduling_strategy": "SPREAD"}
-_SECONDS_BETWEEN_PROBES = 0.2
 
 
 class ShardError(ReplayError, ConnectionError):
-    """A shard that the call needs cannot be reached."""
+    """A shard that the call needs cannot be reached, or has not answered in time."""
 
 
 def require_cluster() -> None:
@@ -61,43 +63,29 @@ class ProcessLock:
         self._lock.release()
 
 
-def is_ready(reference: Any) -> bool:
-    return bool(ray.wait([reference], timeout=0)[0])
-
-
-class Call(NamedTuple):
-    """A request whose answer has not been collected."""
-
-    reference: Any
-    sequence: int  # a shard answers in this order, so a higher one brings a later report
-    id_prefix: np.int64  # of the generation that it was sent to
-
-
 @dataclass
 class ShardState:
-    """What the client knows of one shard."""
+    """What the client knows of one shard, beside its figures."""
 
     number: int
     actor: Any
     report: Report
-    up: bool = True
+    down: Down | None = None
     generation: int = 1
-    last_answered: int = 0  # that call's sequence
     restarts: int = 0
     steps_lost: int = 0
-    updates: list[PriorityUpdate] = field(default_factory=list)  # sent with the next call
-    probe: Call | None = None  # asks whether it is back, while it is down
-    next_probe_time: float = 0.0
 
     @property
-    def steps(self) -> int:
-        return self.report.next_id - self.report.first_id
+    def up(self) -> bool:
+        return self.down is None
 
 
 class ShardClient:
-    """The one caller of a replay's shards. It is not thread-safe."""
+    """The one caller of a replay's shards, by a relay if it prefetches. Callers hold `lock`."""
 
-    def __init__(self, config: ShardConfig, resume: bool, options: Any) -> None:
+    def __init__(
+        self, config: ShardConfig, resume: bool, options: Any, timeout: float, prefetch: int
+    ) -> None:
         options = {} if options is None else options
         instance_of("actor_options", options, Mapping)
         if refused := options.keys() & _REFUSED_OPTIONS:
@@ -108,66 +96,115 @@ class ShardClient:
         try:
             for number in range(len(config.capacities)):
                 actors.append(actor_class.remote(config, number))
-            opened = [actor.open.remote(resume) for actor in actors]
-            self.shards = [
-                ShardState(n, a, _first_report(n, opened[n])) for n, a in enumerate(actors)
-            ]
+            opening = [actor.open.remote(resume) for actor in actors]
+            reports, figures = zip(*itertools.starmap(_opened, enumerate(opening)), strict=True)
+            self._fan_out = FanOut(actors, timeout, 0)
+            runtime_env = options.get("runtime_env")
+            self._relay = Relay(actors, timeout, prefetch, runtime_env) if prefetch else None
         except BaseException:
             for actor in actors:
                 ray.kill(actor)
             raise
-        self.id_layout = IdLayout(len(actors))
-        self.highest_mass = max(shard.report.highest_mass for shard in self.shards)
-        self.assigned: Assigned | None = None  # every call repeats it, for a shard that restarts
-        self._sequences = itertools.count(1)
-        self._warnings: list[str] = []  # given only once every answer is in, as they may raise
-        self._running = True
-
-    @property
-    def up(self) -> list[ShardState]:
-        return [shard for shard in self.shards if shard.up]
+        self.shards = [ShardState(n, actors[n], report) for n, report in enumerate(reports)]
+        self.figures = Figures(*map(list, zip(*figures, strict=True)))
+        self.id_layout, self.timeout = IdLayout(len(actors)), timeout
+        self.highest_mass = max(self.figures.highest_mass)
+        self.updates: list[tuple[bytes, bytes]] = []  # sent with the next request
+        self._assigned: bytes | None = None
+        self._numbers, self._reports = itertools.count(), b""
+        self._unread: deque[Call] = deque()  # those whose replies have yet to be noted
+        self._warnings: list[str] = []  # given only once every reply is noted, as they may raise
+        self._errors: list[str] = []
+        self.lock, self._running = ProcessLock(), True
+        self._thread = threading.get_ident()  # that made the last request
+        self._written: set[int] = set()  # the shards that it has since sent steps to
+        self._index_shards()
 
     def masses(self) -> list[float]:
-        """Each shard's total mass by its latest report, and 0 while it is down."""
-        return [shard.report.stats.total_mass * shard.up for shard in self.shards]
+        """Each shard's total mass by the latest reply, and 0 while it is down."""
+        return self.figures.total_mass
 
-    def send(self, jobs: Mapping[int, Job]) -> dict[int, Call]:
-        """Call every shard that is up, since even one with no job has a report to give."""
-        self.require_running()
-        calls = {shard.number: self._call(shard, jobs.get(shard.number)) for shard in self.up}
-        for shard in self.shards:
-            if not shard.up:  # only now, since the jobs' ids are not its next generation's
-                self._probe(shard)
-        return calls
+    def steps(self, number: int) -> int:
+        return self.figures.next_id[number] - self.figures.first_id[number]
 
-    def collect(self, calls: Mapping[int, Call], restoring: bool = False) -> dict[int, Any]:
-        """The results by shard, without those that went down, came back or had nothing to give."""
+    def id_edges(self) -> list[int]:
+        """In order, each shard's lowest id, first held id and next id. A down one holds none."""
+        edges: list[int] = []
+        for shard, prefix, first, stop in zip(
+            self.shards, self._id_prefixes, *self.figures[:2], strict=True
+        ):
+            edges += prefix, prefix + (stop if shard.down else first), prefix + stop
+        return sorted(edges)
+
+    def assign(self, assigned: Assigned) -> None:
+        """Have every request repeat this view and beta, for a shard that restarts."""
+        self._assigned = cloudpickle.dumps(assigned)
+
+    def before_write(self, shards: list[int]) -> None:
+        """Keep one thread's writes and requests in order, though only these go by the relay.
+
+        Otherwise a seed would not give a program that does both the same batches.
+        """
+        if self._relay and self._running and self._thread == threading.get_ident():
+            with self.lock:
+                self._relay.settle()
+                self._written.update(shards)
+
+    def send(self, jobs: dict[int, Job], draw: Draw | None = None) -> Call:
+        """Call every shard, since even one with no job has figures to give."""
         self.require_running()
-        results, errors = {}, []
-        for number, call in calls.items():
+        while self._written:
+            if (shard := self.shards[self._written.pop()]).up:
+                ray.wait([shard.actor.__ray_ready__.remote()], timeout=self.timeout)
+        updates, self.updates, self._thread = self.updates, [], threading.get_ident()
+        state = (self._tokens, self._id_prefixes, updates, self.highest_mass, self._assigned)
+        call = Call(next(self._numbers), Request(*state, jobs, draw))
+        self._unread.append(call)
+        if self._relay:
+            self._relay.send(call)
+        else:
+            (call.reply,) = self._fan_out.exchange([call.request])
+        return call
+
+    def collect(self, call: Call, restoring: bool = False) -> Any:
+        """A draw's rows, or the results by shard, without those that failed or had nothing."""
+        self.require_running()
+        if self._relay:
             try:
-                if self.shards[number].up:
-                    results[number] = self._receive(self.shards[number], call, restoring)
-            except ray.exceptions.RayTaskError as error:
-                errors.append(_cause(number, error))
+                self._relay.wait(call)
+            except OSError as error:
+                raise ShardError(f"the relay to the shards failed twice: {error}") from None
+        assert call.reply
+        while self._unread and self._unread[0].number <= call.number:
+            if (earlier := self._unread.popleft()) is call:
+                self._note(call.reply, restoring)
+                # Not an earlier reply's, which may be from before the highest was lowered.
+                self.highest_mass = max(self.highest_mass, *self.figures.highest_mass)
+            elif earlier.reply:
+                self._note(earlier.reply, False)
         while self._warnings:
             warn(self._warnings.pop(0))
-        if errors:
-            raise errors[0]
-        return {number: result for number, result in results.items() if result is not None}
+        if self._errors:
+            errors, self._errors = self._errors, []
+            raise ShardError("; ".join(errors))
+        if call.reply.error is not None:
+            raise call.reply.error
+        return call.reply.result
 
-    def collect_rows(self, calls: Mapping[int, Call]) -> dict[int, Fields]:
-        """As `collect`, for rows, whose local ids become the client's."""
-        return {n: with_prefix(rows, calls[n].id_prefix) for n, rows in self.collect(calls).items()}
+    def collect_rows(self, call: Call) -> dict[int, Fields]:
+        """As `collect`, for each shard's rows, whose local ids become the client's."""
+        prefixes = call.request.id_prefixes
+        return {n: with_prefix(rows, prefixes[n]) for n, rows in self.collect(call).items()}
 
-    def ask(self, jobs: Mapping[int, Job]) -> dict[int, Any]:
-        return self.collect(self.send(jobs))
+    def ask(self, jobs: dict[int, Job]) -> dict[int, Any]:
+        results: dict[int, Any] = self.collect(self.send(jobs))
+        return results
 
     def to_all(self, *job: Any) -> dict[int, Job]:
         return dict.fromkeys(range(len(self.shards)), job)
 
     def refresh(self) -> None:
-        """Send the waiting updates, and get a new report from every shard."""
+        """Send the waiting updates, and get new figures from every shard."""
         self.ask({})
 
     def save(self, folder: Path | None, generator: list[int]) -> None:
@@ -183,21 +220,24 @@ class ShardClient:
         except BaseException:
             self.send(self.to_all(Shard.finish_restore, False))
             raise
-        calls = self.send(self.to_all(Shard.finish_restore, True))
+        call = self.send(self.to_all(Shard.finish_restore, True))
         self.highest_mass, (generator, assigned) = 0.0, saved[0]
-        self._require_all(self.collect(calls, restoring=True), "restore")
+        self._require_all(self.collect(call, restoring=True), "restore")
         return generator, assigned
 
     def set_highest(self, mass: float) -> None:
-        calls = self.send(self.to_all(Shard.set_highest, mass))
+        call = self.send(self.to_all(Shard.set_highest, mass))
         self.highest_mass = mass
-        self.collect(calls)
+        self.collect(call)
 
     def shut_down(self) -> None:
+        if self._relay and self._running:
+            self._relay.close()
         for shard in self.shards:
             if self._running and ray.is_initialized():
                 ray.kill(shard.actor)
-            shard.up = False
+            shard.down = Down("shut down")
+        self.figures = self.figures._replace(total_mass=[0.0] * len(self.shards))
         self._running = False
 
     def require_running(self) -> None:
@@ -212,47 +252,36 @@ class ShardClient:
                 "try again when status() shows it up"
             )
 
-    def _call(self, shard: ShardState, job: Job | None) -> Call:
-        updates, shard.updates = shard.updates, []
-        request = (shard.report.token, updates, self.highest_mass, self.assigned, job)
-        reference = shard.actor.serve.remote(request)
-        prefix = self.id_layout.prefix(shard.number, shard.generation)
-        return Call(reference, next(self._sequences), prefix)
+    def _index_shards(self) -> None:
+        """Put what each request needs of the shards' states where it takes no loop to get."""
+        self._tokens = [shard.report.token for shard in self.shards]
+        self._id_prefixes = [self.id_layout.prefix(s.number, s.generation) for s in self.shards]
+        self._down = [shard.number for shard in self.shards if shard.down]
 
-    def _probe(self, shard: ShardState) -> None:
-        if shard.probe is not None and is_ready(shard.probe.reference):
-            probe, shard.probe = shard.probe, None
-            shard.next_probe_time = time.monotonic() + _SECONDS_BETWEEN_PROBES
+    def _note(self, reply: Reply, restoring: bool) -> None:
+        if reply.reports != self._reports:
             try:
-                self._receive(shard, probe, False)
-            except ray.exceptions.RayTaskError as error:
-                self._warnings.append(f"a shard cannot come back, and is left out: {error.cause}")
-                shard.next_probe_time = math.inf
-        elif shard.probe is None and time.monotonic() >= shard.next_probe_time:
-            shard.probe = self._call(shard, None)
+                for number, report in pickle.loads(reply.reports).items():
+                    if isinstance(report, Down):
+                        self._note_down(self.shards[number], report)
+                    else:
+                        restored = restoring and number in reply.result
+                        self._note_report(self.shards[number], report, restored)
+            finally:
+                self._index_shards()
+            self._reports = reply.reports
+        figures = Figures(*reply.figures)
+        for number in self._down:  # their ids stay as they last were
+            figures.first_id[number] = self.figures.first_id[number]
+            figures.next_id[number] = self.figures.next_id[number]
+        self.figures = figures
 
-    def _receive(self, shard: ShardState, call: Call, restoring: bool) -> Any:
-        """A call's result, or None if the shard is down. Only a later call changes its state."""
-        try:
-            report, result = ray.get(call.reference)
-        except ray.exceptions.RayTaskError:
-            raise
-        except ray.exceptions.RayError as error:
-            if call.sequence > shard.last_answered:
-                shard.last_answered = call.sequence
-                self._note_down(shard, error)
-            return None
-        if call.sequence > shard.last_answered:
-            shard.last_answered = call.sequence
-            self._note_report(shard, report, restoring and result is not None)
-        return result
-
-    def _note_down(self, shard: ShardState, error: Exception) -> None:
-        if shard.up:
-            shard.up, shard.updates = False, []
-            self._warnings.append(
-                f"shard {shard.number} is down ({type(error).__name__}), so batches leave out "
-                f"its {shard.steps:,} steps until it is back"
+    def _note_down(self, shard: ShardState, down: Down) -> None:
+        if down != shard.down:
+            shard.down = down
+            (self._errors if down.is_error else self._warnings).append(
+                f"shard {shard.number} is down ({down.reason}), so batches leave out "
+                f"its {self.steps(shard.number):,} steps until it is back"
             )
 
     def _note_report(self, shard: ShardState, report: Report, restored: bool) -> None:
@@ -262,17 +291,16 @@ class ShardClient:
                     f"shard {shard.number} has been restarted or restored {MAX_GENERATIONS:,} "
                     "times, and has no ids left; build the replay again, with resume=True"
                 )
-            shard.generation, shard.updates = shard.generation + 1, []
+            shard.generation += 1
             if not restored:
                 self._note_restart(shard, report)
         if report.warning and report.warning != shard.report.warning:
             self._warnings.append(f"shard {shard.number} {report.warning}")
-        shard.report, shard.up = report, True
-        self.highest_mass = max(self.highest_mass, report.highest_mass)
+        shard.report, shard.down = report, None
 
     def _note_restart(self, shard: ShardState, report: Report) -> None:
-        before, kept = shard.report, report.initial_next_id
-        lost = max(report.steps_lost - before.steps_lost, before.next_id - kept, 0)
+        kept, taken = report.initial_next_id, self.figures.next_id[shard.number]
+        lost = max(report.steps_lost - shard.report.steps_lost, taken - kept, 0)
         shard.restarts, shard.steps_lost = shard.restarts + 1, shard.steps_lost + lost
         origin = "from its checkpoint" if kept else "empty, having no checkpoint"
         self._warnings.append(
@@ -281,22 +309,11 @@ class ShardClient:
         )
 
 
-def _first_report(number: int, opening: Any) -> Report:
+def _opened(number: int, opening: Any) -> Any:
     """A shard's answer to `open`."""
     try:
-        report: Report = ray.get(opening)
+        return ray.get(opening)
     except ray.exceptions.RayTaskError as error:
-        raise _cause(number, error) from None
+        raise naming_shard(number, error.cause) from None
     except ray.exceptions.RayError as error:
         raise ShardError(f"shard {number} could not start: {error}") from None
-    return report
-
-
-def _cause(number: int, error: Any) -> BaseException:
-    """The error that a shard raised, out of Ray's wrapper and naming the shard."""
-    cause: BaseException = error.cause
-    if isinstance(cause, ReplayError):
-        cause.args = (f"shard {number}: {cause}",)
-    else:
-        cause.add_note(f"in shard {number}: {error}")
-    return cause

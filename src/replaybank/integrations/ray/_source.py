@@ -1,6 +1,5 @@
 """The source of rows behind a ShardedReplay: one distribution over all the shards."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,7 +25,6 @@ from replaybank.integrations.ray._messages import merge_rows
 from replaybank.integrations.ray._prefetch import PrefetchQueue
 from replaybank.integrations.ray._shard import Job, Shard
 from replaybank.integrations.ray._shard_client import (
-    ProcessLock,
     ShardClient,
     ShardError,
     ShardState,
@@ -57,7 +55,7 @@ class ShardedSource(RowSource):
         self, client: ShardClient, prototype: StoreSource, prefetch: int, rng: Rng
     ) -> None:
         super().__init__(prototype.select, prototype.view, rng)
-        self.client, self.prefetch, self.lock = client, prefetch, ProcessLock()
+        self.client, self.prefetch, self.lock = client, prefetch, client.lock
         self._queue = PrefetchQueue(client, prefetch, rng)
         self._prototype = prototype
         self._template: Template | None = None
@@ -79,7 +77,8 @@ class ShardedSource(RowSource):
                 self._template = None
             (prototype := self._prototype).take_on(view, beta)
             self.select, self.prioritized = prototype.select, prototype.prioritized
-            self.view, self.beta = self.client.assigned = view, beta
+            self.view, self.beta = view, beta
+            self.client.assign((view, beta))
             VIEWS.edition = object()
 
     def poll(self) -> float:
@@ -92,10 +91,10 @@ class ShardedSource(RowSource):
         return "; ".join(sorted(set(reasons.values()))) or "every shard is down"
 
     def priority_stats(self) -> PriorityStats:
-        with self.lock:
-            stats = [shard.report.stats for shard in self.client.up]
-        steps, totals, least = zip((0, 0.0, math.inf), *stats, strict=True)
-        return PriorityStats(sum(steps), sum(totals), min(least))
+        figures = self.client.figures
+        return PriorityStats(
+            sum(figures.eligible), sum(figures.total_mass), min(figures.least_mass)
+        )
 
     def draw(
         self, count: int, beta: float | None, into: Placement | None = None
@@ -107,7 +106,7 @@ class ShardedSource(RowSource):
             if not (select := self.prioritized):
                 return fields, 1.0
             masses = fields["weight"]
-            least = min(float(masses.min()), self.priority_stats().least_mass)
+            least = min(float(masses.min()), *self.client.figures.least_mass)
         fields["weight"] = (least / masses) ** (select.beta if beta is None else beta)
         return fields, least
 
@@ -163,17 +162,18 @@ class ShardedSource(RowSource):
     def list_ids(self) -> Ids:
         with self.lock:
             self.client.refresh()
-            calls = self.client.send(self.client.to_all(Shard.query, StoreSource.list_ids))
-            parts = [local | calls[n].id_prefix for n, local in self.client.collect(calls).items()]
+            call = self.client.send(self.client.to_all(Shard.query, StoreSource.list_ids))
+            prefixes = call.request.id_prefixes
+            parts = [local | prefixes[n] for n, local in self.client.collect(call).items()]
         return np.concatenate([np.empty(0, np.int64), *parts])
 
     def template(self, view: View | None = None) -> Template:
         with self.lock:
-            started = [shard.number for shard in self.client.up if shard.report.next_id]
-            known = None if view else self._template
-            if known is None and started:
+            known, taken = None if view else self._template, self.client.figures.next_id
+            started = (s.number for s in self.client.shards if s.up and taken[s.number])
+            if known is None and (number := next(started, None)) is not None:
                 job = (Shard.query, StoreSource.template, view)
-                found = self.client.ask({started[0]: job}).get(started[0])
+                found = self.client.ask({number: job}).get(number)
                 known = found if found and found.unknown is not None else None
                 self._template = self._template if view else known
             return known or self._prototype.template(view)
@@ -183,18 +183,16 @@ class ShardedSource(RowSource):
         check_errors(errors, *((select.alpha, select.epsilon) if select else (0, 0)))
         with self.lock:
             client.require_running()
-            groups = self._group(ids)
-            for shard, _, mask, local_ids in groups:
-                if apply and select and shard.up:
-                    shard.updates.append((local_ids, errors[mask]))
-            waiting = max(len(shard.updates) for shard in client.shards)
-            if apply and (not self.prefetch or waiting >= _MAX_WAITING_UPDATES):
+            held = self._count_held(ids)
+            if apply and select and ids.size:
+                client.updates.append((ids.tobytes(), errors.tobytes()))
+            if apply and (not self.prefetch or len(client.updates) >= _MAX_WAITING_UPDATES):
                 highest = client.highest_mass
                 client.refresh()
                 if client.highest_mass > highest:  # the other shards' new steps start there too
                     client.refresh()
-            held = (g.local_ids >= g.shard.report.first_id for g in groups if g.current)
-            return int(sum(map(np.count_nonzero, held)))
+                held = self._count_held(ids)
+            return held
 
     def prepare_update(self, ids: Ids, fields: Fields) -> Callable[[], int]:
         with self.lock:
@@ -243,12 +241,22 @@ class ShardedSource(RowSource):
             self._queue.clear()
             self._template = None
 
+    def _count_held(self, ids: Ids) -> int:
+        """How many of the ids are held, by the latest figures. It raises as `_group` does."""
+        # Each shard's edges mark off its evicted ids, its held ones, and those never given.
+        places = np.searchsorted(self.client.id_edges(), ids.ravel(), side="right")
+        counts = np.bincount(places).tolist()
+        if any(counts[::3]):
+            self._group(ids)
+        return int(sum(counts[2::3]))
+
     def _group(self, ids: Ids, allow_padding: bool = False) -> list[_Group]:
         """The ids by shard, less earlier generations'. It raises for one that was never given."""
         numbers, generations, local_ids = self.client.id_layout.split(ids)
         groups = []
         for shard in self.client.shards:
-            issued = (generations == shard.generation) & (local_ids < shard.report.next_id)
+            taken = self.client.figures.next_id[shard.number]
+            issued = (generations == shard.generation) & (local_ids < taken)
             if len(found := local_ids[mask := issued & (numbers == shard.number)]):
                 groups.append(_Group(shard, shard.generation, mask, found))
         if sum(len(group.local_ids) for group in groups) == ids.size:

@@ -18,8 +18,8 @@ from replaybank._store.store import Store
 from replaybank._store.streams import Stream
 from replaybank.integrations.ray._mass_field import mass_field_of
 from replaybank.integrations.ray._messages import read_steps
-from replaybank.integrations.ray._outbox import Outbox, Settings
-from replaybank.integrations.ray._shard_client import ProcessLock
+from replaybank.integrations.ray._outbox import BeforeWrite, Outbox, Settings
+from replaybank.integrations.ray._shard_client import ProcessLock, ShardError
 
 
 class Writer:
@@ -28,13 +28,15 @@ class Writer:
     It has a Buffer's writing methods and checks, but they return no ids. Steps wait here until
     there is a batch of them, so use it in a `with` block, or call `close`. Passing it to a task or
     an actor makes a new writer, with streams of its own. It is thread-safe.
+
+    A write that raises ShardError has kept its steps, so do not repeat it.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, before_write: BeforeWrite = None) -> None:
         self._settings, size = settings, settings.batch_steps
         # Steps pass through a small buffer, so a bad one is refused by the call that brings it.
         self._stage = Buffer(2 * size, like=settings.like, frame_stack=settings.frame_stack)
-        self._outbox = Outbox(store_of(self._stage), settings)
+        self._outbox = Outbox(store_of(self._stage), settings, before_write)
         self._mass_field = mass_field_of(settings.select)
         self._lock, self._copies = ProcessLock(), itertools.count()
         self._send_at, self._closed = math.inf, False
@@ -150,9 +152,8 @@ class Writer:
         with self._lock:
             if not self._closed:
                 self.cut()
-                self._outbox.flush()
+                self._outbox.flush(closing=True)
                 self._closed = True
-                self._outbox.close()
                 self._outbox.report_problems()
 
     def __enter__(self) -> Self:
@@ -218,9 +219,17 @@ class Writer:
                 whole = Buffer(count, like=like, frame_stack=self._settings.frame_stack)
                 with store_of(whole).warnings_muted():  # the stage will give them
                     ids = write(whole)
+                failure = None
                 for start in range(0, len(ids), size):
                     self._make_room(size)
                     copy(store_of(whole), ids[start : start + size])
+                    try:
+                        if failure is None:
+                            self._outbox.keep_pace()
+                    except ShardError as error:  # the other pieces are kept too
+                        failure = error
+                if failure:
+                    raise failure
             self._send_if_due()
 
     def _make_room(self, count: int) -> None:
@@ -234,9 +243,10 @@ class Writer:
         if self._outbox.unsent >= self._settings.batch_steps or now >= self._send_at:
             self._outbox.send()
             self._send_at = now + self._settings.max_delay
-            self._outbox.report_problems()
         elif self._send_at == math.inf:
             self._send_at = now + self._settings.max_delay
+        if self._outbox.keep_pace():
+            self._outbox.report_problems()
 
 
 class _RecorderTarget(Buffer):
