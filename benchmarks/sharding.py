@@ -25,7 +25,7 @@ from benchmarks.steps import BATCH, EPISODE, ERRORS, make_steps
 
 _ROOT = Path(__file__).parent.parent
 _LOCAL_RAY = runpy.run_path(str(_ROOT / "examples" / "local_ray.py"))
-_HELD, _MESSAGE, _ROUNDS, _ROUND_SECONDS = 100_000, 250, 5, 0.3
+_HELD, _MESSAGE, _ROUNDS, _ROUND_SECONDS = 100_000, 250, 9, 0.2
 _BARE_CALLS = report.Target(floor=1, goal=0.3)  # the caller's processor time for a batch
 _BARE = "a bare Ray call"
 

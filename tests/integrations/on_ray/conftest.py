@@ -14,7 +14,7 @@ from replaybank.integrations.ray import ShardedReplay
 @pytest.fixture(scope="session", autouse=True)
 def cluster():
     os.environ["PYTHONPATH"] = str(ROOT / "tests")  # actors import the helpers' functions
-    os.environ["RAY_worker_niceness"] = "0"  # or other tests' processes starve the shards
+    os.environ.update(RAY_worker_niceness="0")  # or other tests' processes starve the shards
     with runpy.run_path(str(ROOT / "examples" / "local_ray.py"))["cluster"]():
         yield
 
