@@ -1,5 +1,6 @@
 #define REPLAYBANK_IMPORTS_NUMPY
 #include "bindings/ring.h"
+#include "platform/lz4.h"
 
 using namespace replaybank;
 
@@ -36,6 +37,8 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   finish_copies_before_forks();
   module.def("set_python_handler", set_python_handler);
+  module.attr("OWN_LZ4") = nb::make_tuple(reinterpret_cast<uintptr_t>(lz4_compress),
+                                          reinterpret_cast<uintptr_t>(lz4_decompress));
   auto ring = bind_store(module);
   bind_sharing(ring);
   bind_shortcuts(module);

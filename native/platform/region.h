@@ -5,9 +5,9 @@
 
 #include <cstddef>
 
-namespace replaybank {
+#include "platform/pages.h"
 
-constexpr int kNoFile = -1;
+namespace replaybank {
 
 class Region {
  public:

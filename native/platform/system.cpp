@@ -1,10 +1,13 @@
 #include "platform/system.h"
 
-#include <sched.h>
+#ifndef _WIN32
+#include <pthread.h>
 #include <signal.h>
 #include <unistd.h>
+#endif
 #ifdef __linux__
 #include <linux/memfd.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #endif
 
@@ -51,16 +54,6 @@ unsigned usable_processors() {
 
 int memory_file(const char* name) { return syscall(SYS_memfd_create, name, MFD_CLOEXEC); }
 
-#else  // nothing is shared: Python refuses shared=True
-
-void Mutex::make_shared() {}
-bool Mutex::wait() { return taken(pthread_mutex_lock(&mutex_)); }
-bool Mutex::inherit(int) { return false; }
-unsigned usable_processors() { return std::thread::hardware_concurrency(); }
-int memory_file(const char*) { return errno = ENOSYS, -1; }
-
-#endif
-
 // A process that its parent has yet to join is a zombie: Z follows its name.
 bool has_exited(int pid) {
   if (kill(pid, 0) != 0) return errno == ESRCH;
@@ -69,8 +62,6 @@ bool has_exited(int pid) {
   const size_t name_end = status.rfind(')');
   return name_end != std::string::npos && status.compare(name_end, 3, ") Z") == 0;
 }
-
-void on_fork(void (*before)(), void (*in_child)()) { pthread_atfork(before, nullptr, in_child); }
 
 static bool transfer_all(auto transfer, int file, auto* bytes, size_t count, size_t offset) {
   for (size_t done = 0; done < count;) {
@@ -89,6 +80,25 @@ bool write_at(int file, const std::byte* from, size_t count, size_t offset) {
   return transfer_all(pwrite, file, from, count, offset);
 }
 
+#else
+
+unsigned usable_processors() { return std::thread::hardware_concurrency(); }
+bool has_exited(int) { return false; }
+int memory_file(const char*) { return errno = ENOSYS, -1; }
+bool read_at(int, std::byte*, size_t, size_t) { return errno = ENOSYS, false; }
+bool write_at(int, const std::byte*, size_t, size_t) { return errno = ENOSYS, false; }
+
+#endif
+
+#ifdef _WIN32  // which has no fork, and nothing to a signal's action but its handler
+
+void on_fork(void (*)(), void (*)()) {}
+void keeping_signal_action(int, const std::function<void()>& change) { change(); }
+
+#else
+
+void on_fork(void (*before)(), void (*in_child)()) { pthread_atfork(before, nullptr, in_child); }
+
 void keeping_signal_action(int signal, const std::function<void()>& change) {
   struct sigaction action{};
   const bool known = sigaction(signal, nullptr, &action) == 0;
@@ -101,5 +111,7 @@ void keeping_signal_action(int signal, const std::function<void()>& change) {
   if (known) sigaction(signal, &action, nullptr);
   if (failure) std::rethrow_exception(failure);
 }
+
+#endif
 
 }  // namespace replaybank

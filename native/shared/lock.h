@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <thread>
 
 #include "platform/compiler.h"
@@ -48,7 +49,7 @@ class Lock {
   // In a forked child, where the thread that held it does not exist.
   void after_fork() {
     if (held_here() && !shared()) return;
-    local_mutex_ = {};
+    std::construct_at(&local_mutex_);
     owner_.store({}, std::memory_order_relaxed);
     depth_ = 0;
   }

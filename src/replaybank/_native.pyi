@@ -18,6 +18,7 @@ _Method = TypeVar("_Method")
 
 HEAD_BYTES: int
 ID_BITS: int
+OWN_LZ4: tuple[int, int]
 REFERENCE_BYTES: int
 LARGEST_UNCOMPRESSED: int
 LOWEST_INT_STREAM: int

@@ -20,7 +20,7 @@ from replaybank._errors import (
     OutOfMemoryError,
     ReplayError,
 )
-from replaybank._native import HEAD_BYTES, LARGEST_UNCOMPRESSED, REFERENCE_BYTES
+from replaybank._native import HEAD_BYTES, LARGEST_UNCOMPRESSED, OWN_LZ4, REFERENCE_BYTES
 from replaybank._nested import Nested, find_path, get_at, leaves, named_leaves
 from replaybank._store.backing import available_memory, free_bytes, memory_limit
 from replaybank._store.cameras import Cameras
@@ -202,7 +202,9 @@ def lz4_functions() -> tuple[int, int]:
     try:
         library = ctypes.CDLL(importlib.import_module("lz4.block._block").__file__)
         functions = library.LZ4_compress_default, library.LZ4_decompress_safe
-    except (ImportError, OSError, AttributeError) as error:
+    except AttributeError:  # its Windows wheels do not export them
+        return OWN_LZ4
+    except (ImportError, OSError) as error:
         raise MissingExtraError(
             f"compress=True cannot use the lz4 package ({error}): pip install 'lz4>=4,<5'"
         ) from error
