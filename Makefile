@@ -15,7 +15,7 @@ LEROBOT_BASE := python=3.12 pip 'pytorch=2.10.*=cpu*' 'torchvision=*=cpu*' torch
 LEROBOT_PYTHON := HF_HUB_OFFLINE=1 $(LEROBOT_ENV)/bin/python
 
 .PHONY: demo test test-data lint sanitize fuzz bench test-lerobot bench-cameras gpu-check gpu-wheels \
-	test-nodes docs release-check clean
+	test-nodes docs platforms release-check clean
 .SECONDARY:
 
 demo: .venv-demo/.built
@@ -62,6 +62,9 @@ bench-cameras: build/lerobot/.built
 
 docs: .venv-docs/.ready
 	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs $(or $(ARGS),build)
+
+platforms:
+	.ci/platforms/run $(ARGS)
 
 release-check:
 	.ci/release/check $(or $(PYTHONS),$(PYTHON))

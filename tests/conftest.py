@@ -1,6 +1,9 @@
 import os
+import re
 import signal
+import sys
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -17,3 +20,24 @@ settings.load_profile("seeded")
 # A background job starts with SIGINT ignored, as would its children, and some tests press Ctrl-C.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Outside Linux a test is skipped, for this reason, if it fails in this way for want of something.
+LACKS = {
+    "shared=True needs Linux": r"^shared=True needs Linux",
+    "needs fork": r"^cannot find context for 'fork|^module 'os' has no attribute 'fork'",
+    "needs POSIX": r"^module '(os|signal)' has no attribute '(mkfifo|setitimer|SIG[A-Z]+\d?)'",
+}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except (AttributeError, ValueError) as error:
+        for reason, pattern in LACKS.items():
+            if sys.platform != "linux" and re.search(pattern, str(error)):
+                pytest.skip(reason)
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call

@@ -1,6 +1,7 @@
 """Steps whose values say where they come from, and checks that several test files share."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from scipy import stats
 from replaybank import Buffer
 
 ROOT = Path(__file__).parent.parent
+
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
+needs_fork = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 
 
 def public_data(relative):

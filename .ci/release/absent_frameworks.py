@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-FRAMEWORKS = ("ale_py", "jax", "minari", "stable_baselines3", "torch")
+FRAMEWORKS = ("ale_py", "cv2", "jax", "minari", "stable_baselines3", "torch")
 
 
 class Absent:

@@ -1,9 +1,11 @@
 """Uses an installed replaybank from end to end, with none of its extras."""
 
+import gc
 import importlib.metadata
 import json
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -54,7 +56,7 @@ def check_files_and_the_command(folder: Path) -> None:
     assert rb.load(folder / "steps.jsonl").read().obs.tolist() == [[0.5]]
     rb.export(rb.load(table), arrays)
     assert rb.returns(rb.load(arrays), 0.5).tolist() == [1.5, 2]
-    command = Path(sys.executable).with_name("replaybank")
+    command = Path(sysconfig.get_path("scripts"), "replaybank")
     assert json.loads(subprocess.check_output([command, "inspect", arrays, "--json"]))["steps"] == 2
 
 
@@ -63,4 +65,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         check_drawing_and_resuming(Path(scratch))
         check_files_and_the_command(Path(scratch))
+        gc.collect()  # Windows cannot remove a file that a buffer still has open
     print(f"replaybank {rb.__version__} works with NumPy {np.__version__}")

@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import add_episode, buffer_of
+from helpers import add_episode, buffer_of, needs_posix
 
 from checkpoint.runs import files_of
 from replaybank import Buffer, FileAccessError, Prioritized, Sampler, load, restore, save
@@ -63,7 +63,7 @@ def test_a_kill_at_any_moment_leaves_the_previous_checkpoint_or_the_new_one(tmp_
             time.sleep(rng.uniform(0, 0.05))
             process.kill()
             reported += process.stdout.readlines()
-        assert process.returncode == -signal.SIGKILL
+        assert process.returncode == (1 if sys.platform == "win32" else -signal.SIGKILL)
         assert episodes_in_whole_checkpoint(tmp_path) - int(reported[-1]) in (0, 1)
     with saver(tmp_path, 0, 1) as process:
         process.wait()
@@ -126,6 +126,7 @@ except rb.FileAccessError as error:
 """
 
 
+@needs_posix
 def test_files_that_cannot_grow_raise_and_lose_nothing(tmp_path):
     save(buffer := buffer_of(3), tmp_path / "saved")
     command = [sys.executable, "-c", LIMITED, tmp_path / "saved", tmp_path / "scratch"]

@@ -1,7 +1,6 @@
 """replaybank convert."""
 
 import os
-import resource
 
 import minari
 import numpy as np
@@ -139,6 +138,7 @@ def test_more_sources_than_files_may_be_open(convert):
     names = [f"{number}.npz" for number in range(40)]
     for number, name in enumerate(names):
         save_steps(name, 10 * number)
+    resource = pytest.importorskip("resource", reason="needs POSIX")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 20, limits[1]))
     try:

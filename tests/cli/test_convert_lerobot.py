@@ -1,7 +1,6 @@
 """replaybank convert --to lerobot."""
 
 import os
-import signal
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from formats.robots import LENGTHS, demos, frames, vectors, write_aloha, write_robomimic
-from helpers import public_data
+from helpers import needs_posix, public_data
 
 import replaybank as rb
 from replaybank._frames import FrameReader
@@ -94,10 +93,11 @@ def test_sources_are_merged_if_they_have_one_rate(convert, tmp_path):
     np.testing.assert_array_equal(back.episodes[2].next_obs, vectors(0, 5, 3)[1:])
 
 
+@needs_posix
 @pytest.mark.parametrize(
     ("fault", "status"),
     [
-        ("files.Videos.finish = lambda _: os.kill(os.getpid(), 9)", -signal.SIGKILL),
+        ("files.Videos.finish = lambda _: os.kill(os.getpid(), 9)", -9),
         ("resource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))", 2),
     ],
 )

@@ -3,7 +3,6 @@
 import errno
 import os
 import pickle
-import resource
 import shutil
 import signal
 import subprocess
@@ -149,6 +148,7 @@ def test_a_read_only_cache_serves_what_it_has(video, folder, monkeypatch):
 
 def test_a_disk_that_fills_in_the_middle_of_a_frame(video, folder):
     camera, refs, expected = small(video)
+    resource = pytest.importorskip("resource", reason="needs POSIX")
     limits, cache = resource.getrlimit(resource.RLIMIT_FSIZE), Cache(folder)
     resource.setrlimit(resource.RLIMIT_FSIZE, (12 * ENTRY + 500, limits[1]))
     try:

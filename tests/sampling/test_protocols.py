@@ -16,7 +16,8 @@ from helpers import ROOT, add_episode, add_goal_episode, assert_drawn_as, buffer
 import replaybank as rb
 
 added = sys.modules["added_by_the_docs"] = ModuleType("added_by_the_docs")
-for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S):
+PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
+for block in re.findall(r"```python\n(.*?)```", PAGE, re.S):
     exec(block, vars(added))
 
 

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import pickle
-import resource
 from contextlib import contextmanager
 
 import h5py
@@ -362,6 +361,7 @@ def test_aloha_episodes_that_are_stored_differently_are_told_apart(tmp_path):
 
 @contextmanager
 def few_files(more):
+    resource = pytest.importorskip("resource", reason="needs POSIX")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     highest = max(map(int, os.listdir("/dev/fd")))
     resource.setrlimit(resource.RLIMIT_NOFILE, (highest + more, limits[1]))
