@@ -213,7 +213,8 @@ class Gatherer {
 };
 
 // One field's own values, such as a chunk's actions, need neither heads nor successors.
-void gather_values(const Store& store, const Output& output, std::span<const int64_t> ids) {
+void gather_values(const Store& store, const Output& output, std::span<const int64_t> ids,
+                   bool walked) {
   const Store::Rows rows = store.rows();
   const Field reward{
       sizeof(float), rows.head_offset + offsetof(Head, reward), rows.row_bytes, 0, {}};
@@ -223,8 +224,12 @@ void gather_values(const Store& store, const Output& output, std::span<const int
   const std::byte* column = store.value(field, 0);
   with_copier(bytes, [=](auto copy) {
     std::byte* to = output.data;
-    for (const int64_t id : ids) {
-      if (id == kPadding) [[unlikely]] {
+    const size_t asks = walked || ids.size() < kAhead ? 0 : ids.size() - kAhead;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (i < asks && ids[i + kAhead] != kPadding) {
+        prefetch(column + rows.slot_of(ids[i + kAhead]) * stride, bytes);
+      }
+      if (const int64_t id = ids[i]; id == kPadding) [[unlikely]] {
         std::memset(to, 0, bytes);
       } else {
         copy(to, column + rows.slot_of(id) * stride);
@@ -258,19 +263,19 @@ size_t output_bytes(const Layout& layout, Quantity quantity, size_t field) {
 
 void gather(const Store& store, std::span<const Output> outputs, std::span<const int64_t> firsts,
             std::span<const int64_t> lasts) {
+  // The steps of windows have just been walked, and so are mostly in the cache.
+  const bool walked =
+      firsts.data() != lasts.data() || (firsts.size() > 1 && firsts[0] != kPadding &&
+                                        firsts[1] == firsts[0] + store.head(firsts[0]).link);
   const auto is_plain_value = [&](const Output& output) {
     if (output.quantity == Quantity::Reward) return true;
     return output.quantity == Quantity::Value && !output.places &&
            !store.layout().fields[output.field].indirect();
   };
   if (firsts.data() == lasts.data() && std::ranges::all_of(outputs, is_plain_value)) {
-    for (const Output& output : outputs) gather_values(store, output, firsts);
+    for (const Output& output : outputs) gather_values(store, output, firsts, walked);
     return;
   }
-  // The steps of windows have just been walked, and so are mostly in the cache.
-  const bool walked =
-      firsts.data() != lasts.data() || (firsts.size() > 1 && firsts[0] != kPadding &&
-                                        firsts[1] == firsts[0] + store.head(firsts[0]).link);
   Gatherer gatherer(store, outputs, firsts.data(), lasts.data());
   walked ? gatherer.run<16>(firsts.size()) : gatherer.run<4>(firsts.size());
 }

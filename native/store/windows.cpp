@@ -26,8 +26,7 @@ void visit_some(const Store& store, const Walk walk, size_t first, Visit visit) 
   size_t count = std::min(kRowsAtOnce, walk.starts.size() - first);
   for (size_t i = 0; i < count; ++i) {
     going[i] = {first + i, walk.starts[first + i]};
-    // A start's whole row will be gathered, and costs little more to fetch with its head.
-    prefetch(rows.at(rows.slot_of(going[i].id)), rows.row_bytes);
+    prefetch_line(&rows.head(going[i].id));
   }
   const size_t ahead = kMissesInFlight / count + 1;
   for (size_t column = 0; column < walk.most && count > 0; ++column) {
