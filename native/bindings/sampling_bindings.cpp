@@ -89,7 +89,7 @@ nb::object served(BoundSelection& self, Random&, nb::handle step_ids) {
   const Store::Rows rows = self.store().rows();
   std::vector<int64_t> found(ids.span().begin(), ids.span().end());
   for (int64_t id : found) {
-    if (self.store().holds(id)) prefetch_line(&rows.head(id));
+    if (self.store().holds(id)) prefetch(rows.head(id));
   }
   std::erase_if(found, [&](int64_t id) { return !self.serves(id); });
   return found.empty() ? nb::none() : as_array(found);

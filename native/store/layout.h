@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "bytes.h"
 #include "store/stacks.h"
 
 namespace replaybank {
@@ -47,6 +48,9 @@ struct Head {
   bool has_successor() const { return link > 0; }
   End end() const { return static_cast<End>(link > 0 ? 0 : link); }
 };
+
+// A head can straddle two lines, and one unasked line in twenty would slow a walk by a third.
+REPLAYBANK_INLINE void prefetch(const Head& head) { prefetch(&head, sizeof head); }
 
 // How one array-valued leaf of a step is to be kept.
 struct FieldSpec {

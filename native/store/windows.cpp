@@ -26,7 +26,7 @@ void visit_some(const Store& store, const Walk walk, size_t first, Visit visit) 
   size_t count = std::min(kRowsAtOnce, walk.starts.size() - first);
   for (size_t i = 0; i < count; ++i) {
     going[i] = {first + i, walk.starts[first + i]};
-    prefetch_line(&rows.head(going[i].id));
+    prefetch(rows.head(going[i].id));
   }
   const size_t ahead = kMissesInFlight / count + 1;
   for (size_t column = 0; column < walk.most && count > 0; ++column) {
@@ -44,7 +44,7 @@ void visit_some(const Store& store, const Walk walk, size_t first, Visit visit) 
       going[kept++] = {row, id + head.link};
       const int64_t guess = id + head.link * static_cast<int64_t>(ahead);
       if (column + ahead < walk.most) {
-        if (guess < next_id) prefetch_line(&rows.head(guess));
+        if (guess < next_id) prefetch(rows.head(guess));
       } else if (walk.for_targets && column + 1 == walk.most) {
         // A target's next_obs leads that row.
         prefetch(rows.at(rows.slot_of(id + head.link)), rows.head_offset + 1);
