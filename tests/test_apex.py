@@ -1,4 +1,4 @@
-"""The Ape-X example runs briefly on each kind of replay."""
+"""The Ape-X example runs briefly on each kind of replay. test_examples.py sees it learn."""
 
 import json
 import subprocess
@@ -16,4 +16,4 @@ def test_apex_trains_and_reports(replay, tmp_path):
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr and "ReplayWarning" not in result.stderr
     curve = json.loads((tmp_path / "curves.json").read_text())[f"Ape-X on {replay}"]
-    assert list(curve) == ["10", "20", "30", "40", "50"] and min(curve.values()) >= 8
+    assert list(curve) == ["10", "20", "30", "40", "50"]
