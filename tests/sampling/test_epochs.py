@@ -193,6 +193,14 @@ def test_ranks_keep_in_step_when_steps_are_evicted(evicted, drop_last):
         assert sorted(seen(batches)) == list(range(5, 40))
 
 
+def test_a_transform_sees_each_row_once_while_steps_are_evicted():
+    buffer, given = steps(40), []
+    transform = {"reward": lambda rewards: given.append(len(rewards)) or rewards}
+    epoch = Sampler(buffer, transform=transform, seed=0).epoch(8)
+    add_episode(buffer, 100, 10)
+    assert [batch.size for batch in epoch] == given and sum(given) == 30
+
+
 def test_a_mix_keeps_its_shares_while_a_source_is_overwritten():
     online = steps(6, 1000)
     epoch = Mix({"demo": Sampler(steps(40)), "online": Sampler(online)}).epoch(8, number=0)

@@ -239,10 +239,10 @@ class Epoch(Iterator[Batch]):
     def __next__(self) -> Batch:
         try:
             for number in self._coming:
-                if number < self._sliced:  # five frames fewer, unless a step is gone
+                if number < self._sliced:  # five frames fewer, unless steps must stand in
                     ids, first, stride, size = self._slicing
                     made = self._face._rows_served(ids[(at := first + number * stride) : at + size])
-                    if made and len(made[0]["id"]) == size:
+                    if made and (len(made[0]["id"]) == size or not self._plan.settings.drop_last):
                         return adopt(made[0])
                 if fields := self._face._epoch_rows(self._plan, number):
                     return adopt(fields)
