@@ -1,6 +1,9 @@
 """Real writers and shards, with a stand-in for Ray that loses calls, answers and processes."""
 
 import copy
+import socket
+import tempfile
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +12,7 @@ import ray
 from ray.exceptions import ActorUnavailableError
 
 import replaybank as rb
-from replaybank.integrations.ray import Writer, _outbox
+from replaybank.integrations.ray import Writer, _outbox, _relay
 from replaybank.integrations.ray._shard import Shard, ShardConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:shard . is down")
@@ -101,3 +104,20 @@ def test_a_replaced_relay_cannot_overwrite_priorities():
     with pytest.raises(rb.InputError, match="replaced"):
         update(0, 5.0)
     assert shard._sampler.priorities([0]) == 2
+
+
+@pytest.mark.skipif(not hasattr(socket, "AF_UNIX"), reason="the relay is a thread here")
+@pytest.mark.parametrize("greeting", [b"ours", b"else"])
+def test_a_relay_serves_only_the_learner_that_started_it(greeting, monkeypatch):
+    served = []
+    monkeypatch.setattr(_relay, "_serve", lambda connection, fan_out: served.append(fan_out))
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path := f"{folder}/relay")
+        listener.listen(1)
+        listener.settimeout(60)
+        task = threading.Thread(target=_relay.relay, args=(path, b"ours", "shards"))
+        task.start()
+        with listener.accept()[0] as connection:
+            connection.sendall(greeting)
+        task.join()
+    assert served == (["shards"] if greeting == b"ours" else [])

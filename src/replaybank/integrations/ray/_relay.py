@@ -133,19 +133,22 @@ class Relay:
             listener.bind(path := os.path.join(folder, "relay"))
             listener.listen(1)
             listener.settimeout(0.1)
-            running = task.remote(path, fan_out)
+            running = task.remote(path, key := os.urandom(16), fan_out)
             for _ in range(10 * _START_SECONDS):
                 with contextlib.suppress(TimeoutError):
-                    return listener.accept()[0]
+                    connection = listener.accept()[0]
+                    connection.sendall(key)
+                    return connection
                 if is_ready(running):
                     break
         raise ConnectionError("the relay did not connect")
 
 
-def relay(path: str, fan_out: FanOut) -> None:
+def relay(path: str, key: bytes, fan_out: FanOut) -> None:
     """The task, which lasts until the learner's end closes."""
     with socket.socket(socket.AF_UNIX) as connection:
-        if connection.connect_ex(path) == 0:
+        # A task that starts late finds the folder gone, and any user can have made another.
+        if not connection.connect_ex(path) and connection.recv(len(key), socket.MSG_WAITALL) == key:
             _serve(connection, fan_out)
 
 
