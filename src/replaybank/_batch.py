@@ -74,6 +74,8 @@ class Batch(Mapping[str, Any]):
     def size(self) -> int:
         """The number of rows."""
         try:
+            if hasattr(first := next(iter(self.__dict__.values()), None), "shape"):
+                return len(first)  # type: ignore[arg-type]
             return next((len(leaf) for _, leaf in named_leaves(self)), 0)
         except TypeError:
             raise InputTypeError("this batch has no axis of rows; batch[[i]] keeps one") from None
