@@ -30,7 +30,8 @@ LOOP_BY_HAND = """\
 
 def main() -> None:
     script = EXAMPLE.read_text()
-    assert START in script and LOOP in script, "the example's loop has changed"
+    if START not in script or LOOP not in script:
+        sys.exit("the example's loop has changed")
     by_hand = script.replace(START, START_BY_HAND + START).replace(LOOP, LOOP_BY_HAND)
     runs = {
         name: subprocess.Popen(
