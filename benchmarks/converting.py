@@ -55,6 +55,11 @@ def _robomimic(path: Path, episodes: int) -> None:
             demo["actions"], demo["rewards"] = rng.random((_FRAMES - 1, 7)), np.ones(_FRAMES - 1)
 
 
+def _rlds(path: Path, episodes: int) -> None:
+    """Short episodes, so that even the smaller set's final images fill the writer's pieces."""
+    rlds.write_shards(path, episodes // 8, rows=4)
+
+
 def _d4rl(path: Path, episodes: int) -> None:
     """Episodes of 1,000 steps with no camera."""
     rng, steps = np.random.default_rng(0), 1000 * episodes
@@ -68,7 +73,7 @@ _CASES: dict[str, tuple[Callable[[Path, int], object], int, str]] = {
     "ALOHA to video": (_aloha, 4, "--no-lossless"),
     "ALOHA to PNG": (_aloha, 2, "--lossless"),
     "robomimic to video": (_robomimic, 50, "--no-lossless"),
-    "RLDS to video": (lambda path, count: rlds.write_shards(path, count // 8), 40, "--no-lossless"),
+    "RLDS to video": (_rlds, 320, "--no-lossless"),
     "D4RL": (_d4rl, 300, "--lossless"),
 }
 

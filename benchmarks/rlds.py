@@ -20,17 +20,17 @@ _SHARDS, _EPISODES_A_SHARD, _ROWS = 5, 8, 40
 _MOST_GROWTH, _MOST_FILES = 13, 16
 
 
-def write_shards(folder: Path, shards: int) -> int:
+def write_shards(folder: Path, shards: int, rows: int = _ROWS) -> int:
     """Episodes with a JPEG camera, an embedding and an instruction. Returns their bytes."""
     random = np.random.default_rng(0)
-    frames = random.integers(256, size=(_ROWS, 96, 96, 3), dtype=np.uint8)
+    frames = random.integers(256, size=(rows, 96, 96, 3), dtype=np.uint8)
     one = episode(
         0,
-        _ROWS,
-        observation={"image": Stored(frames, "jpeg"), "state": random.random((_ROWS, 8), "f")},
-        action={"world_vector": random.random((_ROWS, 3), "f"), "open": np.ones(_ROWS, bool)},
-        language_embedding=random.random((_ROWS, 512), "f"),
-        language_instruction=["put the carrot on the plate"] * _ROWS,
+        rows,
+        observation={"image": Stored(frames, "jpeg"), "state": random.random((rows, 8), "f")},
+        action={"world_vector": random.random((rows, 3), "f"), "open": np.ones(rows, bool)},
+        language_embedding=random.random((rows, 512), "f"),
+        language_instruction=["put the carrot on the plate"] * rows,
     )
     files = files_of({"train": [[one]]})
     files["dataset_info.json"]["splits"][0]["shardLengths"] = [_EPISODES_A_SHARD] * shards

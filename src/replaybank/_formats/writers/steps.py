@@ -5,7 +5,7 @@ The caller holds the buffers' locks.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from replaybank._store.schema import Spec
 from replaybank._store.store import Store
 
 _UNKNOWN_FINALS = (End.TRUNCATED_NEXT_UNKNOWN, End.TERMINATED_NEXT_UNKNOWN)
+# The writers hold several copies of a piece. With fewer rows, videos would be sought too often.
+_PIECE_BYTES, _FEWEST_ROWS = 4 << 20, 32
+_Steps: TypeAlias = Ids | range  # a range takes no memory
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ class ExportedSteps:
             wanted = np.ones(held.sum(), bool)
             wanted[np.cumsum(held)[dropped] - 1] = False
             masks = np.split(wanted, np.cumsum(list(map(len, ids)))[:-1])
-            self._parts = [(s, own[m]) for (s, own), m in zip(self._parts, masks, strict=True)]
+            pairs = zip(self._parts, masks, strict=True)
+            self._parts = [(store, _picked(own, np.flatnonzero(m))) for (store, own), m in pairs]
         left = held > dropped
         self.dropped, self.count = int(dropped.sum()), int(held.sum() - dropped.sum())
         self.lengths: Ids = (held - dropped)[left]
@@ -89,7 +93,7 @@ class ExportedSteps:
         """Some episodes whose final observations are known, and the values at their last steps."""
         episodes, done = np.flatnonzero(self.final_known), 0
         for store, ids in self._at(np.cumsum(self.lengths)[episodes] - 1):
-            for chunk in store.chunks(ids, store.history, _field_names(store, leaves(columns))):
+            for chunk in _pieces(store, ids, _field_names(store, leaves(columns))):
                 yield episodes[done : done + len(chunk["id"])], _values(columns, chunk)
                 done += len(chunk["id"])
 
@@ -106,7 +110,7 @@ class ExportedSteps:
         with progress_bar("writing", self.count) as advance:
             for store, ids in self._parts:
                 names = _field_names(store, leaves(columns))
-                for chunk in store.chunks(ids, store.history, names):
+                for chunk in _pieces(store, ids, names):
                     rows = np.arange(done, done + len(chunk["id"]))
                     episode = np.searchsorted(stops, rows, "right")
                     last = rows + 1 == stops[episode]
@@ -121,8 +125,19 @@ class ExportedSteps:
         done = 0
         for store, ids in self._parts:
             low, high = np.searchsorted(rows, [done, done + len(ids)])
-            yield store, ids[rows[low:high] - done]
+            yield store, _picked(ids, rows[low:high] - done)
             done += len(ids)
+
+
+def _picked(ids: _Steps, rows: Ids) -> Ids:
+    return ids.start + rows if isinstance(ids, range) else ids[rows]
+
+
+def _pieces(store: Store, ids: _Steps, names: list[str]) -> Iterator[Fields]:
+    size = max(_FEWEST_ROWS, _PIECE_BYTES // store.step_bytes)
+    for start in range(0, len(ids), size):
+        rows = np.arange(start, min(start + size, len(ids)), dtype=np.int64)
+        yield from store.chunks(_picked(ids, rows), store.history, names)
 
 
 def _field_specs(store: Store) -> Fields:
@@ -131,19 +146,20 @@ def _field_specs(store: Store) -> Fields:
     return {**store.schema.stored, **{name: kept.specs for name, kept in store.annotations.items()}}
 
 
-def _by_episode(store: Store) -> tuple[Ids, Ids, Ids, np.ndarray]:
+def _by_episode(store: Store) -> tuple[_Steps, Ids, Ids, np.ndarray]:
     """The ids in that order, then each episode's steps held, End, and whether its start is gone."""
-    ids, table = store.held_ids(), store.episode_table()
+    ids: _Steps = range(store.first_id, store.next_id)
+    table = store.episode_table()
 
     def serials() -> Iterator[Ids]:
-        return (chunk["episode"] for chunk in store.chunks(ids, store.history, ["episode"]))
+        return (chunk["episode"] for chunk in _pieces(store, ids, ["episode"]))
 
     order = np.argsort(table.serial)
     order = order[table.held[order] > 0]
     held, latest = table.held[order], 0
     for some in serials():  # a file's steps are in order already, and sorting takes memory
         if (np.diff(some, prepend=latest) < 0).any():
-            ids = ids[np.argsort(np.concatenate(list(serials())), kind="stable")]
+            ids = _picked(ids, np.argsort(np.concatenate(list(serials())), kind="stable"))
             break
         latest = some[-1]
     return ids, held, table.end[order], held < table.length[order]
