@@ -56,7 +56,8 @@ void bind_pipelines(nb::module_& module, nb::class_<Ring>& ring) {
             return new Pipeline(self, source, rng, pick, weigh);
           },
           any, any, any, any, nb::keep_alive<0, 1>());
-  nb::class_<Pipeline>(module, "Pipeline")
+  static PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Pipeline::traverse)}, {}};
+  nb::class_<Pipeline>(module, "Pipeline", nb::type_slots(slots))
       .def("rows", &Pipeline::rows, any, any, optional, optional, optional, optional)
       .def("forget", &Pipeline::forget);
 }

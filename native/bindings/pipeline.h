@@ -23,6 +23,12 @@ class Pipeline {
   nb::object sample(nb::handle count);
   // The next rows ask for their stages anew.
   void forget() { stages_ = {}; }
+  // For the garbage collector: the stages hold users' functions, which may refer to the sampler.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Pipeline>(self)->stages_.ptr());
+    return 0;
+  }
 
  private:
   nb::object stages_for(nb::handle into, nb::handle view);

@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import random
 import weakref
 
@@ -7,6 +9,7 @@ import pytest
 from helpers import add_episode, assert_drawn_as, buffer_of
 
 from replaybank import (
+    Batch,
     Buffer,
     InputError,
     NothingToSampleError,
@@ -191,3 +194,32 @@ def test_a_sampler_and_its_buffer_are_freed_without_a_collection():
         assert [part() for part in held] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("option", ["transform", "reward"])
+@pytest.mark.parametrize("where", [None, "flag"])
+def test_a_sampler_whose_function_refers_back_to_it_is_collected(option, where):
+    class Agent:
+        def __init__(self, buffer):
+            function = {"transform": {"action": self.same}, "reward": self.rewards}[option]
+            self.sampler = Sampler(buffer, where=where, **{option: function})
+
+        def same(self, values):
+            return values
+
+        def rewards(self, steps):
+            return steps.reward
+
+    buffer = Buffer(9)
+    add_episode(buffer, 0, 9, flag=True)
+    agent, store = Agent(buffer), weakref.ref(buffer._store)
+    agent.sampler.sample(3)
+    del agent, buffer
+    for _ in range(3):  # a native part lets go of its Python objects only once it is freed
+        gc.collect()
+    assert store() is None
+
+
+@pytest.mark.parametrize("method", [Sampler.sample, Batch.to_torch, Buffer.add])
+def test_methods_with_shortcuts_pickle_as_functions_do(method):
+    assert pickle.loads(pickle.dumps(method)) is copy.deepcopy(method) is method
