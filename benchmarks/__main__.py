@@ -8,7 +8,7 @@ import warnings
 
 GROUPS = (
     *("speed", "in_loop", "shapes", "growth", "memory", "soak", "processes"),
-    *("checkpoints", "loading", "rlds", "converting", "training", "sharding", "device"),
+    *("checkpoints", "loading", "rlds", "training", "sharding", "device"),
 )
 
 

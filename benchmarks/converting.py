@@ -114,7 +114,5 @@ def converting() -> bool:
     return reached
 
 
-WORKLOADS = {"converting": converting}
-
 if __name__ == "__main__":
     sys.exit(not converting())
