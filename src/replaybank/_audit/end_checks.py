@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replaybank._audit.finding import Finding, Severity, as_code, counted
+from replaybank._audit.finding import NO_CURE, Finding, Severity, as_code, counted
 from replaybank._audit.source import Options
 from replaybank._audit.survey import EpisodeTotals, Survey
 from replaybank._formats.dataset import Ending
@@ -110,7 +110,7 @@ def overlong_episodes(survey: Survey) -> Iterator[Finding]:
         "longer-than-limit",
         f"{counted(overlong.sum(), 'episode')} of up to {longest:,} steps run past {whose}, "
         f"{limit:,}: ends are missing, or the data was recorded with another limit",
-        f"if the limit was {longest}, pass {as_code(cure)}" if cure else Finding.advice,
+        f"if the limit was {longest}, pass {as_code(cure)}" if cure else NO_CURE,
         cure,
         row=int(episodes.last_rows[first] - episodes.lengths[first]) + 1 + limit,
     )
@@ -149,7 +149,7 @@ def unflagged_tail(survey: Survey) -> Iterator[Finding]:
         "unflagged-tail",
         f"the data seems to stop inside its last episode, after {counted(length, 'step')}. That "
         "one is loaded as truncated, and its return is partial",
-        "to leave it out, pass episodes=slice(-1)" if cure else Finding.advice,
+        "to leave it out, pass episodes=slice(-1)" if cure else NO_CURE,
         cure,
         row=int(episodes.last_rows[-1]),
     )

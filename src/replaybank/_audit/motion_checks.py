@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replaybank._audit.finding import Finding, Severity, as_code, counted
+from replaybank._audit.finding import NO_CURE, Finding, Severity, as_code, counted
 from replaybank._audit.motion import Leaps, Motion
 from replaybank._audit.source import Options
 from replaybank._audit.survey import Survey
@@ -116,7 +116,7 @@ def flags_without_resets(survey: Survey) -> Iterator[Finding]:
             f"the observations go on from where they were after the "
             f"{counted(terminated.sum(), 'terminal flag')}, so those do not seem to end anything. "
             "Nothing bootstraps from a termination",
-            f"if they mark a goal or a success, pass {as_code(cure)}" if cure else Finding.advice,
+            f"if they mark a goal or a success, pass {as_code(cure)}" if cure else NO_CURE,
             cure,
             "terminated",
             row,
@@ -148,7 +148,7 @@ def runs_of_flags(survey: Survey) -> Iterator[Finding]:
         f"{counted(repeated.sum(), 'terminal flag')} directly follow another"
         f"{', with no reset between them' if goes_on else ''}. Each is taken to end an episode, "
         "which makes one-step episodes",
-        f"if they mark success and not an end, pass {as_code(cure)}" if cure else Finding.advice,
+        f"if they mark success and not an end, pass {as_code(cure)}" if cure else NO_CURE,
         cure,
         "terminated",
         row,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank._audit.finding import WITHOUT_FRAMES, Finding, as_code, counted, some_of
+from replaybank._audit.finding import NO_CURE, WITHOUT_FRAMES, Finding, as_code, counted, some_of
 from replaybank._audit.source import Options
 from replaybank._audit.survey import Range, Survey, is_image
 from replaybank._formats.arrays import shapes_agree
@@ -152,7 +152,7 @@ def _leaving_out_extras(survey: Survey) -> tuple[str, Options | None]:
     kept = [name for name in source.options.get("fields") or () if role_of(name) == "obs"]
     kept += [survey.file_names.get(name, name) for name in extras if name not in source.columns]
     cure = source.first_cure([{"fields": kept}])
-    return f"to leave the field out, pass {as_code(cure)}" if cure else Finding.advice, cure
+    return f"to leave the field out, pass {as_code(cure)}" if cure else NO_CURE, cure
 
 
 def _leaving_out(survey: Survey, numbers: Collection[int]) -> tuple[str, Options | None]:
