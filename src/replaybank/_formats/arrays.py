@@ -71,6 +71,9 @@ class Unreadable:
         )
 
 
+PICKLED_OBJECTS = Unreadable("holds pickled objects, which are never loaded")
+
+
 class Unparsed(Unreadable):
     """Text, decimals or uneven cells, which a table's reader can still take one at a time."""
 

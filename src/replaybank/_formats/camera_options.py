@@ -25,10 +25,7 @@ def with_camera_options(
     if cache_limit is not None:
         if cache is None:
             raise InputError("cache_limit needs cache=, the folder that it limits")
-        is_whole = isinstance(cache_limit, float) and cache_limit.is_integer()  # as 20e9
-        cache_limit = whole_number(
-            "cache_limit", int(cache_limit) if is_whole else cache_limit, 0, 2**62
-        )
+        cache_limit = whole_number("cache_limit", cache_limit, 0, 2**62)
     if cache is not None:
         folder = as_path("cache", cache)
         if folder.exists() and not folder.is_dir():

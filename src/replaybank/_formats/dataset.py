@@ -1,7 +1,7 @@
 """What a read is asked for, and the chunks of steps that it gives."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +32,10 @@ class ReadOptions:
     cache: Cache | None = None
     threads: int | None = None
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
+
+    def quiet(self) -> "ReadOptions":
+        """The same options, for a look whose findings nobody is to be told."""
+        return replace(self, diagnostics=Diagnostics(quiet=True))
 
     def report_guess(self, taken: RowOrder, other: RowOrder, because: str) -> None:
         """Reports that a file does not settle its row order, unless `rows=` has."""

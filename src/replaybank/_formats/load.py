@@ -40,7 +40,6 @@ from replaybank._formats.camera_options import (
 )
 from replaybank._formats.columns import checked_columns
 from replaybank._formats.dataset import Dataset, Pick, ReadOptions, StepChunk
-from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.episode_ends import ResolvedChunk, resolve_ends
 from replaybank._formats.load_checks import StepChecks
 from replaybank._formats.registry import format_names, open_dataset
@@ -218,8 +217,7 @@ def _reopened(asked: ReadOptions, origin: Any, described: dict[str, Any]) -> Cam
         format, columns, time_limit, fields, size = map(origin.__getitem__, _IN_ORIGIN)
         options = read_options(format, columns, time_limit, fields, pick, origin.get("rows"))
         shapes = {name: tuple(map(count, camera["shape"])) for name, camera in described.items()}
-    quiet = Diagnostics(quiet=True)
-    options = replace(options, image_size=checked_image_size(size), lazy=True, diagnostics=quiet)
+    options = replace(options.quiet(), image_size=checked_image_size(size), lazy=True)
     options = replace(options, cache=asked.cache, threads=asked.threads)
     try:
         with open_dataset(path, options) as found:

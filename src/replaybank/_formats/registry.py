@@ -12,7 +12,6 @@ from replaybank._errors import FileAccessError, FormatError, MissingFileError, R
 from replaybank._formats.columns import role_of
 from replaybank._formats.containers.container import Container
 from replaybank._formats.dataset import Dataset, ReadOptions
-from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.episodes import EpisodeList, StepRows
 from replaybank._formats.layouts import (
     collection,
@@ -124,8 +123,7 @@ def _format_of(container: Container, options: ReadOptions) -> Format:
 def _refuse_folder_of_datasets(container: Container, options: ReadOptions) -> None:
     """Files of a format with its own ends or row order would be misread as an episode each."""
     if path := episodic.sample_of_many(container, options):
-        quiet = replace(options, diagnostics=Diagnostics(quiet=True))
-        name = _format_of(container.open(path), quiet).name
+        name = _format_of(container.open(path), options.quiet()).name
         if name not in ("episodes", "flat", "table"):
             raise FormatError(
                 f"{path.name!r} is a whole dataset, of the format {name!r}; load one file at a "

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaybank._casting import as_numbers
 from replaybank._errors import FormatError, InputError
-from replaybank._formats.arrays import Unreadable, as_text
+from replaybank._formats.arrays import PICKLED_OBJECTS, Unreadable, as_text
 from replaybank._formats.columns import names_a_task
 from replaybank._formats.containers.episode_files import EpisodeFiles
 from replaybank._formats.containers.files import NOTE, kind_of_file
@@ -110,7 +110,7 @@ def _arrays_of_dict(data: Mapping[Any, Any]) -> Fields:
         try:
             value = data[key]
         except ValueError:  # what np.load's own mapping raises
-            return Unreadable("holds pickled objects, which are never loaded")
+            return PICKLED_OBJECTS
         return convert(str(key), value, 1)
 
     return {str(key): member(key) for key in data.keys()}  # noqa: SIM118, a TensorDict

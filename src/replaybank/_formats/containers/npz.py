@@ -18,7 +18,14 @@ from numpy.lib import format as npy
 
 from replaybank._casting import NUMERIC_KINDS
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import OPEN_IT_YOURSELF, Forwards, Unreadable, as_text, runs_of
+from replaybank._formats.arrays import (
+    OPEN_IT_YOURSELF,
+    PICKLED_OBJECTS,
+    Forwards,
+    Unreadable,
+    as_text,
+    runs_of,
+)
 from replaybank._formats.containers.files import (
     NOTE,
     beyond_limits,
@@ -164,7 +171,7 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 def _member(name: str, stream: IO[bytes], size: int, size_on_disk: int) -> Any:
     shape, column_major, dtype = _header(stream)
     if dtype.hasobject:
-        return Unreadable("holds pickled objects, which are never loaded")
+        return PICKLED_OBJECTS
     is_text = dtype.kind in "SU" and dtype.itemsize > 0 and shape[1:] in ((), (1,))
     if dtype.kind not in NUMERIC_KINDS and not is_text:
         return Unreadable(f"holds {'text' if dtype.kind in 'SU' else dtype}, not numbers")

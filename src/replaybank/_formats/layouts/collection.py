@@ -13,7 +13,6 @@ from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.reopening import Keys, Origin, Reopener, blaming
 from replaybank._formats.containers.stored_rows import Held
 from replaybank._formats.dataset import ReadOptions
-from replaybank._formats.diagnostics import Diagnostics
 from replaybank._formats.episodes import EpisodeList
 from replaybank._nested import Fields, get_at
 
@@ -30,7 +29,7 @@ def holds(matches: Matches, container: Container, options: ReadOptions) -> bool:
             if not (file := container.open(path, stack)).members:
                 continue
             with suppress(FormatError):  # a doubt, which leaves each file an episode
-                return matches(file, _quiet(options))
+                return matches(file, options.quiet())
             break
     return False
 
@@ -38,7 +37,7 @@ def holds(matches: Matches, container: Container, options: ReadOptions) -> bool:
 def read(matches: Matches, read: Read, container: Container, options: ReadOptions) -> EpisodeList:
     """All the files' episodes. A file that does not open counts as one, which cannot be read."""
     assert container.episode_files is not None
-    paths, quiet, matched = container.episode_files.files, _quiet(options), set[Path]()
+    paths, quiet, matched = container.episode_files.files, options.quiet(), set[Path]()
     if len(paths) == 1:
         return read(container.open(paths[0]), options)
 
@@ -84,10 +83,6 @@ def read(matches: Matches, read: Read, container: Container, options: ReadOption
         episode(0)  # which raises
     details, info = (_common([getattr(each, key) for each in lists]) for key in ("details", "info"))
     return replace(lists[0], ids=ids, details=details, info=info, must_agree=True)
-
-
-def _quiet(options: ReadOptions) -> ReadOptions:
-    return replace(options, diagnostics=Diagnostics(quiet=True))
 
 
 def _common(said: list[Any]) -> dict[str, Any]:

@@ -8,9 +8,7 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import View, flag_on_last, mapped, shape_of
-from replaybank._formats.columns import (
-    find_columns,
-)
+from replaybank._formats.columns import find_columns
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.hdf5 import Group, whole
 from replaybank._formats.containers.metadata import is_count

@@ -7,13 +7,7 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Array, Block, Text, View, flag_on_last, part_of, shape_of
-from replaybank._formats.columns import (
-    BOUNDARIES,
-    FLAGS,
-    Columns,
-    Names,
-    match_names,
-)
+from replaybank._formats.columns import BOUNDARIES, FLAGS, Columns, Names, match_names
 from replaybank._formats.containers.container import Container
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.episode_ends import read_flags

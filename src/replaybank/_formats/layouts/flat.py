@@ -9,10 +9,7 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import OPEN_IT_YOURSELF, part_of, shape_of
-from replaybank._formats.columns import (
-    END_ROLES,
-    find_columns,
-)
+from replaybank._formats.columns import END_ROLES, find_columns
 from replaybank._formats.containers.container import Container
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.episode_ends import episode_bounds

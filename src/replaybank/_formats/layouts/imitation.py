@@ -12,9 +12,7 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Block, Unreadable, flag_on_last, shape_of
-from replaybank._formats.columns import (
-    find_columns,
-)
+from replaybank._formats.columns import find_columns
 from replaybank._formats.containers.arrow import ArrowFile, as_numpy, element_dtype, list_depth
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.metadata import inside, read_json

@@ -14,15 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import (
-    Array,
-    Joined,
-    Unreadable,
-    View,
-    mapped,
-    runs_of,
-    shape_of,
-)
+from replaybank._formats.arrays import Array, Joined, Unreadable, View, mapped, runs_of, shape_of
 from replaybank._formats.columns import Names, role_of
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.files import NOTE

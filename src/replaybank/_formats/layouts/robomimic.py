@@ -9,12 +9,7 @@ import numpy as np
 
 from replaybank._errors import FormatError
 from replaybank._formats.arrays import Joined, lone_text, shape_of
-from replaybank._formats.columns import (
-    STATE_NAMES,
-    Names,
-    names_a_task,
-    role_of,
-)
+from replaybank._formats.columns import STATE_NAMES, Names, names_a_task, role_of
 from replaybank._formats.containers.container import Container, episode_group
 from replaybank._formats.containers.hdf5 import Group, attribute, text_attributes
 from replaybank._formats.containers.metadata import hint, numbered, parse_json

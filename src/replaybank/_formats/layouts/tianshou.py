@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Unreadable, shape_of
+from replaybank._formats.arrays import PICKLED_OBJECTS, shape_of
 from replaybank._formats.columns import find_columns
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.hdf5 import Group, attribute
@@ -19,7 +19,6 @@ from replaybank._nested import Fields, leaves
 
 _NAMES = {"obs": "obs", "action": "act", "reward": "rew", "next_obs": "obs_next"}
 _TIMEOUT = "TimeLimit.truncated"  # Gym's key in `info`, from before `truncated` had a column
-_PICKLED = Unreadable("holds pickled objects, which are never loaded")
 
 
 def matches(container: Container, options: ReadOptions) -> bool:
@@ -70,7 +69,7 @@ def _batch(group: Group) -> Fields:
         if isinstance(member, Group):
             member = _batch(member)
         elif group.attribute("__data_type__", of=name) not in (None, "ndarray", "Tensor"):
-            member = _PICKLED
+            member = PICKLED_OBJECTS
         if leaves(member):
             members[name] = member
     return members

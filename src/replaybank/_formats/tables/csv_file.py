@@ -16,13 +16,7 @@ from replaybank._formats.tables.cells import is_scalar
 from replaybank._formats.tables.fields import gather_numbered
 from replaybank._formats.tables.names import Names, tidy
 from replaybank._formats.tables.sheet import Sheet
-from replaybank._formats.tables.text import (
-    CHUNK_CHARACTERS,
-    Lines,
-    not_a_table,
-    open_text,
-    quoted,
-)
+from replaybank._formats.tables.text import CHUNK_CHARACTERS, Lines, not_a_table, open_text, quoted
 
 _LONGEST_LINE = 16 << 20  # characters; also of a quoted cell that spans lines
 _MOST_COLUMNS = 250_000  # an Atari frame and its successor have 201,600 values

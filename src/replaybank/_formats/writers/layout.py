@@ -1,6 +1,5 @@
 """Fits fields to what a format can hold, noting every change that a reader would see."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -43,9 +42,7 @@ class Layout(NamedTuple):
 
     @property
     def next_obs(self) -> Nested:
-        return map_leaves(
-            lambda leaf: dataclasses.replace(leaf, path=("next_obs", *leaf.path[1:])), self.obs
-        )
+        return map_leaves(OutputArray.as_next_obs, self.obs)
 
 
 def lay_out(fields: Fields, rules: Rules, losses: list[str]) -> Layout:

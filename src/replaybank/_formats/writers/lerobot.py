@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -290,9 +290,7 @@ def _write_finals(
         if part.path[0] == "obs"
     }
     cameras = {feature.key for feature in own.values() if feature.kind == "image"}
-    columns = {
-        path: replace(leaves[path], path=("next_obs", *leaves[path].path[1:])) for path in own
-    }
+    columns = {path: leaves[path].as_next_obs() for path in own}
     with closing(Tables(folder, FINALS_PATH, math.inf)) as table:
         for episodes, rows in steps.finals(columns):
             values = {feature.key: feature.values(rows) for feature in own.values()}

@@ -228,7 +228,7 @@ def _given(column: OutputArray, space: Any, losses: list[str]) -> Description:
 def _derived(column: OutputArray, steps: ExportedSteps) -> Description:
     """A space that holds the data. That shows no true bounds, so a box is as wide as its type."""
     if column.spec == Spec((), INT64):
-        successor = OutputArray(("next_obs", *column.path[1:]), column.spec)
+        successor = column.as_next_obs()
         least = most = 0
         for chunk in steps.read((column, successor) if column.path[0] == "obs" else (column,)):
             least, most = min(least, int(np.min(chunk))), max(most, int(np.max(chunk)))

@@ -45,6 +45,10 @@ class OutputArray:
     def name(self) -> str:
         return ".".join(map(str, self.path))
 
+    def as_next_obs(self) -> "OutputArray":
+        """The same part of `next_obs`, for a part of `obs`."""
+        return OutputArray(("next_obs", *self.path[1:]), self.spec)
+
     def values(self, chunk: Fields) -> np.ndarray:
         values = get_at(chunk, self.path)
         if values.dtype.kind == "c" and self.spec.dtype.kind != "c":
