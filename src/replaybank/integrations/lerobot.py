@@ -13,6 +13,8 @@ from replaybank._arguments import as_list, instance_of, real_number, truth_value
 from replaybank._batch import Batch
 from replaybank._casting import Ids, as_ids
 from replaybank._errors import InputError, InputTypeError
+from replaybank._formats.layouts.lerobot_note import INDEX_KEYS
+from replaybank._formats.writers.lerobot_stats import QUANTILES
 from replaybank._native import End, Random
 from replaybank._nested import Fields, named_leaves
 from replaybank._optional import require
@@ -20,6 +22,7 @@ from replaybank._sampling.rows import Read, RowOptions, Rows
 from replaybank._sampling.selectors import Rule
 from replaybank._sampling.views import View
 from replaybank._store.buffer import Buffer, store_of
+from replaybank._store.labels import SOURCE_EPISODE
 from replaybank._store.placement import Placement
 from replaybank._store.schema import Spec
 from replaybank._store.store import Store
@@ -32,10 +35,8 @@ _AFTER_THE_STEP = {
     "truncated": "next.truncated",
     "success": "next.success",
 }
-_INDICES = ("frame_index", "episode_index", "index", "task_index")
 _TOLERANCE = 1e-4  # seconds by which an offset may miss a frame, as in LeRobot
 _FURTHEST = 1 << 20  # steps
-_QUANTILES = (0.01, 0.1, 0.5, 0.9, 0.99)
 _FRAMES_IN_STATS = 500
 
 
@@ -129,7 +130,7 @@ class _LeRobotRows(Rows):
         self, options: RowOptions, offsets: Mapping[str, tuple[int, ...]], fps: float
     ) -> None:
         store = options.store
-        stored = [name for name in ("timestamp", *_INDICES) if name in store.usual_names]
+        stored = [name for name in INDEX_KEYS if name in store.usual_names]
         self._keys = _keys(store, (*options.names, *stored))
         self._offsets, self._fps, self._timeline = offsets, fps, options.timeline
         self._in_metres = _in_metres(store.info)
@@ -203,7 +204,7 @@ class _LeRobotRows(Rows):
         rows = {self._keys[name]: leaf for name, leaf in read.items()}
         for key, names in self._joined.items():
             rows[key] = _end_to_end([read[name] for name in names], 1 + (key in self._offsets))
-        for key in rows.keys() & _INDICES:  # some files store these as floats
+        for key in (rows.keys() & INDEX_KEYS) - {"timestamp"}:  # some files store these as floats
             if rows[key].dtype.kind == "f" and (rows[key] % 1 == 0).all():
                 rows[key] = rows[key].astype(np.int64)
         return {**index_columns, **rows, **fields}
@@ -219,7 +220,7 @@ class _LeRobotRows(Rows):
             "index": ids.copy(),
             "task_index": np.full(len(ids), -1),
         }
-        if label := store.labels.get("source_episode"):
+        if label := store.labels.get(SOURCE_EPISODE):
             loaded = label.covers(ids)
             columns["episode_index"][loaded] = label.fetch(ids[loaded])
         if "task" in store.labels:
@@ -395,9 +396,11 @@ class Metadata:
             camera: Any = channels is not None and ("last" if channels == -1 else "first")
             camera = camera and ("single" if len(spec.shape) == 2 else camera)
             chosen = np.sort(few) if camera else ids
-            stats = self._buffer.stats(name, quantiles=_QUANTILES, per_channel=camera, ids=chosen)
+            stats = self._buffer.stats(
+                name, quantiles=QUANTILES.values(), per_channel=camera, ids=chosen
+            )
             values = {kind: getattr(stats, kind) for kind in ("mean", "std", "min", "max")}
-            values.update({f"q{round(100 * q):02}": stats.quantile(q) for q in _QUANTILES})
+            values.update({kind: stats.quantile(q) for kind, q in QUANTILES.items()})
             shape = (-1, 1, 1) if camera else spec.shape or (1,)
             scale = 1000.0 if name in _in_metres(self._info) else 1.0
             scale /= 255 if camera and spec.dtype == np.uint8 else 1
