@@ -20,6 +20,7 @@ from replaybank.integrations.ray._shard import (
     ShardRequest,
 )
 
+_SECONDS_TO_FETCH = 2
 Draw = tuple[bytes, list[int], bool]  # each row's shard, a seed, and whether rows differ in length
 
 
@@ -85,8 +86,10 @@ class FanOut:
         }
         deadline, answers = time.monotonic() + self._timeout, {}
         for number, call in calls.items():
+            # After a hung shard has used up the time, the others' answers must still be fetched.
+            left = max(deadline - time.monotonic(), min(self._timeout, _SECONDS_TO_FETCH))
             try:
-                answers[number] = ray.get(call, timeout=max(0, deadline - time.monotonic()))
+                answers[number] = ray.get(call, timeout=left)
                 self._down.pop(number, None)
             except ray.exceptions.GetTimeoutError:
                 self._leave_out(number, Down(f"no answer in {self._timeout:g} seconds", True))
