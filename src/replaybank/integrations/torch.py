@@ -27,6 +27,7 @@ from replaybank.integrations._device_replay import DeviceReplay
 torch = require("torch", extra="torch", purpose="replaybank.integrations.torch")
 
 __all__ = ["DeviceReplay", "Prefetcher", "ReplayDataset"]
+DeviceReplay.__module__ = __name__  # so that pickles name the public path
 
 _LONGEST_CLOSE = 5.0  # seconds; a thread that is stuck in a callback, or on a lock, is left behind
 _NO_CUDA_IN_WORKERS = (
