@@ -32,6 +32,7 @@ nav:
       - API of the integrations: api-integrations.md
   - Project:
       - Benchmarks: benchmarks.md
+      - Platforms: platforms.md
       - Architecture: architecture.md
       - Public test data: test-data.md
 

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import add_episode, buffer_of
+from helpers import add_episode, buffer_of, needs_posix
 
 from checkpoint.runs import Run
 from replaybank import (
@@ -77,6 +77,7 @@ def test_a_newer_format_is_neither_read_nor_overwritten(saved):
             call(Run().mix, saved)
 
 
+@needs_posix
 @pytest.mark.parametrize("name", ["../../outside.npz", "/etc/hostname", "..", "link"])
 def test_no_name_in_a_manifest_leads_outside_its_folder(saved, name):
     content = content_of(saved)

@@ -5,7 +5,7 @@ import os
 import minari
 import numpy as np
 import pytest
-from helpers import buffer_of
+from helpers import buffer_of, needs_posix
 
 import replaybank as rb
 from replaybank._cli.main import main
@@ -93,6 +93,7 @@ def test_the_destination_is_checked_before_reading_and_replaced_only_by_force(co
     assert convert("a.npz out.npz --force")[0] == 0 and len(rb.load("out.npz")) == 3
 
 
+@needs_posix
 @pytest.mark.parametrize(
     "line",
     [

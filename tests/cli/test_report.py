@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from helpers import needs_posix
 from matplotlib.image import imread
 
 HOSTILE = '"><script>alert(1)<\\script><img src=x onerror=alert(2)>$\\frac{$&amp;'
@@ -80,6 +81,7 @@ def test_extreme_values_can_be_drawn(report, value):
     )
 
 
+@needs_posix
 @pytest.mark.parametrize("target", ["data.npz", "link", "other.npz", "absent/out.html", "."])
 def test_the_report_never_replaces_data(command, saved, tmp_path, target):
     path = saved({**STEPS, "obs": np.arange(8)})

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import buffer_of
+from helpers import buffer_of, needs_posix
 
 import replaybank as rb
 from replaybank._formats.writers import hdf5
@@ -49,6 +49,7 @@ def test_a_dataset_with_someones_file_in_it_is_kept(tmp_path):
         rb.export(buffer_of(3), tmp_path / "a-v0", overwrite=True)
 
 
+@needs_posix
 def test_links_are_written_through_and_pipes_refused(tmp_path):
     (tmp_path / "link.npz").symlink_to("real.npz")
     with pytest.raises(FileExistsError):
@@ -134,6 +135,7 @@ for limit in (0, 500, 3000, 20_000, 100_000, 190_000):
 """
 
 
+@needs_posix
 def test_a_full_disk_gives_one_line_and_leaves_nothing(tmp_path):
     command = [sys.executable, "-B", "-c", FULL_DISK, *NAMES]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

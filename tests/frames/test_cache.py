@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from frames.cameras import camera_of, clip_of, counting_packets, read
 from frames.videos import number_of, write_video
+from helpers import needs_fork
 
 from replaybank import MissingFileError, ReplayWarning
 from replaybank._frames import Cache, File, FrameReader, Request, VideoFile
@@ -186,6 +187,7 @@ for _ in sys.stdin:
 """
 
 
+@needs_fork
 def test_killing_two_writers_leaves_no_wrong_frame(tmp_path, folder):
     video = write_video(tmp_path / "v.mp4", range(40), gop=4)
     camera, refs = camera_of(clip_of(video, 40), size=(480, 640))  # so that writes take time

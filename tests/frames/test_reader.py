@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from frames.cameras import camera_of, clip_of, counting_packets, read
 from frames.videos import decode_all, number_of, write_video
+from helpers import needs_fork, needs_posix
 
 from replaybank import FormatError, InputError
 from replaybank._frames import Cache, FrameReader, Request, decoders, pixels
@@ -92,6 +93,7 @@ def test_a_reference_to_nothing(top):
             read(camera, reference)
 
 
+@needs_posix
 def test_many_files_are_opened_when_read_and_few_are_kept(paths, tmp_path, monkeypatch):
     monkeypatch.setattr(decoders, "_MOST_INDEX_BYTES", 20_000)
     opened, real = [], decoders.read_index
@@ -142,6 +144,7 @@ def test_callers_at_once(top, tmp_path):
         assert all(pool.map(is_right, range(40)))
 
 
+@needs_posix
 def test_ctrl_c_ends_the_threads_and_spoils_nothing(top, monkeypatch):
     camera, refs = top
     real, calls = pixels.Converter.pixels, []
@@ -182,6 +185,7 @@ atexit.register(lambda: print(is_right()))
 """
 
 
+@needs_fork
 def test_a_spawned_process_forks_and_exits_while_it_decodes(top, tmp_path):
     camera, refs = top
     job = (camera, refs, read(camera, refs), FrameReader(3, Cache(tmp_path, limit=100_000)))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+from helpers import needs_posix
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from replaybank import (
@@ -256,6 +257,7 @@ for _ in range(50):
 """
 
 
+@needs_posix
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts mappings in RLIMIT_DATA")
 @pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="a sanitizer's own mappings pass any cap")
 def test_a_gigabyte_of_images_loads_to_disk_under_a_quarter_of_that_in_private_memory(tmp_path):

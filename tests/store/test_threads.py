@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import actors
 import numpy as np
 import pytest
-from helpers import add_episode, buffer_of
+from helpers import add_episode, buffer_of, needs_fork
 
 from replaybank import Buffer, Mix, Prioritized, Sampler, Transition
 
@@ -106,6 +106,7 @@ raise SystemExit(os.wait()[1])
 """
 
 
+@needs_fork
 def test_a_child_forked_while_another_thread_holds_the_lock_can_go_on():
     assert subprocess.run([sys.executable, "-c", FORK], timeout=60).returncode == 0
 

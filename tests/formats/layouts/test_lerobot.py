@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import needs_posix
 from PIL import Image
 
 from replaybank import FormatError, ReplayWarning, Sampler, Sequence, load
@@ -296,6 +297,7 @@ def test_odd_metadata_is_refused(tmp_path, change, named):
         load(tmp_path)
 
 
+@needs_posix
 def test_no_file_stays_open_behind_the_episode_being_read(tmp_path, monkeypatch):
     monkeypatch.setattr("replaybank._formats.arrays._CHUNK_BYTES", 5000)
     with open_dataset(write(tmp_path, "v2.1", "video"), ReadOptions(fields=())) as dataset:

@@ -20,7 +20,7 @@ from formats.records import (
     write_files,
     write_rlds,
 )
-from helpers import public_set
+from helpers import needs_posix, public_set
 
 from replaybank import FormatError, MissingExtraError, ReplayWarning, Sampler, load, save
 
@@ -344,6 +344,7 @@ def test_frames_are_the_same_however_they_are_read(filmed, tmp_path):
     assert load(tmp_path / "saved").read() == pickle.loads(pickle.dumps(lazy)).read() == steps
 
 
+@needs_posix
 def test_lazy_frames_stay_in_their_closed_shards(filmed):
     before = len(os.listdir("/dev/fd"))
     sampler = Sampler(load(filmed, lazy=True, episodes=[2]), seed=0)
