@@ -15,6 +15,7 @@ from replaybank import Buffer
 ROOT = Path(__file__).parent.parent
 
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
+needs_fork = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 
 
 def public_data(relative):

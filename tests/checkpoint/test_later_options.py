@@ -60,7 +60,7 @@ def test_every_option_of_a_pickled_setting_has_a_plain_default_or_is_as_old_as_i
     assert lacking == {
         *("Earliest.steps", "Recent.steps", "Sequence.length", "Hindsight.reward"),
         *("RateLimit.samples_per_step", "Stats.mean", "Stats.std", "Stats.min", "Stats.max"),
-        *("Has.name", "Weighted.name"),
+        *("Has.name", "Weighted.name", "Timesteps.length"),
     }
 
 

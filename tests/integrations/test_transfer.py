@@ -135,7 +135,8 @@ def assert_same(found, batches, dtype=None):
         assert leaves.keys() == expected.keys()
         for name, leaf in leaves.items():
             assert type(leaf) is type(expected[name]) and leaf.dtype == expected[name].dtype, name
-            assert leaf.tolist() == expected[name].tolist(), name
+            is_equal = leaf.tolist() == expected[name].tolist()  # or pytest diffs them for minutes
+            assert is_equal, name
 
 
 @pytest.mark.parametrize("kind", KINDS)
