@@ -1,4 +1,4 @@
-"""Draws docs/speed.png from the table of small rows in docs/benchmarks.md, so that the two agree."""
+"""Draws docs/speed.png from the small rows' table in docs/benchmarks.md, so that the two agree."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,8 @@ def numbers(cell: str) -> list[float]:
 
 
 def judged_rows() -> list[dict[str, str]]:
-    table = re.search(r"^\| Workload [^\n]*Closest peer.*?\n\n", (DOCS / "benchmarks.md").read_text(), re.M | re.S)
+    page = (DOCS / "benchmarks.md").read_text()
+    table = re.search(r"^\| Workload [^\n]*Closest peer.*?\n\n", page, re.M | re.S)
     assert table is not None
     names, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table[0].splitlines())
     found = (dict(zip(names, row, strict=False)) for row in rows)
