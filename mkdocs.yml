@@ -13,7 +13,8 @@ nav:
       - Offline RL and imitation: offline.md
       - Cameras: cameras.md
       - GPU simulators: gpu.md
-      - Many processes and machines: scaling.md
+      - Many processes: processes.md
+      - Many machines: ray.md
       - Recipes: recipes.md
       - Examples: examples.md
       - Coming from other buffers: coming-from.md

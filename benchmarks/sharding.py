@@ -1,7 +1,7 @@
 """What a batch and a written step cost on a local Ray cluster, by the number of shards.
 
 Where shards outnumber cores, the time on the clock says little. So each side's processor time is
-measured too, and the model in docs/scaling.md is built from that.
+measured too, and the model in docs/ray.md is built from that.
 """
 
 import os
