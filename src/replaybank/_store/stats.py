@@ -23,6 +23,7 @@ from replaybank._nested import (
     map_leaves,
     map_named,
 )
+from replaybank._store.moments import Moments
 from replaybank._store.quantiles import QuantileSearch
 from replaybank._store.store import Store
 
@@ -332,7 +333,7 @@ class _IdRange:
 
 
 class _Summary:
-    """One leaf's running statistics. Merging chunks' means and squares is exact far from zero."""
+    """One leaf's statistics, gathered in as many passes as its quantiles need."""
 
     def __init__(
         self, name: str, rows: np.ndarray, quantiles: tuple[float, ...], per_channel: bool | str
@@ -340,11 +341,7 @@ class _Summary:
         if rows.dtype.kind not in "biuf":
             held = "text" if rows.dtype.kind in "OSUT" else rows.dtype
             raise InputError(f"statistics need real numbers, but {name!r} holds {held}")
-        self._dtype, self._count, self._passes = rows.dtype, 0, 0
-        self._mean: Any = 0.0
-        self._squares: Any = 0.0
-        self._min: Any = np.inf
-        self._max: Any = -np.inf
+        self._dtype, self._moments, self._passes = rows.dtype, Moments(), 0
         entries = rows.shape[1:]
         self._shape = _channel_shape(name, entries, rows.dtype, per_channel)
         padded = (1,) * (len(entries) - len(self._shape)) + self._shape
@@ -363,17 +360,8 @@ class _Summary:
     def include(self, rows: np.ndarray) -> None:
         if self._search and not self._search.done:
             self._search.include(rows)
-        if self._passes:
-            return
-        self._min = np.minimum(self._min, rows.min(axis=0), dtype=np.float64)
-        self._max = np.maximum(self._max, rows.max(axis=0), dtype=np.float64)
-        mean = rows.mean(axis=0, dtype=np.float64)
-        shift, share = mean - self._mean, len(rows) / (self._count + len(rows))
-        offsets = rows - mean
-        squares = np.square(offsets, out=offsets).sum(axis=0)
-        self._squares += squares + shift**2 * self._count * share
-        self._mean += shift * share
-        self._count += len(rows)
+        if not self._passes:
+            self._moments.include(rows)
 
     def end_pass(self) -> None:
         self._passes += 1
@@ -382,7 +370,8 @@ class _Summary:
 
     def result(self) -> np.ndarray:
         """The mean, std, min, max and each quantile, along a first axis."""
-        mean, variance, least, most = self._mean, self._squares / self._count, self._min, self._max
+        moments = self._moments
+        mean, variance, least, most = moments.mean, moments.variance, moments.min, moments.max
         if axes := self._pooled:
             mean, variance = mean.mean(axes), variance.mean(axes) + mean.var(axes)
             least, most = least.min(axes), most.max(axes)

@@ -1,9 +1,10 @@
 """The statistics with which LeRobot normalises, gathered while the rows go by."""
 
 import math
-from typing import Any
 
 import numpy as np
+
+from replaybank._store.moments import Moments
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _MOST_VECTORS, _MOST_VALUES = 50_000, 1 << 20  # that are kept, to take the quantiles from
@@ -19,12 +20,8 @@ class Summary:
 
     def __init__(self, count: int, is_camera: bool, random: np.random.Generator) -> None:
         self._count, self._is_camera, self._random = count, is_camera, random
-        self._seen = 0
+        self._moments = Moments()
         self._kept: list[np.ndarray] = []
-        self._mean: Any = 0.0
-        self._squares: Any = 0.0
-        self._min: Any = np.inf
-        self._max: Any = -np.inf
 
     @np.errstate(all="ignore")
     def include(self, rows: np.ndarray) -> None:
@@ -34,27 +31,22 @@ class Summary:
         values = rows.reshape(-1, rows.shape[-1]).T.astype(np.float64, order="C")
         if self._is_camera and rows.dtype == np.uint8:
             values /= 255
-        more, mean = values.shape[1], values.mean(1)
-        shift, share = mean - self._mean, more / (self._seen + more)
-        self._squares += np.square(values - mean[:, None]).sum(1) + shift**2 * self._seen * share
-        self._mean += shift * share
-        self._min = np.minimum(self._min, values.min(1))
-        self._max = np.maximum(self._max, values.max(1))
+        self._moments.include(values.T)
+        more = values.shape[1]
         most = min(_MOST_VECTORS, _MOST_VALUES / len(values))
         if (chance := most * len(rows) / (self._count * more)) < 1:
             wanted = self._random.binomial(more, chance) or int(not self._kept)
             values = values[:, self._random.choice(more, wanted, replace=False)]
         self._kept += [values] * bool(values.size)
-        self._seen += more
 
     @np.errstate(all="ignore")
     def result(self) -> dict[str, np.ndarray]:
-        ordered = np.sort(np.concatenate(self._kept, 1))
+        moments, ordered = self._moments, np.sort(np.concatenate(self._kept, 1))
         places = np.array(list(QUANTILES.values())) * (ordered.shape[1] - 1)
         below, above = ordered[:, places.astype(int)], ordered[:, np.ceil(places).astype(int)]
         stats = {
-            **{"min": self._min, "max": self._max, "mean": self._mean},
-            "std": np.sqrt(self._squares / self._seen),
+            **{"min": moments.min, "max": moments.max, "mean": moments.mean},
+            "std": np.sqrt(moments.variance),
             **dict(zip(QUANTILES, (below + (above - below) * (places % 1)).T, strict=True)),
         }
         if self._is_camera:
