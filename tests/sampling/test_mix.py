@@ -7,11 +7,13 @@ from helpers import add_episode, assert_drawn_as, buffer_of, chi_square
 
 from replaybank import (
     Buffer,
+    Episode,
     InputError,
     Mix,
     NothingToSampleError,
     Prioritized,
     Sampler,
+    Sequence,
     UnknownIdError,
     dqfd,
     sqil,
@@ -180,6 +182,26 @@ def test_stream_names_are_merged():
 def test_sources_that_disagree_are_refused(other, named):
     with pytest.raises(InputError, match=named):
         mix_of(one_step(np.zeros(2)), one_step(other)).sample(1)
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+@pytest.mark.parametrize(
+    ("view", "rows"),
+    [
+        (None, "transitions"),
+        (Sequence(2), "sequences of length 2"),
+        (Episode(), "sequences of length 5"),
+    ],
+)
+def test_views_of_different_lengths_are_named_as_the_cause(view, rows, batch_size):
+    samplers = {"a": Sampler(buffer_of(5), view=view), "b": Sampler(buffer_of(5), view=Sequence(3))}
+    mix = Mix(samplers)
+    with pytest.raises(
+        InputError, match=f"{rows} in 'a' and sequences of length 3 in 'b'.*mix.view"
+    ):
+        mix.sample(batch_size)
+    mix.view = Sequence(3)
+    assert mix.sample(batch_size).mask.shape == (batch_size, 3)
 
 
 @pytest.mark.parametrize(

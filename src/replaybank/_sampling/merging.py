@@ -95,6 +95,7 @@ class Merger:
         try:
             merged = self._merge_keys("", parts, sources, left_out, merged)
         except InputError:
+            self._require_same_time_axis(parts)
             self._require_same_cameras(parts)
             raise
         if not self._reported.issuperset(left_out):
@@ -106,6 +107,19 @@ class Merger:
                 "leave that out"
             )
         return merged
+
+    def _require_same_time_axis(self, parts: list[Fields]) -> None:
+        """Raise if the sources' views differ in their rows' length.
+
+        It only explains a merge that failed, since a transform can make such rows alike.
+        """
+        axes = [part["step_id"].shape[1:] if "step_id" in part else () for part in parts]
+        if len(set(axes)) > 1:
+            rows = [f"sequences of length {axis[0]}" if axis else "transitions" for axis in axes]
+            raise InputError(
+                f"the views of this Mix give rows that cannot be joined: {self._each(rows)}. Give "
+                "the Samplers the same view=, or assign one to mix.view"
+            ) from None
 
     def _require_same_cameras(self, parts: list[Fields]) -> None:
         """Raise, naming the cure, if the sources' cameras differ in their names or shapes."""
