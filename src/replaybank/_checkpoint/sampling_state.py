@@ -12,7 +12,7 @@ from replaybank._checkpoint.reader import BufferReader
 from replaybank._checkpoint.saved_chunks import Chunk
 from replaybank._errors import InputError
 from replaybank._sampling.filters import Among
-from replaybank._sampling.mix import Mixer, MixState
+from replaybank._sampling.mixer import Mixer, MixState
 from replaybank._sampling.rewards import checked_reward
 from replaybank._sampling.rng import Rng
 from replaybank._sampling.selectors import Selector

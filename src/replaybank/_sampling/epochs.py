@@ -66,15 +66,8 @@ class Face(Protocol):
 
     _rows_served: Any  # StoreSource's `rows_served`, if an epoch can read through that; or None
 
-    def _epoch_rows(self, plan: "Plan", batch: int) -> Fields | None:
+    def _epoch_rows(self, plan: "EpochPlan", batch: int) -> Fields | None:
         """The rows of one of the plan's batches; None if all its steps are gone."""
-
-
-def require_alike(source: RowSource, whose: str = "it") -> None:
-    """Refuse a source whose steps are not all as likely."""
-    if source.select._masses() is not None:
-        kind = "Prioritized" if source.prioritized else type(source.select).__name__
-        raise InputError(f"epoch visits every step alike, so {whose} cannot be {kind}")
 
 
 class Schedule:
@@ -152,7 +145,7 @@ class Order:
         return ids
 
 
-class Plan:
+class EpochPlan:
     """The steps of each of one rank's batches.
 
     Args:
@@ -223,7 +216,7 @@ class Plan:
 class Epoch(Iterator[Batch]):
     """An iterator over one rank's batches. Its length is their number, from `start` on."""
 
-    def __init__(self, face: Face, plan: Plan, numbers: range | None = None) -> None:
+    def __init__(self, face: Face, plan: EpochPlan, numbers: range | None = None) -> None:
         self._face, self._plan = face, plan
         if numbers is None:
             numbers = range(plan.settings.start, plan.schedule.batches)
@@ -265,6 +258,6 @@ def part_of(epoch: Epoch, batches: slice) -> Epoch:
     return Epoch(epoch._face, epoch._plan, coming[batches])
 
 
-def parts_behind(epoch: Epoch) -> tuple[Any, Plan]:
+def parts_behind(epoch: Epoch) -> tuple[Any, EpochPlan]:
     """An epoch's sampler or mix, and its plan. This is the other packages' one way in."""
     return epoch._face, epoch._plan

@@ -26,7 +26,7 @@ from replaybank._errors import (
 from replaybank._native import USUAL_ROWS, Pipeline, adopt, check_errors, sample_shortcut
 from replaybank._nested import Fields, leaves
 from replaybank._sampling.destination import NO_DESTINATION, destination
-from replaybank._sampling.epochs import NO_LIST, Epoch, Plan, Settings, require_alike
+from replaybank._sampling.epochs import NO_LIST, Epoch, EpochPlan, Settings
 from replaybank._sampling.filters import filters_of
 from replaybank._sampling.hindsight import Hindsight
 from replaybank._sampling.rewards import Reward
@@ -143,10 +143,10 @@ class BaseSampler(Generic[_Source]):
             drop_last: leave out a last round that cannot give every rank a full batch.
         """
         settings = Settings(batch_size, number, rank, world_size, start, drop_last).checked()
-        require_alike(source := self._source)
+        require_equal_masses(source := self._source, by="epoch")
         if len(ids := source.list_ids()) == 0:
             raise NothingToSampleError(f"nothing to go through: {source.why_empty()}")
-        return Epoch(self, Plan([source], [ids], [[0, settings.batch_size]], settings))
+        return Epoch(self, EpochPlan([source], [ids], [[0, settings.batch_size]], settings))
 
     @memory_advice(FEWER_ROWS)
     def read(self, ids: Any, *, view: View | None = None) -> Batch:
@@ -201,7 +201,7 @@ class BaseSampler(Generic[_Source]):
         added = ["weight"] if self._source.prioritized else []
         return NO_DESTINATION if out is None else destination(out, rows, [self._source], *added)
 
-    def _epoch_rows(self, plan: Plan, batch: int) -> Fields | None:
+    def _epoch_rows(self, plan: EpochPlan, batch: int) -> Fields | None:
         return plan.read(self._source, 0, batch, plan.ids(0, batch))
 
 

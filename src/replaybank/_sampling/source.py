@@ -165,12 +165,13 @@ def reset_highest(sources: list[RowSource]) -> None:
         source.set_highest(mass)
 
 
-def require_equal_masses(source: RowSource, whose: str = "it") -> None:
-    """Refuse `replace=False` for a source whose steps are not all as likely."""
+def require_equal_masses(source: RowSource, whose: str = "it", by: str = "replace=False") -> None:
+    """Refuse a draw without replacement from a source whose steps are not all as likely."""
     if source.select._masses() is not None:
+        kind = "Prioritized" if source.prioritized else type(source.select).__name__
         raise InputError(
-            f"replace=False draws every step alike, so {whose} cannot be "
-            f"{type(source.select).__name__}: a large mass could not get its share of the rows"
+            f"{by} draws every step alike, so {whose} cannot be {kind}: a large mass could not "
+            "get its share of the rows"
         )
 
 
