@@ -11,7 +11,7 @@ from frames.videos import decode_all, number_of, numbered, write_depth_video, wr
 from PIL import Image, ImageFile
 
 from replaybank import FormatError, InputError
-from replaybank._frames import Cache, Depth, File, ImageRows, decode_image, is_image
+from replaybank._frames import Cache, Depth, File, ImageRows, decode_image, is_encoded_image
 
 RNG = np.random.default_rng(0)
 NOISE = RNG.integers(256, size=(48, 64, 4), dtype=np.uint8)
@@ -53,7 +53,7 @@ def encoded(image, kind, **options):
 )
 def test_lossless_images_come_back_exactly(rows_of, image, kind):
     data = encoded(image, kind)
-    assert is_image(data) and not is_image(b"text") and not is_image(None)
+    assert is_encoded_image(data) and not is_encoded_image(b"text") and not is_encoded_image(None)
     (frame,) = frames_of(rows_of([data + bytes(50)]))
     assert np.array_equal(frame, image) and frame.dtype == image.dtype.newbyteorder("=")
 

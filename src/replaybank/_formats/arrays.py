@@ -180,7 +180,7 @@ def shape_of(member: Any) -> tuple[int, ...]:
     return getattr(member, "shape", ())
 
 
-class View:
+class RowRange:
     """A range of an array's rows, optionally through a function that keeps their number."""
 
     __slots__ = ("_array", "_function", "_start", "dtype", "shape", "source")
@@ -209,14 +209,14 @@ class View:
     def leads_to(self, other: Array) -> bool:
         """Whether the other is a view that goes on where this one stops."""
         return (
-            isinstance(other, View)
+            isinstance(other, RowRange)
             and other._array is self._array
             and other._start == self._start + self.shape[0]
             and other._function is self._function
         )
 
-    def lengthened(self, rows: int) -> "View":
-        return View(self._array, self._start, self._start + rows, self._function)
+    def lengthened(self, rows: int) -> "RowRange":
+        return RowRange(self._array, self._start, self._start + rows, self._function)
 
 
 class Block:
@@ -279,7 +279,10 @@ class Joined:
     def _merged(self) -> tuple[list[Array], list[int]]:
         """The parts and their first rows, with views that follow each other in an array as one."""
         pairs = enumerate(itertools.pairwise(self.parts), 1)
-        firsts = [0, *(at for at, (a, b) in pairs if not (isinstance(a, View) and a.leads_to(b)))]
+        firsts = [
+            0,
+            *(at for at, (a, b) in pairs if not (isinstance(a, RowRange) and a.leads_to(b))),
+        ]
         starts = [*(self._starts[at] for at in firsts), self._starts[-1]]
         parts: list[Any] = [self.parts[at] for at in firsts]
         return [
@@ -299,14 +302,14 @@ def mapped(array: Array, function: RowFunction) -> Array:
     """The array through a function of its rows that keeps their number."""
     if isinstance(array, Joined):  # which keeps its parts' lengths in sight
         return Joined([mapped(part, function) for part in array.parts])
-    return View(array, 0, array.shape[0], function)
+    return RowRange(array, 0, array.shape[0], function)
 
 
 def part_of(member: Any, start: int, stop: int) -> Any:
     """A range of the rows of an array, text or bytes. Any other member is returned as it is."""
     if isinstance(member, Text | Encoded):
-        return replace(member, rows=View(member.rows, start, stop))
-    return View(member, start, stop) if shape_of(member) else member
+        return replace(member, rows=RowRange(member.rows, start, stop))
+    return RowRange(member, start, stop) if shape_of(member) else member
 
 
 def flag_on_last(rows: int, flag: bool) -> Array:

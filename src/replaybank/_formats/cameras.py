@@ -27,7 +27,7 @@ from replaybank._formats.columns import Columns, role_of
 from replaybank._formats.containers.images import first_sound
 from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.episode_ends import Ends
-from replaybank._formats.episodes import Listing
+from replaybank._formats.episodes import ListedEpisodes
 from replaybank._frames import FrameReader, Size, Source, resized
 from replaybank._nested import Fields, map_named, named_leaves
 from replaybank._store.cameras import REFERENCE, Camera, Cameras
@@ -43,7 +43,11 @@ class CameraFinder:
     """Gives a dataset's observations and extra fields with their cameras as the options ask."""
 
     def __init__(
-        self, ends: Ends, file_names: Mapping[str, str], listing: Listing, options: ReadOptions
+        self,
+        ends: Ends,
+        file_names: Mapping[str, str],
+        listing: ListedEpisodes,
+        options: ReadOptions,
     ) -> None:
         self._ends, self._file_names, self._options = ends, file_names, options
         self._listing = listing

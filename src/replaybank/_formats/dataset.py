@@ -72,7 +72,7 @@ class StepChunk:
         return len(self.ending)
 
 
-class Label(NamedTuple):
+class LabelValues(NamedTuple):
     """A value for each episode, and whether the episode has it."""
 
     values: np.ndarray
@@ -92,7 +92,7 @@ class Dataset:
     place: Callable[[int], str] = "row {:,}".format  # where the file has the nth step read
     info: Mapping[str, Any] = field(default_factory=dict)  # JSON values, for Buffer.info
     # From the first rows of all the episodes, as `resolve_ends` cuts them, to their labels.
-    labels: Callable[[np.ndarray], Mapping[str, Label]] = lambda firsts: {}
+    labels: Callable[[np.ndarray], Mapping[str, LabelValues]] = lambda firsts: {}
     cameras: Cameras = field(default_factory=Cameras)  # whose leaves in the chunks are references
     images_in_memory: Sequence[str] = ()  # the leaves with images that cannot stay in their files
     lazy_bytes: int = 0  # of each step, in images that could have stayed there

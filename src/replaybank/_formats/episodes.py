@@ -14,15 +14,15 @@ from replaybank._formats.arrays import (
     Encoded,
     Joined,
     Mismatched,
+    RowRange,
     Text,
     Unavailable,
     Unreadable,
-    View,
     chunk_slices,
     shape_of,
 )
 from replaybank._formats.columns import Columns, Names, find_columns, role_of
-from replaybank._formats.dataset import Label, ReadOptions, Splits, picked
+from replaybank._formats.dataset import LabelValues, ReadOptions, Splits, picked
 from replaybank._formats.episode_ends import Outline
 from replaybank._formats.row_orders import STEPS, RowOrder
 from replaybank._nested import Fields, Nested, leaves, map_leaves, named_leaves
@@ -49,7 +49,7 @@ class EpisodeList:
     # JSON values for Buffer.info, or a function of the file's names for our fields that has them.
     info: Mapping[str, Any] | Callable[[Names], Mapping[str, Any]] = field(default_factory=dict)
     # The format's own labels, each a function of the positions of the episodes that are read.
-    labels: Mapping[str, Callable[[np.ndarray], Label | None]] = field(default_factory=dict)
+    labels: Mapping[str, Callable[[np.ndarray], LabelValues | None]] = field(default_factory=dict)
     note: Any = None  # an export's JSON, unless the container has it
     rows: RowOrder = STEPS
     states: Collection[str] = ()  # the other arrays that go with the observation, not the action
@@ -58,16 +58,18 @@ class EpisodeList:
     may_hold_more: bool = False  # as in Outline
 
 
-class Listing(NamedTuple):
+class ListedEpisodes(NamedTuple):
     """Some of a file's episodes: their positions among all its `ids`, and the format's labels."""
 
     positions: np.ndarray
     ids: Sequence[str | int]
-    labels: Mapping[str, Label]
+    labels: Mapping[str, LabelValues]
 
-    def take(self, rows: np.ndarray) -> "Listing":
-        labels = {name: Label(*(part[rows] for part in both)) for name, both in self.labels.items()}
-        return Listing(self.positions[rows], self.ids, labels)
+    def take(self, rows: np.ndarray) -> "ListedEpisodes":
+        labels = {
+            name: LabelValues(*(part[rows] for part in both)) for name, both in self.labels.items()
+        }
+        return ListedEpisodes(self.positions[rows], self.ids, labels)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class StepRows:
     format: str | None = None  # a more exact name than the registry's
     note: Any = None
     info: Mapping[str, Any] | Callable[[Names], Mapping[str, Any]] = field(default_factory=dict)
-    listing: Listing | None = None  # of the outline's episodes, if they were picked from a list
+    listing: ListedEpisodes | None = None  # the outline's episodes, if picked from a list
     rows: RowOrder = STEPS
     states: Collection[str] = ()  # as in EpisodeList
 
@@ -132,7 +134,7 @@ def line_up(episodes: EpisodeList, options: ReadOptions) -> StepRows:
     outline = Outline(lengths[kept], finals[kept], episodes.may_hold_more)
     found = np.array(positions)[kept]
     labels = {name: label for name, get in episodes.labels.items() if (label := get(found))}
-    listing = Listing(found, episodes.ids, labels)
+    listing = ListedEpisodes(found, episodes.ids, labels)
     shared = ("details", "format", "note", "info", "rows", "states")
     return StepRows(columns, outline, listing=listing, **{k: getattr(episodes, k) for k in shared})
 
@@ -175,7 +177,7 @@ def joined(members: list[Any], ids: list[str], must_agree: bool) -> Nested:
         shape = shape_of(member)
         if shape[:1] != (0,) and (not shape or shape[1:] != shape_of(usual)[1:]):
             return Unreadable(f"changes its shape in the episode {episode!r}")
-        parts.append(member if shape[0] else View(usual, 0, 0))
+        parts.append(member if shape[0] else RowRange(usual, 0, 0))
     return Joined(parts)
 
 
@@ -223,7 +225,7 @@ def _text_per_step(text: Text, lengths: np.ndarray) -> Text:
 
     def stretched(part: Array, length: int) -> Array:
         if part.shape[0] >= length:
-            return View(part, 0, length)
+            return RowRange(part, 0, length)
         return Block((length,), part.dtype, lambda: np.repeat(part[:], length))
 
     return replace(text, rows=Joined(list(map(stretched, text.rows.parts, lengths.tolist()))))
@@ -269,7 +271,7 @@ def _resized(array: Joined, lengths: np.ndarray) -> Joined:
     parts: list[Array] = []
     for part, length in zip(array.parts, lengths.tolist(), strict=True):
         rows = part.shape[0]
-        parts.append(View(part, 0, min(length, rows)))
+        parts.append(RowRange(part, 0, min(length, rows)))
         if length > rows:
-            parts.append(View(part, rows - 1, rows))
+            parts.append(RowRange(part, rows - 1, rows))
     return Joined(parts)

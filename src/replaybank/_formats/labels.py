@@ -11,18 +11,18 @@ from replaybank._errors import FormatError
 from replaybank._formats.arrays import LONGEST_TEXT, Array, Taken
 from replaybank._formats.columns import Columns, free_name, names_a_task
 from replaybank._formats.containers.metadata import parse_json
-from replaybank._formats.dataset import Label, ReadOptions
+from replaybank._formats.dataset import LabelValues, ReadOptions
 from replaybank._formats.diagnostics import Diagnostics
-from replaybank._formats.episodes import Listing
+from replaybank._formats.episodes import ListedEpisodes
 from replaybank._store.labels import SOURCE_EPISODE, TABLE_FIELDS
 
 _ROWS_AT_ONCE = 1 << 14
 _RULE = f"text becomes a label if each episode has one value, of up to {LONGEST_TEXT:,} characters"
 
 
-def label_of(values: Any) -> Label:
+def label_of(values: Any) -> LabelValues:
     """A label that every episode has."""
-    return Label(np.asarray(values), np.ones(len(values), bool))
+    return LabelValues(np.asarray(values), np.ones(len(values), bool))
 
 
 class Note(NamedTuple):
@@ -38,15 +38,15 @@ class Labeller:
 
     columns: Columns
     starts: np.ndarray | None  # the first rows of the listed episodes; None if only jumps end them
-    listing: Listing
+    listing: ListedEpisodes
     note: Note
     extras: Collection[str]
     options: ReadOptions
 
-    def labels(self, firsts: np.ndarray) -> dict[str, Label]:
+    def labels(self, firsts: np.ndarray) -> dict[str, LabelValues]:
         """Dataset.labels. Jumps may have cut a listed episode into several."""
         if self.starts is None:
-            listing = Listing(np.arange(len(firsts)), range(len(firsts)), {})
+            listing = ListedEpisodes(np.arange(len(firsts)), range(len(firsts)), {})
         else:
             listing = self.listing.take(np.searchsorted(self.starts, firsts, "right") - 1)
         labels = {SOURCE_EPISODE: label_of(listing.positions), **listing.labels}
@@ -70,7 +70,9 @@ class Labeller:
             labels.setdefault("task", tasks[0])
         return {name: label for name, label in labels.items() if name not in self.extras}
 
-    def _by_episode(self, rows: Array, firsts: np.ndarray, listing: Listing) -> np.ndarray | None:
+    def _by_episode(
+        self, rows: Array, firsts: np.ndarray, listing: ListedEpisodes
+    ) -> np.ndarray | None:
         """Each episode's string, given one for the file, each step or each episode."""
         if rows.shape[0] == 1:
             return np.repeat(rows[:], len(firsts))
@@ -104,8 +106,10 @@ def read_note(text: Any, diagnostics: Diagnostics) -> Note:
     return Note(labels if isinstance(labels, dict) else {}, note.get("info"))
 
 
-def _noted_labels(note: Note, listing: Listing, diagnostics: Diagnostics) -> dict[str, Label]:
-    labels: dict[str, Label] = {}
+def _noted_labels(
+    note: Note, listing: ListedEpisodes, diagnostics: Diagnostics
+) -> dict[str, LabelValues]:
+    labels: dict[str, LabelValues] = {}
     for name, entry in note.labels.items():
         try:
             label = _noted_label(entry, listing.positions, len(listing.ids))
@@ -117,7 +121,7 @@ def _noted_labels(note: Note, listing: Listing, diagnostics: Diagnostics) -> dic
     return labels
 
 
-def _noted_label(entry: Any, positions: np.ndarray, count: int) -> Label:
+def _noted_label(entry: Any, positions: np.ndarray, count: int) -> LabelValues:
     every, dtype = entry["values"], np.dtype(str(entry["dtype"]))
     if len(every) != count:
         raise ValueError(f"it is for {len(every):,} episodes, and {count:,} were found")
@@ -128,7 +132,7 @@ def _noted_label(entry: Any, positions: np.ndarray, count: int) -> Label:
     known = np.array([value for value in picked if value is not None], dtype)
     values = np.zeros((len(picked), *known.shape[1:]), known.dtype)
     values[present] = known
-    return Label(values, present)
+    return LabelValues(values, present)
 
 
 def as_info(said: Any, only_known: bool = False) -> dict[str, Any]:

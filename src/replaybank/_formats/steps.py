@@ -11,7 +11,7 @@ from replaybank._formats.cameras import CameraFinder
 from replaybank._formats.columns import Columns, role_of
 from replaybank._formats.dataset import Dataset, ReadOptions, StepChunk, picked
 from replaybank._formats.episode_ends import Ends
-from replaybank._formats.episodes import EpisodeList, Listing, StepRows, line_up
+from replaybank._formats.episodes import EpisodeList, ListedEpisodes, StepRows, line_up
 from replaybank._formats.labels import Labeller, as_info, read_note
 from replaybank._formats.load_checks import report_overlooked
 from replaybank._formats.row_orders import STEPS
@@ -43,7 +43,7 @@ def read_steps(
         rows = ends.firsts if columns.origin is None else columns.origin[ends.firsts]
         listing = listing.take(np.searchsorted(np.cumsum(outline.lengths), rows, "right"))
     else:
-        listing = Listing(np.arange(len(stops)), range(len(stops)), {})
+        listing = ListedEpisodes(np.arange(len(stops)), range(len(stops)), {})
     if pick is not None:
         listing = listing.take(np.array(picked(pick, len(stops), {})))
         steps, states = _picked_rows(listing.positions, stops, ends)

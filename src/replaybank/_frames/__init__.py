@@ -2,7 +2,7 @@
 
 from replaybank._frames.cache import Cache
 from replaybank._frames.camera import Camera
-from replaybank._frames.images import ImageRows, decode_image, is_image
+from replaybank._frames.images import ImageRows, decode_image, is_encoded_image
 from replaybank._frames.pixels import Depth, resized
 from replaybank._frames.reader import FrameReader, Request
 from replaybank._frames.sources import File, Size, Source, explained
@@ -22,6 +22,6 @@ __all__ = [
     "VideoFile",
     "decode_image",
     "explained",
-    "is_image",
+    "is_encoded_image",
     "resized",
 ]

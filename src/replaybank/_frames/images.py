@@ -76,7 +76,7 @@ class ImageRows:
         return range(max(first - self._start, 0), min(stop - self._start, self.length))
 
 
-def is_image(data: Any) -> bool:
+def is_encoded_image(data: Any) -> bool:
     return data is not None and bytes(data).startswith(tuple(_PLUGINS))
 
 

@@ -22,7 +22,7 @@ from replaybank._formats.arrays import (
     mapped,
 )
 from replaybank._formats.containers.files import beyond_limits, refuse_unsupported, reporting_damage
-from replaybank._formats.containers.stored_rows import Recent
+from replaybank._formats.containers.stored_rows import LastUsed
 from replaybank._frames import File, ImageRows, Source
 from replaybank._nested import Fields, Nested
 from replaybank._optional import require
@@ -31,7 +31,7 @@ from replaybank._store.schema import MOST_NESTING
 _BYTES_AT_ONCE, _MOST_ROWS_AT_ONCE = 4 << 20, 1 << 16
 _MOST_VALUES_IF_SMALL, _MOST_BYTES_OF_SMALL = 1 << 18, 32 << 20
 _INNER = ("", "list", "bag", "array")  # what Parquet writers call a list's inner level
-_CURSORS = Recent(4)
+_CURSORS = LastUsed(4)
 _RAGGED = Unparsed("holds lists of unequal length, or empty cells")
 
 

@@ -14,7 +14,7 @@ from replaybank._errors import FormatError
 from replaybank._formats.arrays import LONGEST_TEXT, Encoded, Text, Unreadable, as_text, lone_text
 from replaybank._formats.containers.files import MOST_MEMBERS, beyond_limits, reporting_damage
 from replaybank._formats.containers.stored_rows import Hdf5File, PlainRows
-from replaybank._frames import File, ImageRows, Source, is_image
+from replaybank._frames import File, ImageRows, Source, is_encoded_image
 from replaybank._nested import Nested
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
@@ -181,9 +181,11 @@ class _File:
 def _holds_padded_images(node: Any) -> bool:
     """Whether each row is an image file, filled up to the longest one's length."""
     if node.dtype == np.uint8 and node.ndim == 2 and node.shape[1] > _FEWEST_IMAGE_BYTES:
-        return node.shape[0] > 0 and all(map(is_image, node[:2, :8]))
+        return node.shape[0] > 0 and all(map(is_encoded_image, node[:2, :8]))
     is_bytes = node.dtype.kind in "SV" and node.dtype.itemsize > _FEWEST_IMAGE_BYTES
-    return is_bytes and node.ndim == 1 and node.shape[0] > 0 and all(map(is_image, node[:2]))
+    return (
+        is_bytes and node.ndim == 1 and node.shape[0] > 0 and all(map(is_encoded_image, node[:2]))
+    )
 
 
 class _Dataset:

@@ -16,7 +16,15 @@ from replaybank._formats.arrays import (
     release,
     shapes_agree,
 )
-from replaybank._frames import Camera, Clip, FrameReader, Request, Source, decode_image, is_image
+from replaybank._frames import (
+    Camera,
+    Clip,
+    FrameReader,
+    Request,
+    Source,
+    decode_image,
+    is_encoded_image,
+)
 
 _Given = TypeVar("_Given")
 _Made = TypeVar("_Made")
@@ -26,7 +34,7 @@ _ROWS_TO_FIND_AN_IMAGE = 1000
 def starts_with_image(encoded: Array) -> bool:
     first = encoded[:1]
     release(encoded)
-    return len(first) > 0 and is_image(first[0])
+    return len(first) > 0 and is_encoded_image(first[0])
 
 
 def as_images(name: str, member: Any) -> Any:

@@ -32,7 +32,7 @@ from replaybank._formats.containers.files import (
     nest_by_slashes,
     reporting_damage,
 )
-from replaybank._formats.containers.stored_rows import Held, PlainRows, Recent
+from replaybank._formats.containers.stored_rows import Held, LastUsed, PlainRows
 from replaybank._nested import Fields, get_at
 
 _DAMAGE = (
@@ -119,7 +119,7 @@ def rows_in_place(path: Path, name: str) -> tuple[Callable[[np.ndarray], Any], i
 class _PackedRows:
     """A member that is unpacked from its start, or from where a recent read of it stopped."""
 
-    _opened = Recent(_MOST_STREAMS)
+    _opened = LastUsed(_MOST_STREAMS)
 
     def __init__(self, path: Path, name: str, is_lone: bool) -> None:
         self._path, self._name, self._is_lone, self._key = path, name, is_lone, object()

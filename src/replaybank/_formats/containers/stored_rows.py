@@ -23,7 +23,7 @@ from replaybank._system import preadv
 _MOST_FILES, _MOST_DATASETS = 16, 64
 
 
-class Recent:
+class LastUsed:
     """The values that were used last, up to a number. A copy or a forked child has none."""
 
     def __init__(self, most: int) -> None:
@@ -32,7 +32,7 @@ class Recent:
         mend_after_fork(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, (self._most,)
+        return LastUsed, (self._most,)
 
     def after_fork(self) -> None:
         self._inherited = getattr(self, "_kept", None)  # closing them could wait for a lost thread
@@ -92,7 +92,7 @@ class PlainRows:
 class Hdf5File:
     """A file whose datasets are read by name. A process keeps only a few such files open."""
 
-    _opened = Recent(_MOST_FILES)
+    _opened = LastUsed(_MOST_FILES)
 
     def __init__(self, path: str) -> None:
         self._path, self._key = path, object()
@@ -107,11 +107,11 @@ class Hdf5File:
         dataset = datasets.get(name, lambda: root[name])
         return dataset[rows[0] : rows[-1] + 1][rows - rows[0]]
 
-    def _open(self, stack: ExitStack) -> tuple[Any, Recent]:
+    def _open(self, stack: ExitStack) -> tuple[Any, LastUsed]:
         h5py = require("h5py", extra="hdf5", purpose="reading HDF5")
         # Through Python's file, HDF5 neither locks it nor shares a position with a forked parent.
         file = stack.enter_context(open(self._path, "rb", buffering=0))  # noqa: SIM115
-        return stack.enter_context(h5py.File(file, "r", rdcc_nbytes=0)), Recent(_MOST_DATASETS)
+        return stack.enter_context(h5py.File(file, "r", rdcc_nbytes=0)), LastUsed(_MOST_DATASETS)
 
 
 class ZarrRows:
@@ -122,7 +122,7 @@ class ZarrRows:
     ) -> None:
         self._path, self._name, self._version = path, name, version
         self._file, self._absent = file, absent
-        self._array = Recent(1)
+        self._array = LastUsed(1)
 
     def __call__(self, rows: np.ndarray) -> Any:
         array = self._array.get(None, self._open)

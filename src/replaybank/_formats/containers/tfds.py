@@ -23,7 +23,7 @@ from replaybank._formats.containers.tfrecord import (
     row_bounds,
     unpacked,
 )
-from replaybank._frames import File, ImageRows, Source, decode_image, is_image
+from replaybank._frames import File, ImageRows, Source, decode_image, is_encoded_image
 from replaybank._optional import require
 from replaybank._store.schema import MOST_NESTING
 from replaybank._system import pread
@@ -38,7 +38,7 @@ Example = Mapping[str, Strings | Numbers]
 
 
 @dataclass(frozen=True)
-class Feature:
+class TfdsFeature:
     """A leaf of features.json."""
 
     path: tuple[str, ...]
@@ -54,7 +54,7 @@ class Feature:
         return "/".join(self.path)
 
 
-def features_of(declared: Any) -> list[Feature]:
+def features_of(declared: Any) -> list[TfdsFeature]:
     """The leaves of features.json."""
     with expecting_layout("features.json"):
         return list(_leaves(declared, (), 0))
@@ -70,7 +70,7 @@ def expecting_layout(name: str) -> Iterator[None]:
             raise FormatError(f"{name!r} lacks a key {error}; fetch it again") from None
 
 
-def _leaves(node: Any, path: tuple[str, ...], sequences: int) -> Iterator[Feature]:
+def _leaves(node: Any, path: tuple[str, ...], sequences: int) -> Iterator[TfdsFeature]:
     if len(path) + sequences > MOST_NESTING:
         raise FormatError(f"'features.json' is nested more than {MOST_NESTING} deep")
     kind, content = _kind_and_content(node)
@@ -87,14 +87,14 @@ def _leaves(node: Any, path: tuple[str, ...], sequences: int) -> Iterator[Featur
     shape = tuple(_OPEN if length is None else max(int(length), _OPEN) for length in lengths)
     if kind in ("tensor", "scalar", "audio"):
         encoding, dtype = str(content.get("encoding") or "none").lower(), str(content["dtype"])
-        yield Feature(path, encoding, dtype, shape, sequences, bool(content.get("optional")))
+        yield TfdsFeature(path, encoding, dtype, shape, sequences, bool(content.get("optional")))
     elif kind in ("image", "labeledimage", "video"):
         dtype, frames = str(content.get("dtype") or "uint8"), kind == "video"
-        yield Feature(path, "image", dtype, shape[frames:] or _ANY_IMAGE, sequences + frames)
+        yield TfdsFeature(path, "image", dtype, shape[frames:] or _ANY_IMAGE, sequences + frames)
     elif kind in ("text", "classlabel"):
-        yield Feature(path, "none", "string" if kind == "text" else "int64", (), sequences)
+        yield TfdsFeature(path, "none", "string" if kind == "text" else "int64", (), sequences)
     else:
-        yield Feature(path, kind, "", (), sequences)
+        yield TfdsFeature(path, kind, "", (), sequences)
 
 
 def _kind_and_content(node: Any) -> tuple[str, Any]:
@@ -108,7 +108,7 @@ def _kind_and_content(node: Any) -> tuple[str, Any]:
     return key.replace("_", "").lower(), node[key]
 
 
-def count_rows(feature: Feature, example: Example) -> int | None:
+def count_rows(feature: TfdsFeature, example: Example) -> int | None:
     """The number of steps that a feature of the steps has, if that can be told."""
     values = example.get(feature.key)
     if values is None or _OPEN in feature.shape or 0 in feature.shape:
@@ -117,7 +117,7 @@ def count_rows(feature: Feature, example: Example) -> int | None:
     return _length(values) // (math.prod(feature.shape) if is_flat else 1)
 
 
-def member_of(feature: Feature, example: Example, rows: int, file: File) -> Any:
+def member_of(feature: TfdsFeature, example: Example, rows: int, file: File) -> Any:
     """A feature's Array or Text of so many rows, or Unreadable, or None if optional and absent.
 
     It raises if the record does not have what is declared.
@@ -144,7 +144,7 @@ def member_of(feature: Feature, example: Example, rows: int, file: File) -> Any:
         )
     if isinstance(values, Numbers):
         return _numbers(feature, values, (*outer, *shape), file)
-    if is_text and not shape and is_image(values.values[0]):
+    if is_text and not shape and is_encoded_image(values.values[0]):
         feature, shape = replace(feature, encoding="image", dtype="uint8"), _ANY_IMAGE
     elif is_text:
         texts = values.values[:1] if len(set(values.values)) == 1 else values.values
@@ -153,7 +153,7 @@ def member_of(feature: Feature, example: Example, rows: int, file: File) -> Any:
     return or_unavailable(lambda: _encoded(replace(feature, shape=shape), values, outer, file))
 
 
-def _values(feature: Feature, example: Example, rows: int) -> Any:
+def _values(feature: TfdsFeature, example: Example, rows: int) -> Any:
     """The values, the lengths of the sequences that they lie in, and the shape of each."""
     key, outer, shape = feature.key, [rows], feature.shape
     has_shapes = feature.encoding in ("bytes", "zlib") and shape.count(_OPEN) > 1
@@ -196,7 +196,7 @@ def _filled(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
     return tuple(max(length, 1) if axis == _OPEN else axis for axis in shape)
 
 
-def _numbers(feature: Feature, numbers: Numbers, shape: tuple[int, ...], file: File) -> Any:
+def _numbers(feature: TfdsFeature, numbers: Numbers, shape: tuple[int, ...], file: File) -> Any:
     dtype = np.dtype(feature.dtype)
     if numbers.are_floats != (dtype.kind == "f"):
         raise FormatError(f"{feature.key!r} does not hold {feature.dtype}, as is declared")
@@ -208,7 +208,7 @@ def _numbers(feature: Feature, numbers: Numbers, shape: tuple[int, ...], file: F
     return _Packed(file, piece, numbers.start, row_bounds(numbers, math.prod(shape[1:])))
 
 
-def _encoded(feature: Feature, strings: Strings, outer: tuple[int, ...], file: File) -> Any:
+def _encoded(feature: TfdsFeature, strings: Strings, outer: tuple[int, ...], file: File) -> Any:
     shape, first = feature.shape, strings.values[0]
     if feature.dtype == "string":
         return Unreadable("holds encoded text")

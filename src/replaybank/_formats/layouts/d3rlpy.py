@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import View, flag_on_last, mapped, shape_of
+from replaybank._formats.arrays import RowRange, flag_on_last, mapped, shape_of
 from replaybank._formats.columns import find_columns
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.hdf5 import Group, whole
@@ -63,7 +63,9 @@ def _read_version_0(arrays: Fields) -> EpisodeList:
     columns = {ours: arrays[name] for ours, name in zip(_NAMES.values(), needed, strict=False)}
     return EpisodeList(
         range(len(bounds) - 1),
-        lambda at: {name: View(rows, bounds[at], bounds[at + 1]) for name, rows in columns.items()},
+        lambda at: {
+            name: RowRange(rows, bounds[at], bounds[at + 1]) for name, rows in columns.items()
+        },
         _NAMES,
         details={"version": "0"},
         rows=REWARD_FIRST,

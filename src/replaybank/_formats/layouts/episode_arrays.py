@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, Block, Text, View, flag_on_last, part_of, shape_of
+from replaybank._formats.arrays import Array, Block, RowRange, Text, flag_on_last, part_of, shape_of
 from replaybank._formats.columns import BOUNDARIES, FLAGS, Columns, Names, match_names
 from replaybank._formats.containers.container import Container
 from replaybank._formats.dataset import ReadOptions
@@ -159,4 +159,4 @@ def _item(action: tuple[int, ...], at: int, length: int, array: Any) -> Any:
         return np.empty(())
     whole: Array = Block(shape[1:], array.dtype, lambda: array[at : at + 1][0])
     spare = shape[1] - action[1]
-    return View(whole, 0, length + spare) if spare in (0, 1) else whole
+    return RowRange(whole, 0, length + spare) if spare in (0, 1) else whole

@@ -15,12 +15,12 @@ from replaybank._formats.columns import Names
 from replaybank._formats.containers.arrow import ArrowFile, SmallTables
 from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.images import VideoFrames, decoded, first_sound, or_unavailable
-from replaybank._formats.dataset import Label, ReadOptions
+from replaybank._formats.dataset import LabelValues, ReadOptions
 from replaybank._formats.diagnostics import Diagnostic, Diagnostics
 from replaybank._formats.episodes import EpisodeList, listed
 from replaybank._formats.labels import label_of
-from replaybank._formats.layouts.lerobot_metadata import Entry, Metadata, is_seconds
-from replaybank._formats.layouts.lerobot_note import Note
+from replaybank._formats.layouts.lerobot_metadata import Entry, MetaFolder, is_seconds
+from replaybank._formats.layouts.lerobot_note import LeRobotNote
 from replaybank._frames import Camera, File, VideoFile
 from replaybank._nested import Fields, map_leaves
 
@@ -50,9 +50,9 @@ def matches(container: Container, options: ReadOptions) -> bool:
 
 def read(container: Container, options: ReadOptions) -> EpisodeList:
     assert container.folder is not None
-    metadata = Metadata(container.folder, options.diagnostics)
+    metadata = MetaFolder(container.folder, options.diagnostics)
     tables = _Tables(metadata, container.stack.enter_context(closing(SmallTables())))
-    note = Note(metadata, options)
+    note = LeRobotNote(metadata, options)
     reader, splits = _Reader(metadata, tables, note, options.diagnostics), metadata.splits()
     return EpisodeList(
         [entry["episode_index"] for entry in metadata.entries],
@@ -66,7 +66,7 @@ def read(container: Container, options: ReadOptions) -> EpisodeList:
     )
 
 
-def _names(present: Collection[str], cameras: list[str], note: Note) -> Names:
+def _names(present: Collection[str], cameras: list[str], note: LeRobotNote) -> Names:
     names = {
         ours: theirs
         for ours, theirs in _AFTER_THE_STEP.items()
@@ -98,7 +98,7 @@ def _nested_under(part: str, prefix: str, names: list[str]) -> dict[str, str]:
 class _Tables:
     """Finds rows by their own episode_index, since the metadata's file numbers can be stale."""
 
-    def __init__(self, metadata: Metadata, small: SmallTables) -> None:
+    def __init__(self, metadata: MetaFolder, small: SmallTables) -> None:
         self._metadata, self._small = metadata, small
         self._first_images: dict[str, np.ndarray] = {}
         self._opened: dict[Path, dict[int, list[_Span]]] = {}
@@ -159,7 +159,7 @@ class _Reader:
     """Gives each episode's rows and cameras as lazy arrays."""
 
     def __init__(
-        self, metadata: Metadata, tables: _Tables, note: Note, diagnostics: Diagnostics
+        self, metadata: MetaFolder, tables: _Tables, note: LeRobotNote, diagnostics: Diagnostics
     ) -> None:
         self._note = note
         self._metadata, self._tables, self._diagnostics = metadata, tables, diagnostics
@@ -206,7 +206,7 @@ class _Reader:
             "lerobot_keys": keys,
         }
 
-    def tasks(self, positions: np.ndarray) -> Label | None:
+    def tasks(self, positions: np.ndarray) -> LabelValues | None:
         """Each episode's task, by its first row's task_index or else by its entry."""
         texts, changing = [], []
         for entry in map(self._metadata.entries.__getitem__, positions.tolist()):
@@ -228,7 +228,7 @@ class _Reader:
 class _Videos:
     """One camera's videos. Only the first sound one is opened, for the shape of its frames."""
 
-    def __init__(self, metadata: Metadata, name: str, diagnostics: Diagnostics) -> None:
+    def __init__(self, metadata: MetaFolder, name: str, diagnostics: Diagnostics) -> None:
         self._metadata, self._name, self._diagnostics = metadata, name, diagnostics
         self._paths = {e["episode_index"]: metadata.video(e, name) for e in metadata.entries}
         self._entries: dict[str | None, list[Entry]] = {}

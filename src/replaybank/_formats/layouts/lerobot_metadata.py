@@ -27,7 +27,7 @@ _OF_AN_EPISODE = re.compile(
 _MOST_UNLISTED = _MOST_TASKS = 1 << 20
 
 
-class Metadata:
+class MetaFolder:
     """What the meta folder says. `entries` has the episodes, in the order of their numbers."""
 
     def __init__(self, folder: Path, diagnostics: Diagnostics) -> None:

@@ -14,14 +14,22 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Array, Joined, Unreadable, View, mapped, runs_of, shape_of
+from replaybank._formats.arrays import (
+    Array,
+    Joined,
+    RowRange,
+    Unreadable,
+    mapped,
+    runs_of,
+    shape_of,
+)
 from replaybank._formats.columns import Names, role_of
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.files import NOTE
 from replaybank._formats.containers.images import as_images
 from replaybank._formats.containers.metadata import read_json
 from replaybank._formats.dataset import ReadOptions
-from replaybank._formats.layouts.lerobot_metadata import Metadata
+from replaybank._formats.layouts.lerobot_metadata import MetaFolder
 from replaybank._frames import Size, Source, resized
 from replaybank._nested import Fields, with_value_at
 from replaybank._store.schema import MOST_NESTING
@@ -94,10 +102,10 @@ class Tiling(NamedTuple):
         return frames.reshape(len(pictures), *self.shape)
 
 
-class Note:
+class LeRobotNote:
     """A dataset's note, if it has one. `parts` is empty if it is to be read as LeRobot sees it."""
 
-    def __init__(self, metadata: Metadata, options: ReadOptions) -> None:
+    def __init__(self, metadata: MetaFolder, options: ReadOptions) -> None:
         self._finals_path = metadata.folder / FINALS_PATH
         self.parts: list[Part] = []
         self.labels: Any = None  # as an EpisodeList's note
@@ -142,7 +150,7 @@ class Note:
         for part, place in self._places.items():
             array = _restored(part, features.get(part.key), part.start)
             if part.path[0] == "obs" and episode in rows and shape_of(array):
-                final = View(finals[part.name], rows[episode], rows[episode] + 1)
+                final = RowRange(finals[part.name], rows[episode], rows[episode] + 1)
                 array = _Ended(array, final) if part.form == "numbers" else Joined([array, final])
             arrays = with_value_at(arrays, place, array)
         return arrays
@@ -164,7 +172,7 @@ class Note:
         return {episode: row for row, episode in enumerate(episodes[:].tolist())}, finals
 
 
-def _checked_parts(fields: Any, metadata: Metadata) -> list[Part]:
+def _checked_parts(fields: Any, metadata: MetaFolder) -> list[Part]:
     import msgspec
 
     try:

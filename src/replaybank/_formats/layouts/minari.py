@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 
 from replaybank._errors import FormatError
-from replaybank._formats.arrays import Encoded, Joined, Text, Unreadable, View, lone_text, shape_of
+from replaybank._formats.arrays import (
+    Encoded,
+    Joined,
+    RowRange,
+    Text,
+    Unreadable,
+    lone_text,
+    shape_of,
+)
 from replaybank._formats.containers.arrow import ArrowFile
 from replaybank._formats.containers.container import Container, episode_group
 from replaybank._formats.containers.files import MOST_AXES, NOTE, beyond_limits
@@ -185,7 +193,7 @@ def _trimmed(member: Any, before: int, after: int) -> Any:
         if isinstance(leaf, Encoded | Text):
             return replace(leaf, rows=trim(leaf.rows))
         rows = shape_of(leaf)[:1]
-        return View(leaf, before, max(before, rows[0] - after)) if rows else leaf
+        return RowRange(leaf, before, max(before, rows[0] - after)) if rows else leaf
 
     return map_leaves(trim, member)
 
@@ -302,4 +310,4 @@ def _reshaped(name: str, array: Any, shape: tuple[int, ...]) -> Any:
             f"{name!r} has {array.shape[1]:,} values a row, which cannot have the shape {shape} "
             "that the metadata gives; fetch it again"
         )
-    return View(array, 0, array.shape[0], lambda rows: rows.reshape(len(rows), *shape))
+    return RowRange(array, 0, array.shape[0], lambda rows: rows.reshape(len(rows), *shape))

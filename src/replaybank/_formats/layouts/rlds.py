@@ -27,14 +27,14 @@ from replaybank._formats.containers.container import Container
 from replaybank._formats.containers.files import MOST_MEMBERS
 from replaybank._formats.containers.metadata import inside, read_json
 from replaybank._formats.containers.tfds import (
-    Feature,
+    TfdsFeature,
     count_rows,
     expecting_layout,
     features_of,
     member_of,
 )
 from replaybank._formats.containers.tfrecord import Shard
-from replaybank._formats.dataset import Label, ReadOptions, picked
+from replaybank._formats.dataset import LabelValues, ReadOptions, picked
 from replaybank._formats.episodes import EpisodeList, listed
 from replaybank._formats.labels import label_of
 from replaybank._formats.row_orders import FINAL_ROW, STEPS
@@ -202,7 +202,7 @@ def _present(parts: list[_Part], options: ReadOptions) -> list[_Part]:
 
 
 def _read_episode(
-    part: _Part, first: int, at: int, features: list[Feature], options: ReadOptions
+    part: _Part, first: int, at: int, features: list[TfdsFeature], options: ReadOptions
 ) -> _Episode:
     shard, name = part.shard, repr(part.shard.path.name)
     if not shard.path.exists():
@@ -222,7 +222,9 @@ def _read_episode(
         ) from error
 
 
-def _episode(features: list[Feature], shard: Shard, record: int, options: ReadOptions) -> _Episode:
+def _episode(
+    features: list[TfdsFeature], shard: Shard, record: int, options: ReadOptions
+) -> _Episode:
     example = shard.example(record)
     of_steps = [own for own in features if own.path[:1] == ("steps",) and own.path[1:]]
     counts = [rows for own in of_steps if (rows := count_rows(own, example)) is not None]
@@ -319,7 +321,7 @@ def _with_final_observation(episode: _Episode) -> Fields:
     return {**map_leaves(without_last, steps), **observation, **flags}
 
 
-def _within(split: list[int], positions: np.ndarray) -> Label:
+def _within(split: list[int], positions: np.ndarray) -> LabelValues:
     return label_of(np.isin(positions, split))
 
 
@@ -328,7 +330,7 @@ def _metadata_labels(
 ) -> Iterator[tuple[str, Any]]:
     """The metadata that is not plain text, each as a function of the episodes' positions."""
 
-    def label(name: str, positions: np.ndarray) -> Label | None:
+    def label(name: str, positions: np.ndarray) -> LabelValues | None:
         members = [episodes[at].metadata.get(name) for at in positions.tolist()]
         values = [_label_value(member) for member in members if member is not None]
         if len({shape_of(value) for value in values}) > 1 or any(v is None for v in values):
@@ -336,7 +338,7 @@ def _metadata_labels(
             options.diagnostics.report("skipped", message)
         elif values:
             present = np.array([member is not None for member in members])
-            return Label(np.array(values)[np.cumsum(present) - 1], present)
+            return LabelValues(np.array(values)[np.cumsum(present) - 1], present)
         return None
 
     first = next(iter(episodes.values()))

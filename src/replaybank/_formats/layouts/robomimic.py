@@ -13,7 +13,7 @@ from replaybank._formats.columns import STATE_NAMES, Names, names_a_task, role_o
 from replaybank._formats.containers.container import Container, episode_group
 from replaybank._formats.containers.hdf5 import Group, attribute, text_attributes
 from replaybank._formats.containers.metadata import hint, numbered, parse_json
-from replaybank._formats.dataset import Label, ReadOptions
+from replaybank._formats.dataset import LabelValues, ReadOptions
 from replaybank._formats.episodes import EpisodeList
 from replaybank._formats.labels import label_of
 from replaybank._formats.row_orders import ACTION_FIRST, STEPS
@@ -81,7 +81,9 @@ def _task_of(data: Any) -> Any:
     return next((text for name, text in text_attributes(data) if names_a_task(name)), None)
 
 
-def _in_split(masks: Group, key: str, demos: Sequence[str], positions: np.ndarray) -> Label | None:
+def _in_split(
+    masks: Group, key: str, demos: Sequence[str], positions: np.ndarray
+) -> LabelValues | None:
     try:
         members = set(masks.values_of(key))
     except FormatError:  # which only matters to episodes=

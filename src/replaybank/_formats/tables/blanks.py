@@ -8,7 +8,7 @@ from replaybank._errors import FormatError
 from replaybank._formats.arrays import Unreadable
 from replaybank._formats.columns import Columns
 from replaybank._formats.diagnostics import Diagnostics
-from replaybank._formats.tables.sheet import Column, Sheet
+from replaybank._formats.tables.sheet import Sheet, SheetColumn
 from replaybank._nested import Fields, Nested, leaves, map_named, named_leaves
 
 _TEXT = "holds text, not numbers"
@@ -77,7 +77,7 @@ def settle_extras(
     return {name: map_named(settled, member, name) for name, member in extras.items()}
 
 
-def _column(array: Any) -> Column:
+def _column(array: Any) -> SheetColumn:
     """The column behind an array, which columns= may have sliced."""
-    column: Column = getattr(array, "source", array)
+    column: SheetColumn = getattr(array, "source", array)
     return column

@@ -12,7 +12,7 @@ from replaybank._formats.dataset import ReadOptions
 from replaybank._formats.episode_ends import at_time_limit
 from replaybank._formats.tables.blanks import blank_rows, require_cells
 from replaybank._formats.tables.names import COUNTERS, STREAMS, plain
-from replaybank._formats.tables.sheet import Column, Sheet
+from replaybank._formats.tables.sheet import Sheet, SheetColumn
 from replaybank._nested import Fields, leaves
 
 _FEWEST_TO_JUDGE = 5
@@ -53,7 +53,7 @@ class EpisodeKeys:
         flags = [self.flags[role] for role in roles if role in self.flags]
         return np.asarray(np.any([np.zeros_like(self.stepless), *flags], axis=0))
 
-    def _named(self, names: tuple[str, ...], sheet: Sheet) -> dict[str, Column]:
+    def _named(self, names: tuple[str, ...], sheet: Sheet) -> dict[str, SheetColumn]:
         """The columns of these names that have one value for each step."""
         return {
             key[0]: column
@@ -264,7 +264,7 @@ def _flags(columns: Columns, role: str, sheet: Sheet) -> np.ndarray:
     return flags
 
 
-def _counts(column: Column) -> np.ndarray:
+def _counts(column: SheetColumn) -> np.ndarray:
     """A column as whole numbers; empty if it is a time in seconds, or a constant."""
     values = column[:].astype(np.float64)
     if not (abs(values) < 2**53).all() or (values % 1).any() or values.min() == values.max():

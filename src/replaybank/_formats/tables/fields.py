@@ -18,7 +18,7 @@ from replaybank._formats.tables.names import (
     split_number,
     usual_spelling,
 )
-from replaybank._formats.tables.sheet import Column, Sheet
+from replaybank._formats.tables.sheet import Sheet, SheetColumn
 from replaybank._nested import Fields
 from replaybank._store.schema import MOST_NESTING
 
@@ -157,7 +157,7 @@ def _nested_paths(sheet: Sheet) -> dict[Key, Key]:
     return paths
 
 
-def _is_empty(column: Column) -> bool:
+def _is_empty(column: SheetColumn) -> bool:
     return column.cell_shape is None and column.fault is None
 
 
@@ -179,7 +179,7 @@ def _usual_names(paths: set[Key], asked: set[str]) -> dict[Key, str]:
     return renamed
 
 
-def _put(root: Fields, path: Key, member: Column | Unreadable) -> None:
+def _put(root: Fields, path: Key, member: SheetColumn | Unreadable) -> None:
     for group in path[:-1]:
         root = root.setdefault(group, {})
     if path[-1] in root:

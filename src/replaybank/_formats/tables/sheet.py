@@ -49,7 +49,7 @@ def open_sheet(options: ReadOptions) -> Iterator["Sheet"]:
         yield Sheet(options, spill)
 
 
-class Column:
+class SheetColumn:
     """One field, as an Array of the narrowest dtype for all its parts. Blanks read as 0 or NaN."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Column:
         self.fault: str | None = None  # why it cannot be stored; follows its name
         self.is_malformed = False  # whether the fault came after rows of numbers
         self.is_text = False  # then its values are codes, which only tell texts apart
-        self.words: Column | None = None  # a code for each cell, while all are text
+        self.words: SheetColumn | None = None  # a code for each cell, while all are text
         self._starts: list[int] = []
         self._parts: list[Array] = []
         self._blank: list[np.ndarray] = []
@@ -118,7 +118,7 @@ class Sheet:
 
     def __init__(self, options: ReadOptions, spill: IO[bytes]) -> None:
         self.names, self.diagnostics = Names(options), options.diagnostics
-        self.columns: dict[Key, Column] = {}
+        self.columns: dict[Key, SheetColumn] = {}
         self.rows = 0
         self.seams: list[int] = []  # first rows of parts that were written apart, such as files
         self.marks = Marks()  # of the current file; its indices count the sheet's rows
@@ -172,7 +172,7 @@ class Sheet:
                     f"it has more than {_MOST_FIELDS:,} fields; name the columns of a vector "
                     "like obs_0, obs_1..."
                 )
-            self.columns[key] = Column()
+            self.columns[key] = SheetColumn()
             if not self.names.is_wanted(key):
                 self.columns[key].fault = "was left out by fields="
         return self.columns[key].fault is None or self.columns[key].words is not None
@@ -222,15 +222,15 @@ class Sheet:
             column.fault = f"has a value in {self.place(start)} {fault}"
             column.is_malformed = True
 
-    def text_of(self, column: Column, reason: str) -> Text | None:
+    def text_of(self, column: SheetColumn, reason: str) -> Text | None:
         """The column as text, if it is that. `reason` says why it is no field."""
         if column.words is None:
             return None
         column.words.rows, texts = self.rows, np.array(list(self._texts), object)
         return Text(reason, mapped(column.words, texts.take))
 
-    def _put_words(self, column: Column, start: int, cells: Sequence[Any] | str) -> None:
-        cells, words, column.words = _listed(cells), column.words or Column(), None
+    def _put_words(self, column: SheetColumn, start: int, cells: Sequence[Any] | str) -> None:
+        cells, words, column.words = _listed(cells), column.words or SheetColumn(), None
         if not set(map(type, cells)) <= {str, type(None)}:
             return
         codes = {}
@@ -259,7 +259,7 @@ class Sheet:
             self._has_floats.add(key)
         return parsed
 
-    def _labels(self, column: Column, cells: Sequence[Any] | str) -> Parsed:
+    def _labels(self, column: SheetColumn, cells: Sequence[Any] | str) -> Parsed:
         """Codes for the names of episodes and the like, which may be text and are never rounded."""
         texts = cells.split("\n") if isinstance(cells, str) else list(map(str, cells))
         codes = {text: self._code(text) for text in dict.fromkeys(texts) if not is_blank(text)}

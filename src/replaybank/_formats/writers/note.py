@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from replaybank._casting import Ids
-from replaybank._formats.dataset import Label
+from replaybank._formats.dataset import LabelValues
 from replaybank._formats.writers.layout import Rules, as_plain_numbers, renamed
 from replaybank._formats.writers.steps import ExportedSteps, OutputArray, widest
 from replaybank._nested import Fields
@@ -68,14 +68,14 @@ def note_of(
     return note(kept)
 
 
-def labels_at(store: Store, ids: Ids) -> dict[str, Label]:
+def labels_at(store: Store, ids: Ids) -> dict[str, LabelValues]:
     """The labels that any of these steps' episodes have, with an entry for each step."""
     labels = {}
     for name, column in store.labels.items():
         present = column.covers(ids)
         if present is not None and present.any():
             found = store.read(ids[present], [name])[name]
-            labels[name] = Label(_spread(found, present), present)
+            labels[name] = LabelValues(_spread(found, present), present)
     return labels
 
 
@@ -85,7 +85,7 @@ def _spread(found: np.ndarray, present: np.ndarray) -> np.ndarray:
     return values
 
 
-def _merged_labels(steps: ExportedSteps, losses: list[str]) -> dict[str, Label]:
+def _merged_labels(steps: ExportedSteps, losses: list[str]) -> dict[str, LabelValues]:
     """The sources' labels end to end, in forms that JSON can hold."""
     sources = [(labels_at(store, ids), np.zeros(len(ids), bool)) for store, ids in steps.firsts()]
     merged = {}
@@ -97,7 +97,7 @@ def _merged_labels(steps: ExportedSteps, losses: list[str]) -> dict[str, Label]:
         if found is not None:
             masks = [labels[name].present if name in labels else none for labels, none in sources]
             present = np.concatenate(masks)
-            merged[name] = Label(_spread(found, present), present)
+            merged[name] = LabelValues(_spread(found, present), present)
     return merged
 
 
@@ -118,7 +118,7 @@ def _joined(what: str, parts: list[np.ndarray], losses: list[str]) -> np.ndarray
     return np.concatenate([column.values({what: p + 0j if as_complex else p}) for p in parts])
 
 
-def _entry(label: Label) -> Fields:
+def _entry(label: LabelValues) -> Fields:
     pairs = zip(label.values.tolist(), label.present.tolist(), strict=True)
     return {
         "dtype": "str" if label.values.dtype.kind == "U" else label.values.dtype.name,
