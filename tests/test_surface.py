@@ -13,6 +13,8 @@ from helpers import ROOT, buffer_of
 
 import replaybank.integrations
 
+PROTOCOLS = {"__len__", "__getitem__", "__iter__", "__next__"}
+
 
 def public_modules():
     found = pkgutil.iter_modules(replaybank.integrations.__path__)
@@ -29,6 +31,19 @@ def members(value):
             if name[0] != "_" and (inspect.isroutine(member) or isinstance(member, property)):
                 found.setdefault(name, getattr(value, name))
     return found
+
+
+def returned_objects():
+    """The members of what users are handed, but whose classes they cannot name."""
+    buffer = buffer_of(1)
+    handed = {
+        "Buffer.episodes": buffer.episodes,
+        "Sampler.epoch()": replaybank.Sampler(buffer).epoch(1),
+    }
+    for name, value in handed.items():
+        kind = type(value)
+        for member in (*members(kind), *PROTOCOLS & vars(kind).keys()):
+            yield f"replaybank.{name}.{member}", getattr(kind, member)
 
 
 def public_objects():
@@ -50,7 +65,7 @@ def call(name, value):
 
 
 def surface():
-    return sorted(call(name, value) for name, value in public_objects())
+    return sorted(call(name, value) for name, value in (*public_objects(), *returned_objects()))
 
 
 def public(names):
