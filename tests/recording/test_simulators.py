@@ -1,13 +1,16 @@
 """Simulators that step as tensors, recorded to a Buffer or a DeviceReplay."""
 
 import copy
+import re
 import warnings
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
+from helpers import ROOT
 from recording.simulators import (
     LIMIT,
     MEMBERS,
@@ -22,6 +25,7 @@ from recording.simulators import (
 )
 from recording.test_gymnasium import assert_follows_cartpole, cartpole, play
 
+import replaybank as rb
 from replaybank import Buffer, InputError, ReplayWarning, record
 from replaybank.integrations.torch import DeviceReplay
 
@@ -58,6 +62,20 @@ def test_same_step_resets_keep_their_final_observations(make, target):
     run(env := record(make(), target))
     assert assert_true_steps(target, STEPS * MEMBERS).next_known.all()
     assert (env.num_envs, env.device) == (MEMBERS, "cpu")
+
+
+def test_the_manuals_lines_for_isaac_lab_keep_the_final_observations():
+    def make(name, cfg):
+        return gym.wrappers.OrderEnforcing(IsaacLab(compute_final_obs=cfg.compute_final_obs))
+
+    page = (ROOT / "docs/gpu.md").read_text("utf-8")
+    (block,) = re.findall(r"```text\n(cfg\..*?)```", page, re.DOTALL)
+    cfg, gymnasium = SimpleNamespace(compute_final_obs=False), SimpleNamespace(make=make)
+    names = {"cfg": cfg, "gymnasium": gymnasium, "rb": rb, "DeviceReplay": DeviceReplay}
+    exec(block.replace("4096", str(MEMBERS)), names)
+    for action in actions(STEPS, "cpu"):
+        names["env"].step(action)
+    assert assert_true_steps(names["replay"], STEPS * MEMBERS).next_known.all()
 
 
 class Cloned(gym.ObservationWrapper):
