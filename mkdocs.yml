@@ -26,15 +26,19 @@ nav:
       - Annotations, statistics, returns: deriving.md
       - Storage: storage.md
       - Checkpoints: checkpoints.md
-      - Files: files.md
-      - The command: command.md
       - Integrations: integrations.md
       - API: api.md
       - API of the integrations: api-integrations.md
+  - Datasets:
+      - Loading: files.md
+      - Formats: formats.md
+      - Export: export.md
+      - The command: command.md
   - Project:
       - Benchmarks: benchmarks.md
       - Platforms: platforms.md
       - Architecture: architecture.md
+      - Contributing: contributing.md
       - Public test data: test-data.md
 
 # Any warning fails the build: a broken link or anchor, or a page that `nav` lacks.

@@ -1,6 +1,6 @@
 """A new selector or view is one short class, and then works with everything else.
 
-The classes are those of docs/architecture.md, run from the page itself.
+The classes are those of docs/contributing.md, run from the page itself.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from helpers import ROOT, add_episode, add_goal_episode, assert_drawn_as, buffer
 import replaybank as rb
 
 added = sys.modules["added_by_the_docs"] = ModuleType("added_by_the_docs")
-PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
+PAGE = (ROOT / "docs/contributing.md").read_text("utf-8")
 for block in re.findall(r"```python\n(.*?)```", PAGE, re.S):
     exec(block, vars(added))
 

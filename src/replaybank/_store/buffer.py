@@ -37,6 +37,8 @@ from replaybank._store.streams import Stream, as_stream
 class Buffer:
     """Holds the newest `capacity` steps, each knowing its episode. It is thread-safe.
 
+    It has no `sample`: draw batches with `Sampler(buffer).sample(batch_size)`.
+
     Observations, actions and extra fields are arrays, scalars, or nested dicts and tuples of
     them. Their shapes and dtypes come from `like` (a Gymnasium environment, a pair of spaces or
     a Buffer), and otherwise from the first step, which also fixes the extra fields.
