@@ -400,3 +400,9 @@ def test_a_grey_camera_has_one_channel():
     meta = Metadata(buffer)
     assert (meta.camera_keys, meta.features[TOP]["shape"]) == ([TOP], (8, 12, 1))
     np.testing.assert_allclose(meta.stats[TOP]["mean"], [[[pixels.mean() / 255]]], strict=True)
+
+
+def test_a_mix_refuses_another_kind_of_view_whose_rows_would_share_only_the_action():
+    demos = rb.load({"obs": [0, 1], "act": [5, 6], "rew": [0, 1], "terminated": [0, 1]})
+    with pytest.raises(rb.InputError, match="differ in view.*LeRobotView"):
+        rb.Mix({"a": rb.Sampler(demos, view=view_of({})), "b": rb.Sampler(demos)})

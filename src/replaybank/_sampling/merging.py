@@ -17,8 +17,8 @@ from replaybank._store.schema import Spec
 
 _PER_ROW = ("id", "weight", "relabeled")
 _CURE = (
-    "store it alike in the buffers, or make a Mix of Samplers that convert it with transform= or "
-    "leave it out with fields="
+    "store and view it alike in the sources, or make a Mix of Samplers that convert it with "
+    "transform= or leave it out with fields="
 )
 _SHORTEST_SIDE = 32  # of an image, unless its dtype and channels show it to be one
 

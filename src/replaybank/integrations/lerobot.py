@@ -81,6 +81,9 @@ class LeRobotView(View):
             for key, deltas in self.delta_timestamps
         }
 
+    def _layout(self) -> dict[str, Any]:
+        return {"view": "LeRobotView"}
+
     def _rule(self) -> Rule:
         waits = max([self.drop_n_last_frames, *map(max, self._offsets().values())])
         return Rule({**dict.fromkeys(End, self.drop_n_last_frames), End.OPEN: waits})
