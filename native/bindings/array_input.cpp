@@ -30,10 +30,10 @@ bool as_integer(PyObject* object, int64_t& value) {
     value = PyLong_AsLongLongAndOverflow(object, &overflow);
   } else if (Py_IS_TYPE(object, &PyBoolArrType_Type)) {
     value = PyArrayScalar_VAL(object, Bool) != 0;
-  } else if (Py_IS_TYPE(object, &PyLongArrType_Type)) {
-    value = PyArrayScalar_VAL(object, Long);
-  } else if (Py_IS_TYPE(object, &PyIntArrType_Type)) {
-    value = PyArrayScalar_VAL(object, Int);
+  } else if (Py_IS_TYPE(object, &PyInt64ArrType_Type)) {
+    value = PyArrayScalar_VAL(object, Int64);
+  } else if (Py_IS_TYPE(object, &PyInt32ArrType_Type)) {
+    value = PyArrayScalar_VAL(object, Int32);
   } else {
     return false;
   }

@@ -74,7 +74,7 @@ std::optional<int64_t> Ring::code_of(PyObject* stream) const {
   int overflow = 0;
   int64_t code = kLowestIntStream - 1;
   if (PyLong_CheckExact(stream)) code = PyLong_AsLongLongAndOverflow(stream, &overflow);
-  if (Py_IS_TYPE(stream, &PyLongArrType_Type)) code = PyArrayScalar_VAL(stream, Long);
+  if (Py_IS_TYPE(stream, &PyInt64ArrType_Type)) code = PyArrayScalar_VAL(stream, Int64);
   if (overflow != 0 || code < kLowestIntStream) return {};
   return code;
 }
