@@ -129,3 +129,11 @@ def test_videos_of_different_settings_that_were_joined(tmp_path):
     assert assert_like_a_sequential_decode(path) == list(range(24))
     index = mp4.read_index(path)
     assert index.codec_at(11) != index.codec_at(12)
+
+
+def test_tags_need_not_be_utf_8(tmp_path):
+    path = write_video(tmp_path / "v.mp4", range(3))
+    data = path.read_bytes()
+    assert b"Lavf" in data and b"VideoHandler" in data
+    path.write_bytes(data.replace(b"Lavf", b"Caf\xe9").replace(b"VideoH", b"Vid\xe9oH"))
+    assert number_of(read(*camera_of(clip_of(path, 3)))).tolist() == [0, 1, 2]

@@ -152,8 +152,11 @@ def from_demuxer(file: BinaryIO) -> Packets:
 @contextmanager
 def _opened(file: BinaryIO) -> Iterator[Any]:
     file.seek(0)
+    av = pyav()
+    # Before 19, which dropped the option, PyAV refuses a title that is not UTF-8.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     # Left to guess the format, FFmpeg would follow a playlist to other files and hosts.
-    with pyav().open(file, format="mp4", metadata_errors="ignore") as container:
+    with av.open(file, format="mp4", **lenient) as container:
         streams = container.streams.video
         if not streams or streams[0].codec_context is None:
             raise FormatError("it has no video in a codec that FFmpeg can decode")
