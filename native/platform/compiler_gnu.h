@@ -22,8 +22,8 @@ using WordPair [[gnu::vector_size(16), gnu::aligned(1), gnu::may_alias]] = uint6
 // Likewise four floats, with + and *.
 using FourFloats [[gnu::vector_size(16), gnu::aligned(1), gnu::may_alias]] = float;
 
-// Into the second-level cache, which can wait for more lines at once than the first.
-REPLAYBANK_INLINE void prefetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Into the first-level cache. On AMD's processors the weaker hints leave most of the wait.
+REPLAYBANK_INLINE void prefetch_line(const void* address) { __builtin_prefetch(address); }
 // Keeps GCC from deleting calls to a function that does nothing but prefetch.
 REPLAYBANK_INLINE void keep_call() { asm volatile(""); }
 

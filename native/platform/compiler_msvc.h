@@ -36,7 +36,7 @@ struct FourFloats {
 };
 
 inline void prefetch_line(const void* address) {
-  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
 }
 inline void keep_call() {}
 
