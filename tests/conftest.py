@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import re
 import signal
@@ -16,6 +17,9 @@ settings.register_profile(
     stateful_step_count=40,
 )
 settings.load_profile("seeded")
+
+# Before any test starts that server, or each of its hundreds of children imports these anew.
+multiprocessing.set_forkserver_preload(["numpy", "replaybank"])
 
 # A background job starts with SIGINT ignored, as would its children, and some tests press Ctrl-C.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

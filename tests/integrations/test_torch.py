@@ -63,20 +63,20 @@ def test_ranks_draw_different_rows_that_their_seeds_reproduce(kind, monkeypatch)
 
 
 def test_prefetched_batches_are_the_samplers_own_in_order():
-    buffer, threads = buffer_of(50), threading.active_count()
+    buffer, threads = buffer_of(50), set(threading.enumerate())
     expected = Sampler(buffer, seed=0)
     with Prefetcher(Sampler(buffer, seed=0), 8) as batches:
         assert all(next(batches).obs.tolist() == expected.sample(8).obs.tolist() for _ in range(9))
-    assert threading.active_count() == threads and list(batches) == []
+    assert set(threading.enumerate()) <= threads and list(batches) == []
 
 
 def test_a_prefetcher_passes_errors_on_and_stops_when_dropped():
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with pytest.raises(NothingToSampleError):
         next(Prefetcher(Sampler(Buffer(1)), 8))
     next(Prefetcher(Sampler(buffer_of(5)), 8, depth=1))
     gc.collect()
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize("kind", [Prefetcher, ReplayDataset])

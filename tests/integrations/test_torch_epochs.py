@@ -50,12 +50,12 @@ def test_workers_divide_an_epoch_that_has_no_number_and_few_batches():
 
 
 def test_both_take_what_an_epoch_has_yet_to_give_and_leave_it_there():
-    sampler, threads = rb.Sampler(buffer_of(20)), threading.active_count()
+    sampler, threads = rb.Sampler(buffer_of(20)), set(threading.enumerate())
     rest, epoch = list(sampler.epoch(3, number=0, start=2)), sampler.epoch(3, number=0, start=1)
     next(epoch)
     for batches in (ReplayDataset(epoch), Prefetcher(epoch, depth=1)):
         assert len(batches) == 5 and list(batches) == rest
-    assert threading.active_count() == threads and list(batches) == []
+    assert set(threading.enumerate()) <= threads and list(batches) == []
     assert list(ReplayDataset(epoch, batches=2)) == rest[:2] and list(epoch) == rest
     assert list(ReplayDataset(epoch)) == list(Prefetcher(epoch)) == []
 

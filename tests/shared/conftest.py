@@ -17,8 +17,6 @@ def start():
 
     def started(target, *arguments, method="forkserver", **keywords):
         context = multiprocessing.get_context(method)
-        if method == "forkserver":
-            context.set_forkserver_preload(["numpy", "replaybank"])
         processes.append(context.Process(target=target, args=arguments, kwargs=keywords))
         processes[-1].start()
         return processes[-1]
