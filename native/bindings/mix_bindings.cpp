@@ -1,5 +1,8 @@
-// A Mix's loops: choosing each row's source, merging the sources' rows, and tagging their ids.
+// The loops of a Mix, and of shards: choosing each row's source, merging rows, and tagging ids.
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
+#include <bit>
 #include <string>
 #include <vector>
 
@@ -10,6 +13,7 @@
 namespace replaybank {
 namespace {
 
+using Numbers = std::vector<uint64_t>;
 using Places = std::vector<std::vector<size_t>>;  // for each source, where its rows go
 
 nb::object merge(const std::vector<nb::object>& parts, const Places& places, int depth);
@@ -213,6 +217,24 @@ nb::tuple split_ids(nb::handle mixed_ids, uint16_t source_count) {
   return nb::make_tuple(sources.object(), groups);
 }
 
+// For ids from shards: how many are held, and whether all are below their shard's next id. Each is
+// its shard's prefix, whose lowest bits are the shard's number, and then the bits of a local id.
+nb::tuple count_held(nb::handle sharded_ids, uint8_t local_bits, const Numbers& prefixes,
+                     const Numbers& first_ids, const Numbers& next_ids) {
+  const size_t shards = prefixes.size();
+  require(local_bits < 64 && first_ids.size() == shards && next_ids.size() == shards,
+          "the shards' figures do not match");
+  const Array<int64_t> ids(sharded_ids);
+  size_t held = 0, given = 0;
+  for (uint64_t id : ids.span()) {
+    const size_t shard = id >> local_bits & (std::bit_ceil(shards) - 1);
+    if (shard >= shards || (id ^= prefixes[shard]) >= next_ids[shard]) continue;
+    ++given;
+    held += id >= first_ids[shard];
+  }
+  return nb::make_tuple(held, given == ids.size());
+}
+
 }  // namespace
 
 void bind_mix(nb::module_& module) {
@@ -222,7 +244,8 @@ void bind_mix(nb::module_& module) {
       .def("spread", spread)
       .def("choose", choose)
       .def("tag_ids", tag_ids)
-      .def("split_ids", split_ids);
+      .def("split_ids", split_ids)
+      .def("count_held", count_held);
 }
 
 }  // namespace replaybank

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -20,10 +21,23 @@ def count_up(writer, start, stop):
     writer.flush()
 
 
+def holding_restarts(path):
+    """A transform that changes nothing, and that a shard cannot unpickle while this file exists."""
+
+    def unpickle():
+        while path.exists():
+            time.sleep(0.01)
+        return {}
+
+    return type("Holding", (dict,), {"__reduce__": lambda _: (unpickle, ())})()
+
+
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path, warned, prefetch):
     select, view = rb.Prioritized(alpha=1, beta=1), rb.Sequence(4, pad="zeros")
     options = {"prefetch": prefetch, "checkpoints": tmp_path, "checkpoint_every": 1e6, "seed": 0}
+    # Ray can take as long to report a death as the restart takes, which would then go unseen.
+    options["transform"] = holding_restarts(hold := tmp_path / "hold")
     with ShardedReplay(1000, select, view, **options) as replay:
         busy, idle, other = (replay.writer(shard=shard) for shard in (0, 0, 1))
         count_up(other, 1000, 1010)
@@ -35,15 +49,16 @@ def test_a_killed_shard_comes_back_from_its_checkpoint(tmp_path, warned, prefetc
         early = replay.sample(2000)
         pid = replay.status()[0].pid
         count_up(busy, 20, 27)  # of which the client never hears
+        hold.touch()
         os.kill(pid, signal.SIGKILL)
 
         # Sampling and writing go on without it.
         batches = [replay.sample(100) for _ in range(prefetch + 2)]
-        # The relay's call may wait out the restart, and the learner then hears only of the return.
-        assert len(warned("shard 0 is down (")) in ((0, 1) if prefetch else (1,))
+        assert len(warned("shard 0 is down (")) == 1 and (batches[-1].action[:, 0] >= 1000).all()
         assert all(batch.size == 100 for batch in batches)
         count_up(busy, 27, 35)
 
+        hold.unlink()
         wait_until(lambda: replay.status()[0].up)
         assert len(warned("shard 0 came back from its checkpoint, and lost at least 22 steps")) == 1
         assert replay.status()[0][2:4] == (1, 22) and replay.status()[1][2:4] == (0, 0)

@@ -74,16 +74,16 @@ class IdLayout:
     """How a client's ids divide their bits, for a number of shards."""
 
     def __init__(self, shards: int) -> None:
-        self._local_bits = _GENERATION_SHIFT - (shards - 1).bit_length()
-        self.max_steps: int = 2**self._local_bits  # that one shard can ever be given
+        self.local_bits = _GENERATION_SHIFT - (shards - 1).bit_length()
+        self.max_steps: int = 2**self.local_bits  # that one shard can ever be given
 
     def prefix(self, shard: int, generation: int) -> int:
         """The bits to set in a local id. Padding is -1, so they leave it as it is."""
-        return generation << _GENERATION_SHIFT | shard << self._local_bits
+        return generation << _GENERATION_SHIFT | shard << self.local_bits
 
     def split(self, ids: Ids) -> tuple[Ids, Ids, Ids]:
         """Each id's shard, generation and local id."""
-        shards = (ids & (2**_GENERATION_SHIFT - 1)) >> self._local_bits
+        shards = (ids & (2**_GENERATION_SHIFT - 1)) >> self.local_bits
         return shards, ids >> _GENERATION_SHIFT, ids & (self.max_steps - 1)
 
 

@@ -28,13 +28,11 @@ from replaybank.integrations.ray._shard_client import ShardError, require_cluste
 
 _RETRY_SECONDS = 0.05
 _KEPT = "seconds; the steps that wait are kept, and the next call tries again"
-# Given the shards that a writer in the learner's process is about to send to.
-BeforeWrite = Callable[[list[int]], None] | None
 _Problems = list[str | InputError]  # warnings and errors that the writer has yet to give
 
 
 class Settings(NamedTuple):
-    """What a writer is made from, and all that its pickle holds."""
+    """What a writer is made from."""
 
     actors: list[Any]
     home: int  # the shard that it sends to while that is up
@@ -47,13 +45,14 @@ class Settings(NamedTuple):
     like: Schema | None
     frame_stack: FrameStack
     select: Selector
+    # Given the shards that a writer in the learner's process is about to send to. Not pickled.
+    before_write: Callable[[list[int]], None] | None = None
 
 
 class Outbox:
     """Makes messages of the unsent steps, keeping each episode on one route."""
 
-    def __init__(self, stage: Store, settings: Settings, before_write: BeforeWrite) -> None:
-        self._before_write = before_write
+    def __init__(self, stage: Store, settings: Settings) -> None:
         self._stage, self._settings, self._first_unsent = stage, settings, 0
         self._problems: _Problems = []
         self._routes = [_Route(settings, self._problems)]  # new episodes take the last
@@ -74,8 +73,8 @@ class Outbox:
         """Send the unsent steps and cuts, without waiting for an answer."""
         require_cluster()
         self._return_home()
-        if self._before_write:
-            self._before_write([route.shard for route in self._routes])
+        if self._settings.before_write:
+            self._settings.before_write([route.shard for route in self._routes])
         ids = np.arange(self._first_unsent, self._stage.next_id, dtype=np.int64)
         episodes = self._by_episode(ids)
         still_open = set(self._stage.episode_table(only_open=True).serial.tolist())

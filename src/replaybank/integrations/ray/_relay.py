@@ -5,6 +5,7 @@ relay holds nothing that the learner lacks, so after any fault a new one gets th
 """
 
 import contextlib
+import io
 import itertools
 import os
 import pickle
@@ -46,7 +47,7 @@ class Relay:
         self._actors, self._timeout, self._runtime_env = actors, timeout, runtime_env
         # The fewest with which a message's reply is wanted before the next message is full.
         self._draws_a_message = prefetch // 2 + 1
-        self._calls: list[Call] = []  # without replies
+        self._calls: list[tuple[Call, bytes]] = []  # without replies, each with its pickle
         self._sent = 0  # how many of them the relay has
         self._patience = timeout + 5  # it outlasts the relay's wait for a shard
         self._serials = itertools.count()
@@ -54,7 +55,8 @@ class Relay:
 
     def send(self, call: Call) -> None:
         """Send a request, or keep a draw until there are enough for a message."""
-        self._calls.append(call)
+        pickler = pickle if call.request.draw else cloudpickle  # a job may hold users' functions
+        self._calls.append((call, pickler.dumps(tuple(call.request))))
         if not call.request.draw or len(self._calls) - self._sent >= self._draws_a_message:
             try:
                 self._receive()
@@ -81,7 +83,7 @@ class Relay:
         """Wait until the shards have carried out every request."""
         with contextlib.suppress(OSError):  # the learner's next call reports it
             if self._calls:
-                self.wait(self._calls[-1])
+                self.wait(self._calls[-1][0])
 
     def close(self) -> None:
         """The relay then ends by itself."""
@@ -92,7 +94,7 @@ class Relay:
     def _transmit(self) -> None:
         if self._in_step and not self._sent:
             self._in_step = False
-            _write(self._socket, [tuple(call.request) for call in self._calls])
+            _write(self._socket, pickle.dumps([request for _, request in self._calls]), [])
             self._sent, self._in_step = len(self._calls), True
 
     def _receive(self) -> None:
@@ -103,7 +105,7 @@ class Relay:
                 raise TimeoutError("it gave no reply")
         if self._in_step and self._sent:
             self._in_step = False
-            for call, reply in zip(self._calls, _read(self._socket), strict=False):
+            for (call, _), reply in zip(self._calls, _read(self._socket), strict=False):
                 call.reply = Reply(*reply)
             self._calls, self._sent, self._in_step = self._calls[self._sent :], 0, True
 
@@ -155,11 +157,22 @@ def relay(path: str, key: bytes, fan_out: FanOut) -> None:
 def _serve(connection: socket.socket, fan_out: FanOut) -> None:
     with connection, contextlib.suppress(OSError):
         while True:
-            replies = fan_out.exchange([Request(*request) for request in _read(connection)])
-            _write(connection, [tuple(reply) for reply in replies])
+            replies = fan_out.exchange([Request(*pickle.loads(data)) for data in _read(connection)])
+            _write(connection, *_pickled([tuple(reply) for reply in replies]))
 
 
-def _write(connection: socket.socket, message: Any) -> None:
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Gives an array a form that loads in one native call, which NumPy's own does not."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size:
+            memory = pickle.PickleBuffer(np.require(value, requirements="CW"))
+            return np.ndarray, (value.shape, value.dtype.str, memory)
+        return super().reducer_override(value)
+
+
+def _pickled(message: Any) -> tuple[bytes, list[memoryview]]:
+    """A pickle, and the large arrays that it leaves out."""
     large: list[memoryview] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:
@@ -167,8 +180,12 @@ def _write(connection: socket.socket, message: Any) -> None:
             large.append(data)
         return data.nbytes < _LARGE_BYTES
 
-    data = cloudpickle.dumps(message, 5, buffer_callback=is_small)
-    sizes = struct.pack(f"<{len(large)}Q", *(array.nbytes for array in large))
+    _Pickler(file := io.BytesIO(), 5, is_small).dump(message)
+    return file.getvalue(), large
+
+
+def _write(connection: socket.socket, data: bytes, large: list[memoryview]) -> None:
+    sizes = struct.pack(f"<{len(large)}Q", *map(len, large))
     for part in (_HEADER.pack(len(data), len(large)) + sizes + data, *large):
         connection.sendall(part)
 

@@ -161,8 +161,9 @@ class ShardedReplay(BaseSampler[ShardedSource]):
             like=self._config.buffer_options["like"],
             frame_stack=self._config.buffer_options["frame_stack"],
             select=self._source.select,
+            before_write=self._client.before_write,
         )
-        return Writer(settings, self._client.before_write)
+        return Writer(settings)
 
     def sample(
         self,

@@ -14,7 +14,9 @@ import ray
 from ray import cloudpickle
 
 from replaybank._arguments import instance_of
+from replaybank._casting import Ids
 from replaybank._errors import InputError, ReplayError, ShutdownError, warn
+from replaybank._native import count_held
 from replaybank._nested import Fields
 from replaybank.integrations.ray._fan_out import (
     Down,
@@ -127,14 +129,12 @@ class ShardClient:
     def steps(self, number: int) -> int:
         return self.figures.next_id[number] - self.figures.first_id[number]
 
-    def id_edges(self) -> list[int]:
-        """In order, each shard's lowest id, first held id and next id. A down one holds none."""
-        edges: list[int] = []
-        for shard, prefix, first, stop in zip(
-            self.shards, self._id_prefixes, *self.figures[:2], strict=True
-        ):
-            edges += prefix, prefix + (stop if shard.down else first), prefix + stop
-        return sorted(edges)
+    def count_held(self, ids: Ids) -> tuple[int, bool]:
+        """How many of the ids are held, and whether the present generations gave them all."""
+        first_ids, next_ids = self.figures[:2]
+        if self._down:  # such a shard holds none
+            first_ids = [(next_ids if s.down else first_ids)[s.number] for s in self.shards]
+        return count_held(ids, self.id_layout.local_bits, self._id_prefixes, first_ids, next_ids)
 
     def assign(self, assigned: Assigned) -> None:
         """Have every request repeat this view and beta, for a shard that restarts."""

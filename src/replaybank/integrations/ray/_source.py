@@ -106,7 +106,7 @@ class ShardedSource(RowSource):
             if not (select := self.prioritized):
                 return fields, 1.0
             masses = fields["weight"]
-            least = min(float(masses.min()), *self.client.figures.least_mass)
+            least = min(masses.item(masses.argmin()), *self.client.figures.least_mass)
         fields["weight"] = (least / masses) ** (select.beta if beta is None else beta)
         return fields, least
 
@@ -243,12 +243,10 @@ class ShardedSource(RowSource):
 
     def _count_held(self, ids: Ids) -> int:
         """How many of the ids are held, by the latest figures. It raises as `_group` does."""
-        # Each shard's edges mark off its evicted ids, its held ones, and those never given.
-        places = np.searchsorted(self.client.id_edges(), ids.ravel(), side="right")
-        counts = np.bincount(places).tolist()
-        if any(counts[::3]):
+        held, are_present = self.client.count_held(ids)
+        if not are_present:
             self._group(ids)
-        return int(sum(counts[2::3]))
+        return held
 
     def _group(self, ids: Ids, allow_padding: bool = False) -> list[_Group]:
         """The ids by shard, less earlier generations'. It raises for one that was never given."""

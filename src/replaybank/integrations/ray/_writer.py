@@ -18,7 +18,7 @@ from replaybank._store.store import Store
 from replaybank._store.streams import Stream
 from replaybank.integrations.ray._mass_field import mass_field_of
 from replaybank.integrations.ray._messages import read_steps
-from replaybank.integrations.ray._outbox import BeforeWrite, Outbox, Settings
+from replaybank.integrations.ray._outbox import Outbox, Settings
 from replaybank.integrations.ray._shard_client import ProcessLock, ShardError
 
 
@@ -32,11 +32,11 @@ class Writer:
     A write that raises ShardError has kept its steps, so do not repeat it.
     """
 
-    def __init__(self, settings: Settings, before_write: BeforeWrite = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings, size = settings, settings.batch_steps
         # Steps pass through a small buffer, so a bad one is refused by the call that brings it.
         self._stage = Buffer(2 * size, like=settings.like, frame_stack=settings.frame_stack)
-        self._outbox = Outbox(store_of(self._stage), settings, before_write)
+        self._outbox = Outbox(store_of(self._stage), settings)
         self._mass_field = mass_field_of(settings.select)
         self._lock, self._copies = ProcessLock(), itertools.count()
         self._send_at, self._closed = math.inf, False
@@ -164,7 +164,7 @@ class Writer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies take the shards in turn, so that one writer can be handed to many actors."""
-        settings = self._settings
+        settings = self._settings._replace(before_write=None)
         if not settings.pinned:
             home = (settings.home + next(self._copies)) % len(settings.actors)
             settings = settings._replace(home=home)
