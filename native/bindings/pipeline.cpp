@@ -46,19 +46,30 @@ nb::object Pipeline::sample(nb::handle count) {
   return made.is_none() ? nb::object() : adopt(nb::cast<nb::dict>(nb::borrow<nb::tuple>(made)[0]));
 }
 
+nb::object Pipeline::slice(nb::handle order, size_t first, size_t count, size_t least) {
+  const Array<int64_t> ids(order);
+  require(first <= ids.size() && count <= ids.size() - first, "no such slice");
+  const nb::object none = nb::none();
+  const nb::object made =
+      rows(served_, as_array(ids.span().subspan(first, count)), none, none, none, none);
+  if (made.is_none()) return none;
+  const auto fields = nb::cast<nb::dict>(nb::borrow<nb::tuple>(made)[0]);
+  return Array<int64_t>(nb::object(fields[id_])).size() < least ? none : adopt(fields);
+}
+
 void bind_pipelines(nb::module_& module, nb::class_<Ring>& ring) {
   const auto any = nb::arg().none();
   const auto optional = nb::arg().none() = nb::none();
   ring.def_rw("version", &Ring::version)
       .def(
           "pipeline",
-          [](Ring& self, nb::object source, nb::object rng, nb::object pick, nb::object weigh) {
-            return new Pipeline(self, source, rng, pick, weigh);
-          },
-          any, any, any, any, nb::keep_alive<0, 1>());
+          [](Ring& self, nb::object source, nb::object rng, nb::object pick, nb::object served,
+             nb::object weigh) { return new Pipeline(self, source, rng, pick, served, weigh); },
+          any, any, any, any, any, nb::keep_alive<0, 1>());
   static PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Pipeline::traverse)}, {}};
   nb::class_<Pipeline>(module, "Pipeline", nb::type_slots(slots))
       .def("rows", &Pipeline::rows, any, any, optional, optional, optional, optional)
+      .def("slice", &Pipeline::slice)
       .def("forget", &Pipeline::forget);
 }
 

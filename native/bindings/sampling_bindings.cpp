@@ -86,13 +86,13 @@ nb::object passing(BoundSelection& self) {
 nb::object served(BoundSelection& self, Random&, nb::handle step_ids) {
   const Array<int64_t> ids(step_ids);
   const Locked locked(self.store());
-  const Store::Rows rows = self.store().rows();
-  std::vector<int64_t> found(ids.span().begin(), ids.span().end());
-  for (int64_t id : found) {
-    if (self.store().holds(id)) prefetch(rows.head(id));
+  const auto found = Array<int64_t>::of({ids.size()});
+  size_t count = 0;
+  for (int64_t id : ids.span()) {
+    if (self.serves(id)) found.data()[count++] = id;
   }
-  std::erase_if(found, [&](int64_t id) { return !self.serves(id); });
-  return found.empty() ? nb::none() : as_array(found);
+  if (count == 0) return nb::none();
+  return count == ids.size() ? found.object() : as_array(found.span().first(count));
 }
 
 nb::tuple weigh(BoundSelection& self, nb::handle step_ids, double beta) {

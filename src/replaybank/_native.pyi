@@ -231,7 +231,7 @@ class Ring:
     ) -> Walker:
         """See native/bindings/window_bindings.cpp. The parts must not refer back to it."""
     def pipeline(
-        self, source: Any, rng: Any, pick: _Pick, weigh: Callable[..., Any] | None, /
+        self, source: Any, rng: Any, pick: _Pick, served: _Pick, weigh: Callable[..., Any] | None, /
     ) -> Pipeline:
         """See native/bindings/pipeline.h. The arguments must not refer back to it."""
     def scan(
@@ -356,6 +356,8 @@ class Pipeline:
         /,
     ) -> tuple[dict[str, Any], float] | None:
         """The rows of the ids picked, and the mass whose weight is 1; None if none is picked."""
+    def slice(self, order: _Ids, first: int, count: int, least: int, /) -> Batch | None:
+        """Of order[first : first + count], less those without a row; None if under `least`."""
     def forget(self) -> None:
         """Have the next rows ask the source for their stages."""
 

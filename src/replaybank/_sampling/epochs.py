@@ -64,7 +64,7 @@ class Settings(NamedTuple):
 class Face(Protocol):
     """What an epoch needs of a sampler or a mix, which it holds so that it can be pickled."""
 
-    _rows_served: Any  # StoreSource's `rows_served`, if an epoch can read through that; or None
+    _read_slice: Any  # its Pipeline's `slice`, if an epoch can read through that; or None
 
     def _epoch_rows(self, plan: "EpochPlan", batch: int) -> Fields | None:
         """The rows of one of the plan's batches; None if all its steps are gone."""
@@ -222,9 +222,9 @@ class Epoch(Iterator[Batch]):
             numbers = range(plan.settings.start, plan.schedule.batches)
         self._numbers, self._coming = numbers, iter(numbers)
         # A sampler's batches, all but the last, are slices of its order at even distances.
-        size, _, rank, ranks, *_ = plan.settings
-        self._sliced = plan.schedule.batches - 1 if face._rows_served else 0
-        self._slicing = plan.orders[0].ids, rank * size, ranks * size, size
+        size, _, rank, ranks, _, drop_last = plan.settings
+        self._sliced = plan.schedule.batches - 1 if face._read_slice else 0
+        self._slicing = plan.orders[0].ids, rank * size, ranks * size, size, size * drop_last
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -232,11 +232,11 @@ class Epoch(Iterator[Batch]):
     def __next__(self) -> Batch:
         try:
             for number in self._coming:
-                if number < self._sliced:  # five frames fewer, unless steps must stand in
-                    ids, first, stride, size = self._slicing
-                    made = self._face._rows_served(ids[(at := first + number * stride) : at + size])
-                    if made and (len(made[0]["id"]) == size or not self._plan.settings.drop_last):
-                        return adopt(made[0])
+                if number < self._sliced:  # one native call, unless steps must stand in
+                    ids, first, stride, size, least = self._slicing
+                    batch = self._face._read_slice(ids, first + number * stride, size, least)
+                    if batch is not None:
+                        return batch  # type: ignore[no-any-return]
                 if fields := self._face._epoch_rows(self._plan, number):
                     return adopt(fields)
         except MemoryError as error:

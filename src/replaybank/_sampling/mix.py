@@ -69,7 +69,7 @@ class Mix:
     `batch.source` indexes `names`. `id` and `step_id` are opaque: pass them to the mix or `split`.
     """
 
-    _rows_served: Any = None  # as for an epoch's Face
+    _read_slice: Any = None  # as for an epoch's Face
 
     def __init__(
         self,

@@ -49,7 +49,7 @@ class BaseSampler(Generic[_Source]):
 
     _source: _Source
     _pipeline: Pipeline | None = None  # the source's, if it is in this process
-    _rows_served: Any = None  # as for an epoch's Face
+    _read_slice: Any = None  # as for an epoch's Face
 
     @property
     def view(self) -> View:
@@ -287,7 +287,7 @@ class Sampler(BaseSampler[StoreSource]):
         self._buffer = buffer
         self._source = StoreSource(store_of(buffer), select, view, options, rng)
         self._pipeline = self._source.pipeline
-        self._rows_served = None if hindsight else self._source.rows_served
+        self._read_slice = None if hindsight else self._pipeline.slice
 
     @property
     def buffer(self) -> Buffer:

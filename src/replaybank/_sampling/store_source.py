@@ -1,6 +1,5 @@
 """The source of rows behind a Sampler: a selection of one store's steps, and a view's rows."""
 
-import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -80,9 +79,9 @@ class StoreSource(RowSource):
         self._selection = follow(store, self._unscored, options.where, masses)
         self._draw_ids = self._selection.draw_limited
         weigh = self._unscored.weigh if self.prioritized else None
-        self.pipeline = store.pipeline(weakref.proxy(self), rng, self._draw_ids, weigh)
+        picks = self._draw_ids, self._unscored.served
+        self.pipeline = store.pipeline(weakref.proxy(self), rng, *picks, weigh)
         self._make_rows = self.pipeline.rows
-        self.rows_served = functools.partial(self._make_rows, self._unscored.served)
         self._other: tuple[Rule, Selection] | None = None  # for the last `read` with other steps
         self._warn_of_long_episodes(self._rule)
 
@@ -174,7 +173,7 @@ class StoreSource(RowSource):
         self, ids: Ids, key: Key | None = None, into: Placement | None = None
     ) -> Fields | None:
         random = keyed_random(key) if key and self.options.hindsight else None
-        made = self.rows_served(ids, None, into, random)
+        made = self._make_rows(self._unscored.served, ids, None, into, random)
         return made and made[0]
 
     def list_ids(self) -> Ids:
