@@ -103,7 +103,8 @@ def test_json_has_no_nan(as_json, saved):
 
 @pytest.mark.parametrize("name", ["inspect", "check"])
 def test_control_characters_do_not_reach_the_terminal(command, saved, rollout, name):
-    path = saved({**rollout("Pendulum-v1"), HOSTILE: np.full(2400, np.nan)}, f"{HOSTILE}.npz")
+    stem = HOSTILE[-5:] if sys.platform == "win32" else HOSTILE  # which refuses the rest in a path
+    path = saved({**rollout("Pendulum-v1"), HOSTILE: np.full(2400, np.nan)}, f"{stem}.npz")
     for text in (command(name, path)[1], command(name, path, "--columns", "obs=none")[2]):
         assert ascii(HOSTILE)[1:-1] in text and text.replace("\n", "").isprintable()
 

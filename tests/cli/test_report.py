@@ -39,6 +39,7 @@ def report(command, saved, tmp_path):
     return write
 
 
+@pytest.mark.skipif(os.sep != "/", reason="zipfile changes the backslashes in a name")
 def test_the_page_is_self_contained_and_names_stay_text(report):
     arrays = {**STEPS, "obs": np.arange(8), HOSTILE: np.full((8, 16, 16), np.nan)}
     arrays[f"actions/{HOSTILE}"] = arrays.pop("actions")

@@ -127,7 +127,7 @@ def test_a_folder_that_cannot_be_made_warns_once(video, limit):
     camera, refs, expected = small(video)
     cache = Cache(video / "cache", limit)
     cache.expect(camera.cache_bytes)
-    with pytest.warns(ReplayWarning, match="cannot be written .Not a directory"):
+    with pytest.warns(ReplayWarning, match="cannot be written .(Not a directory|.*[Pp]ath)"):
         assert np.array_equal(read(camera, refs, cache=cache), expected)
     assert np.array_equal(read(camera, refs, cache=cache), expected)
 

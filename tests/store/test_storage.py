@@ -4,7 +4,6 @@ import subprocess
 import sys
 import warnings
 
-import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -28,7 +27,6 @@ from replaybank import (
 from replaybank._nested import map_leaves
 from replaybank._store import storage
 
-gym.register_envs(ale_py)
 OPTIONS = [{}, {"compress": True}]
 
 
@@ -142,6 +140,7 @@ def test_stacks_on_the_wrong_axis_are_still_right_but_warned_of():
 
 
 def test_real_atari_frames_take_a_frame_a_step_or_a_small_part_of_one():
+    gym.register_envs(pytest.importorskip("ale_py"))
     env = FrameStackObservation(AtariPreprocessing(gym.make("ALE/Breakout-v5", frameskip=1)), 4)
     plain, stacked = Buffer(1000), Buffer(1000, frame_stack=4)
     packed = Buffer(1000, frame_stack=4, compress=True)
