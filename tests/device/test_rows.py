@@ -181,3 +181,15 @@ def test_an_observation_of_nan_does_not_cut_its_episode():
         nan = np.full((1, 2), np.nan)
         replay.add(**tensors({**simulator.step(), "obs": nan, "next_obs": nan}))
     assert not replay.sample(20).truncated.any()
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("changed", range(4))
+def test_a_change_to_any_element_cuts_the_episode_wherever_the_tensor_lies(offset, changed):
+    replay, simulator = make(envs=2), Simulator(2, 0, 0, 0)
+    frames = torch.zeros(2, 6, device=DEVICE)[:, offset : offset + 4]
+    for _ in range(2):
+        replay.add(**{**tensors(simulator.step()), "obs": frames, "next_obs": frames * 0})
+        frames[1, changed] = 1
+    rows = replay.to_buffer().read(fields=["obs", "truncated", "stream"])
+    assert rows.stream[rows.truncated].tolist() == [1] and rows.obs.sum(0)[changed] == 1
