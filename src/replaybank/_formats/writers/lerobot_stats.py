@@ -21,7 +21,7 @@ class Summary:
     def __init__(self, count: int, is_camera: bool, random: np.random.Generator) -> None:
         self._count, self._is_camera, self._random = count, is_camera, random
         self._moments = Moments()
-        self._kept: list[np.ndarray] = []
+        self._kept = bytearray()  # an array for each episode would fragment the heap
 
     @np.errstate(all="ignore")
     def include(self, rows: np.ndarray) -> None:
@@ -37,11 +37,12 @@ class Summary:
         if (chance := most * len(rows) / (self._count * more)) < 1:
             wanted = self._random.binomial(more, chance) or int(not self._kept)
             values = values[:, self._random.choice(more, wanted, replace=False)]
-        self._kept += [values] * bool(values.size)
+        self._kept += values.T.tobytes()
 
     @np.errstate(all="ignore")
     def result(self) -> dict[str, np.ndarray]:
-        moments, ordered = self._moments, np.sort(np.concatenate(self._kept, 1))
+        moments = self._moments
+        ordered = np.sort(np.frombuffer(self._kept).reshape(-1, len(moments.mean)).T)
         places = np.array(list(QUANTILES.values())) * (ordered.shape[1] - 1)
         below, above = ordered[:, places.astype(int)], ordered[:, np.ceil(places).astype(int)]
         stats = {
