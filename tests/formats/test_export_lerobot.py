@@ -258,7 +258,8 @@ def test_statistics_are_those_of_the_rows(written, monkeypatch):
         overall = meta(root, "stats")[key]
         assert (overall["count"], entries[f"stats/{key}/count"][2]) == ([24], [12])
         for name, value in expected(np.concatenate(list(map(get, episodes))), shape).items():
-            np.testing.assert_allclose(overall[name], value, atol=1e-12, strict=True)
+            assert np.shape(overall[name]) == np.shape(value)
+            np.testing.assert_allclose(overall[name], value, atol=1e-12)
         for name, value in expected(get(episodes[2]), shape).items():
             np.testing.assert_allclose(entries[f"stats/{key}/{name}"][2], value, atol=1e-12)
 
