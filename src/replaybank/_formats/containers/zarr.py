@@ -101,7 +101,9 @@ def _member(store: _Store, name: str, description: Any, chunks: int, store_bytes
         warnings.simplefilter("ignore")  # about codecs outside the specification
         version = description.get("zarr_format")
         array = zarr.open_array(store.opened, path=name, mode="r", zarr_format=version)
-    is_text = array.dtype.kind in "SUT" and array.ndim == 1
+    # NumPy 1 has no type for strings of any length, so Zarr gives them as objects.
+    is_utf8 = type(array.metadata.dtype).__name__ == "VariableLengthUTF8"
+    is_text = (array.dtype.kind in "SUT" or is_utf8) and array.ndim == 1
     if array.dtype.kind not in NUMERIC_KINDS and not is_text:
         return Unreadable(f"holds {array.dtype}, not numbers")
     if not array.shape:
