@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import sys
+from pathlib import Path
 
 import lz4.block
 import numpy as np
@@ -109,7 +110,7 @@ def test_sharing_is_refused_outside_linux(monkeypatch):
 def test_only_one_module_makes_calls_that_windows_lacks():
     calls = r"\bos\.(pread|pwrite|register_at_fork|sysconf|O_NOFOLLOW|O_DIRECTORY|O_NONBLOCK)"
     pattern = re.compile(rf"{calls}|\bimport (fcntl|resource)\b|\.st_(blocks|ctime)")
-    files = (ROOT / "src").rglob("*.py")
+    files = Path(_system.__file__).parent.rglob("*.py")
     assert [path.name for path in files if pattern.search(path.read_text("utf-8"))] == [
         "_system.py"
     ]
