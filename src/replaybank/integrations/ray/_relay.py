@@ -161,12 +161,12 @@ def _serve(connection: socket.socket, fan_out: FanOut) -> None:
             _write(connection, *_pickled([tuple(reply) for reply in replies]))
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     """Gives an array a form that loads in one native call, which NumPy's own does not."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size:
-            memory = pickle.PickleBuffer(np.require(value, requirements="CW"))
+            memory = pickle.PickleBuffer(np.require(value, None, ["C", "W"]).data)
             return np.ndarray, (value.shape, value.dtype.str, memory)
         return super().reducer_override(value)
 
@@ -186,8 +186,9 @@ def _pickled(message: Any) -> tuple[bytes, list[memoryview]]:
 
 def _write(connection: socket.socket, data: bytes, large: list[memoryview]) -> None:
     sizes = struct.pack(f"<{len(large)}Q", *map(len, large))
-    for part in (_HEADER.pack(len(data), len(large)) + sizes + data, *large):
-        connection.sendall(part)
+    connection.sendall(_HEADER.pack(len(data), len(large)) + sizes + data)
+    for array in large:
+        connection.sendall(array)
 
 
 def _read(connection: socket.socket) -> Any:
