@@ -119,10 +119,10 @@ def test_the_values_are_those_of_numpy_in_double_precision(dtype, shape):
     stats = buffer.stats("action")
     scale, kind = np.where(stats.std > 0, stats.std, 1), "f8" if dtype is np.float64 else "f4"
     drawn = rb.Sampler(buffer, transform={"action": stats.standardize}).read(np.arange(33))
-    expected = ((values - stats.mean) / scale).astype(kind)
+    expected = ((values.astype("f8") - stats.mean) / scale).astype(kind)
     np.testing.assert_array_equal(drawn.action, expected, strict=True)
     np.testing.assert_array_equal(stats.standardize(values[::2]), expected[::2], strict=True)
-    back = (expected * scale + stats.mean).astype(kind)
+    back = (expected.astype("f8") * scale + stats.mean).astype(kind)
     np.testing.assert_array_equal(stats.unstandardize(expected), back, strict=True)
 
 

@@ -24,7 +24,7 @@ class Moments:
         self.max = np.maximum(self.max, rows.max(axis=0), dtype=np.float64)
         mean = rows.mean(axis=0, dtype=np.float64)
         shift, share = mean - self.mean, len(rows) / (self.count + len(rows))
-        offsets = rows - mean
+        offsets = np.subtract(rows, mean, dtype=np.float64)  # NumPy 1 would narrow a lone mean
         squares = np.square(offsets, out=offsets).sum(axis=0)
         self._squares += squares + shift**2 * self.count * share
         self.mean += shift * share
