@@ -7,6 +7,8 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from replaybank._system import keeping_priority
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -36,7 +38,8 @@ LACKS = {
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     try:
-        return (yield)
+        with keeping_priority():  # tests encode videos of their own
+            return (yield)
     except (AttributeError, ValueError) as error:
         for reason, pattern in LACKS.items():
             if sys.platform != "linux" and re.search(pattern, str(error)):

@@ -9,6 +9,32 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+
+@contextlib.contextmanager
+def keeping_priority() -> Iterator[None]:
+    """Undo it if the block makes this thread real-time, and the threads that it starts.
+
+    The AV1 encoder does that for root on Linux, and they then starve every other program.
+    """
+    tasks = Path("/proc/self/task")
+    if sys.platform != "linux" or not tasks.exists() or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    before = set(os.listdir(tasks))
+    try:
+        yield
+    finally:
+        for thread in (0, *map(int, set(os.listdir(tasks)) - before)):
+            with contextlib.suppress(OSError):  # it has ended
+                if os.sched_getscheduler(thread) == os.SCHED_FIFO:
+                    os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
+
+
+def is_closed_pipe(error: OSError) -> bool:
+    is_windows_way = sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename
+    return isinstance(error, BrokenPipeError) or (is_windows_way and type(error) is OSError)
+
+
 if sys.platform != "win32":
     import fcntl
     import resource

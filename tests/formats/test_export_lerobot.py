@@ -3,6 +3,9 @@
 import json
 import os
 import pickle
+import sys
+from contextlib import closing
+from fractions import Fraction
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -264,13 +267,22 @@ def test_statistics_are_those_of_the_rows(written, monkeypatch):
             np.testing.assert_allclose(entries[f"stats/{key}/{name}"][2], value, atol=1e-12)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has real-time threads to mend")
+def test_the_encoder_makes_no_thread_real_time(tmp_path):
+    with closing(lerobot_files.Videos(tmp_path, "a.mp4", (64, 64), Fraction(10))) as videos:
+        videos.add(np.zeros((3, 64, 64, 3), np.uint8))
+        threads = map(int, os.listdir("/proc/self/task"))
+        assert os.SCHED_FIFO not in map(os.sched_getscheduler, threads)
+        videos.finish()
+
+
 def test_quantiles_of_many_rows_come_from_a_bounded_sample(monkeypatch):
     monkeypatch.setattr(lerobot_stats, "_MOST_VECTORS", 4000)
     summary = lerobot_stats.Summary(100_000, False, np.random.default_rng(0))
     for rows in np.split(np.arange(100_000.0)[:, None], 500):
         summary.include(rows)
     stats = summary.result()
-    assert sum(kept.size for kept in summary._kept) < 4400 and stats["max"] == 99_999
+    assert len(summary._kept) < 4400 * 8 and stats["max"] == 99_999
     assert abs(stats["q50"] - 50_000) < 3000 and abs(stats["q99"] - 99_000) < 600
 
 

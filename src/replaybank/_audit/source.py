@@ -61,11 +61,8 @@ class AuditedData:
     def open(self, diagnostics: Diagnostics) -> Iterator[Dataset]:
         if self.is_checkpoint:
             # Its streams are interleaved; a buffer in mapped files sorts them in bounded memory.
-            # Windows removes those only with the buffer, so there the empty folder stays.
-            folder = tempfile.TemporaryDirectory(prefix="replaybank-", ignore_cleanup_errors=True)
-            with folder as scratch:
-                buffer = load(self.path, directory=scratch, **self.options)
-                yield _as_dataset(buffer, diagnostics)
+            buffer = load(self.path, directory=tempfile.gettempdir(), **self.options)
+            yield _as_dataset(buffer, diagnostics)
             return
         options = replace(self._read_options, lazy="encoded", diagnostics=diagnostics)
         with open_dataset(self.path, options) as dataset:

@@ -44,7 +44,7 @@ from replaybank._formats.writers.note import labels_at
 from replaybank._optional import require
 from replaybank._paths import as_path
 from replaybank._store.buffer import Buffer, store_of
-from replaybank._system import allow_open_files
+from replaybank._system import DELETED_ON_CLOSE, allow_open_files
 
 _NARROWEST, _WIDEST = 40, 100
 _MOST_TASKS, _LONGEST_TEXT = 20, 120
@@ -121,7 +121,9 @@ def convert(args: argparse.Namespace, options: Options) -> int:
     # unless there are spaces that they may have to be cast to.
     options = {**options, "lazy": "like" not in options}
     with target.scratch() as scratch:
-        buffers = {source: load(source, directory=scratch, **options) for source in args.sources}
+        # Windows removes their files by itself, and only with the buffers, which outlast a folder.
+        folder = scratch.parent if DELETED_ON_CLOSE else scratch
+        buffers = {source: load(source, directory=folder, **options) for source in args.sources}
         for buffer in buffers.values():
             _describe(buffer, args.task, args.robot_type)
         request = Request(target, format, options.get("like"), args.drop_unknown, True, for_lerobot)

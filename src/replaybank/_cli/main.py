@@ -15,6 +15,7 @@ from replaybank._errors import InputError, ReplayError, ReplayWarning
 from replaybank._formats.row_orders import ROW_ORDERS
 from replaybank._formats.writers.export import FORMATS
 from replaybank._optional import require
+from replaybank._system import is_closed_pipe
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 _NUMBERS = re.compile(r"-?\d+(,-?\d+)*,?")
@@ -39,10 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print_problem("error", "interrupted")
         return _INTERRUPTED
-    except BrokenPipeError:
-        _discard_output()
-        return _PIPE_CLOSED
     except (ReplayError, OSError) as error:
+        if isinstance(error, OSError) and is_closed_pipe(error):
+            _discard_output()
+            return _PIPE_CLOSED
         print_problem("error", str(error))
         return _FAILED
     except Exception as error:  # Python's own status, 1, would read as a verdict on the data

@@ -14,6 +14,7 @@ import numpy as np
 from replaybank._formats.writers.flat import require_pyarrow
 from replaybank._nested import Fields
 from replaybank._optional import require
+from replaybank._system import keeping_priority
 
 NUMBERED = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 FILES_A_CHUNK, DATA_MEGABYTES, VIDEO_MEGABYTES = 1000, 100, 200
@@ -192,6 +193,8 @@ class Videos(_NumberedFiles):
         self._stream = self._container.add_stream(self._encoder, self._fps, options)
         self._stream.height, self._stream.width = self._size
         self._stream.pix_fmt = self._pix_fmt
+        with keeping_priority():
+            self._container.start_encoding()
         self._packets = self._bytes = 0
 
     def _mux(self, frame: Any) -> None:
