@@ -1,6 +1,7 @@
 """The commands on camera datasets, sound and damaged."""
 
 import base64
+import gc
 import io
 import re
 import shutil
@@ -233,6 +234,7 @@ def test_a_damaged_frame_stops_convert_and_leaves_nothing(command, tmp_path):
     path = footage.lerobot(tmp_path / "set", shown=ALL[:-2])
     status, _, err = command("convert", path, tmp_path / "out.h5")
     assert status == 2 and "top.mp4" in err and "episode 2" in err
+    gc.collect()  # Windows removes a buffer's files only with the buffer
     assert list(tmp_path.iterdir()) == [path]
 
 

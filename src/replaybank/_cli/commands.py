@@ -120,9 +120,10 @@ def convert(args: argparse.Namespace, options: Options) -> int:
     # The steps wait on disk, so that they need not fit in memory. Frames stay in their files,
     # unless there are spaces that they may have to be cast to.
     options = {**options, "lazy": "like" not in options}
+    # Windows removes their files by itself, but only with the buffers, which outlast a new folder.
+    existing = next(filter(Path.exists, target.real_path.parents))
     with target.scratch() as scratch:
-        # Windows removes their files by itself, and only with the buffers, which outlast a folder.
-        folder = scratch.parent if DELETED_ON_CLOSE else scratch
+        folder = existing if DELETED_ON_CLOSE else scratch
         buffers = {source: load(source, directory=folder, **options) for source in args.sources}
         for buffer in buffers.values():
             _describe(buffer, args.task, args.robot_type)
