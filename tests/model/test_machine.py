@@ -90,7 +90,7 @@ class Machine(RuleBasedStateMachine):
         mixed_filter=FILTERS,
     )
     def start(self, capacities, form, storage, settings, mixed, mixed_filter):
-        self.folder = tempfile.TemporaryDirectory()
+        self.folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # as on Windows
         self.worlds = [World(capacity, form, storage) for capacity in capacities]
         self.samplers = [self.make_sampler(*setting) for setting in FOLLOWERS + settings]
         by_priority, first, second, other, view, *hindsights = mixed

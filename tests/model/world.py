@@ -79,7 +79,7 @@ def attached_anew(buffer):
 class World:
     def __init__(self, capacity, form, storage=(), limit=None):
         stacks = 3 if form == "flat" else {"frames": 3, "channels": (3, -1)}
-        self.folder = tempfile.TemporaryDirectory() if storage else None
+        self.folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True) if storage else None
         options = {
             "frame_stack": stacks,
             "compress": True,
