@@ -1,9 +1,12 @@
-"""Makes event loops poll. Under Wine 8 they can miss a wake-up, and Zarr then waits for ever."""
+"""Works around two faults of Wine 8, as the emulated Python's sitecustomize."""
 
+import _winapi
 import asyncio
 
 
 class PollingLoop(asyncio.SelectorEventLoop):
+    """An ordinary loop can miss a wake-up, and Zarr then waits for ever."""
+
     def __init__(self) -> None:
         super().__init__()
         self._poll()
@@ -13,3 +16,4 @@ class PollingLoop(asyncio.SelectorEventLoop):
 
 
 asyncio.new_event_loop = PollingLoop
+del _winapi.CopyFile2  # Wine lacks it, and shutil can do without
