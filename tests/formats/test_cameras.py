@@ -12,7 +12,7 @@ from formats import footage
 from formats.footage import ALL, LAST, counting_frames, encoded, images, lerobot
 from formats.samples import write_hdf5
 from frames.videos import decode_all, number_of, write_depth_video, write_lossless, write_video
-from helpers import public_set
+from helpers import needs_posix, public_set
 
 from replaybank import (
     FormatError,
@@ -82,7 +82,10 @@ def test_a_zarr_chunk_that_goes_missing_is_never_black(tmp_path):
         assert load(path, lazy=True).read() == load(path).read()
 
 
-@pytest.mark.parametrize("change", ["edited", "replaced", "chunk written", "folder swapped"])
+@pytest.mark.parametrize(
+    "change",
+    ["edited", pytest.param("replaced", marks=needs_posix), "chunk written", "folder swapped"],
+)
 def test_a_changed_source_is_an_error_and_leaves_nothing_in_the_cache(tmp_path, change):
     is_hdf5 = change in ("edited", "replaced")
     write = partial(footage.flat, how="chunked") if is_hdf5 else footage.diffusion_policy

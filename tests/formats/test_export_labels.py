@@ -123,7 +123,8 @@ def test_what_json_cannot_hold_is_converted_or_skipped_with_a_warning(
     buffer.info.update(fps=10, path=tmp_path)
     loaded, warned = exported(buffer, tmp_path / "out", format)
     assert all(f"skipped the label {name!r}" in warned for name in ("wide", "long", "void"))
-    assert all(f"cannot hold the label {name!r}" in warned for name in ("wave", "fine"))
+    assert "cannot hold the label 'wave'" in warned
+    assert ("cannot hold the label 'fine'" in warned) == (np.dtype(np.longdouble).itemsize > 8)
     assert "skipped info['path']" in warned and loaded.info == {"fps": 10}
     table = loaded.episodes.table()
     assert (table.wave.tolist(), table.fine, table.small) == ([[1, 2]], 0.5, 1)

@@ -300,7 +300,7 @@ def test_files_roll_over_between_episodes(written, monkeypatch, lossless):
     for folder in ("data", "meta/episodes", *[f"videos/{TOP}"] * (not lossless)):
         entries = table(root, "meta/episodes")
         places = set(zip(*(entries[f"{folder}/{k}_index"] for k in ("chunk", "file")), strict=True))
-        names = {str(path.relative_to(root / folder))[:18] for path in (root / folder).glob("*/*")}
+        names = {f"{path.parent.name}/{path.stem}" for path in (root / folder).glob("*/*")}
         assert names == {f"chunk-{c:03}/file-{f:03}" for c, f in places} and len(names) > 1
     assert_same(buffer, rb.load(root, lazy=True), 0 if lossless else CODEC_ERROR)
 

@@ -78,7 +78,7 @@ def as_plain_numbers(spec: Spec) -> Spec:
     """The Spec with a last axis of two for complex numbers, and no extended precision."""
     if spec.dtype.kind == "c":
         spec = Spec((*spec.shape, 2), np.finfo(spec.dtype).dtype)
-    return Spec(spec.shape, np.dtype(np.float64)) if spec.dtype.itemsize > 8 else spec
+    return Spec(spec.shape, np.dtype(np.float64)) if spec.dtype.char == "g" else spec
 
 
 def renamed(

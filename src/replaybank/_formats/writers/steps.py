@@ -53,7 +53,8 @@ class OutputArray:
         values = get_at(chunk, self.path)
         if values.dtype.kind == "c" and self.spec.dtype.kind != "c":
             values = np.stack([values.real, values.imag], axis=-1)
-        return cast(self.name, values, self.spec.dtype)
+        # On Windows and macOS longdouble equals float64, so no cast would change its type.
+        return cast(self.name, values, self.spec.dtype).view(self.spec.dtype)
 
 
 EPISODE = OutputArray(("episode",), Spec((), INT64))
