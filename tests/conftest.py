@@ -1,9 +1,12 @@
 import multiprocessing
 import os
+import random
 import re
+import secrets
 import signal
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -35,8 +38,18 @@ LACKS = {
 }
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def seeded(seed):
+    """Seeds what a test has left unseeded. A forked child still gets the system's entropy."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        generator.manual_seed(seed)
+    sources = {os.getpid(): random.Random(seed).getrandbits}
+    np.random.bit_generator.randbits = lambda n: sources.get(os.getpid(), secrets.randbits)(n)
+
+
+def phase(seed):
+    seeded(seed)
     try:
         with keeping_priority():  # tests encode videos of their own
             return (yield)
@@ -47,4 +60,11 @@ def pytest_runtest_call():
         raise
 
 
-pytest_runtest_setup = pytest_runtest_call
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    return (yield from phase(1))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    return (yield from phase(2))

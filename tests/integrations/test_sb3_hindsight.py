@@ -104,7 +104,7 @@ def test_a_model_learns_and_is_saved_with_copies_and_demonstrations(env, tmp_pat
         learning_starts=30,
         buffer_size=1000,
     ).learn(48)
-    batch = model.replay_buffer.draw(400)
+    batch = model.replay_buffer.draw(20_000)  # the one demonstration is drawn seldom
     assert set(batch.source[batch.relabeled]) == {0} and len(demos) == 1
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "replay")
