@@ -41,7 +41,7 @@ LACKS = {
 def seeded(seed):
     """Seeds what a test has left unseeded. A forked child still gets the system's entropy."""
     random.seed(seed)
-    np.random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002  (Stable-Baselines3 uses it)
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
         generator.manual_seed(seed)
     sources = {os.getpid(): random.Random(seed).getrandbits}
