@@ -110,7 +110,7 @@ def _episodes(count: int, length: int = 10) -> rb.Buffer:
 
 
 def _beside(call: Callable[[], object], reference: Callable[[], object], times: float) -> _Cost:
-    seconds = median_seconds({"call": call, "reference": reference}, rounds=3)
+    seconds = median_seconds({"call": call, "reference": reference})
     return _Cost(seconds["call"], times * seconds["reference"])
 
 
