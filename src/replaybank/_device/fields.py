@@ -1,6 +1,5 @@
 """The tensors that hold observations and actions, and the checks of what is written to them."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -34,28 +33,18 @@ class Field:
         self.bits = _empty((rows, *shape), bits_dtype(dtype), device).zero_()
 
     def take(self, rows: Tensor) -> Tensor:
-        return _rows_of(self.bits, rows).view(self.dtype)
+        return self._bits_at(rows).view(self.dtype)
 
     def differs(self, rows: Tensor, bits: Tensor) -> Tensor:
         """Whether each of these rows holds anything other than its row of `bits`."""
         if 0 in self.shape:
             return torch.zeros_like(rows, dtype=torch.bool)
-        stored, bits = widened(self.bits, bits)
         # On a CPU this is several times as fast as `!=` and `any`, which are not vectorised.
-        return _rows_of(stored, rows).ne_(bits).reshape(len(bits), -1).amax(1).bool()
+        return self._bits_at(rows).ne_(bits).reshape(len(bits), -1).amax(1).bool()
 
-
-def widened(stored: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-    """Both with their rows as 64-bit words if they can be, since a CPU goes element by element."""
-    if stored.ndim > 1 and stored.device.type == "cpu" and not torch.compiler.is_compiling():
-        with contextlib.suppress(RuntimeError):
-            return stored.view(torch.int64), given.view(torch.int64)
-    return stored, given
-
-
-def _rows_of(bits: Tensor, rows: Tensor) -> Tensor:
-    out = _empty((len(rows), *bits.shape[1:]), bits.dtype, bits.device)
-    return torch.index_select(bits, 0, rows, out=out)
+    def _bits_at(self, rows: Tensor) -> Tensor:
+        out = _empty((len(rows), *self.shape), self.bits.dtype, self.bits.device)
+        return torch.index_select(self.bits, 0, rows, out=out)
 
 
 def _empty(shape: tuple[int, ...], dtype: Any, device: Any) -> Tensor:

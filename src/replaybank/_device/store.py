@@ -23,7 +23,6 @@ from replaybank._device.fields import (
     map_matching,
     require_tensor,
     torch,
-    widened,
 )
 from replaybank._errors import InputError, NothingToSampleError, OutOfMemoryError, warn
 from replaybank._nested import Fields, Nested, leaves, map_leaves, map_named, named_leaves
@@ -145,7 +144,6 @@ class DeviceStore(torch.nn.Module):  # type: ignore[misc]
         if not self._is_whole:
             raise InputError("restoring this DeviceReplay was interrupted; restore it again")
         for target, places, values in self._pending:
-            target, values = widened(target, values)
             target.index_copy_(0, places, values)
         self._pending = []
 
