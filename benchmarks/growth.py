@@ -167,9 +167,9 @@ def _late_save(scale: int, folder: Path) -> _Cost:
         sampler.update_priorities(sampler.sample(len(errors)).id, errors)
         rb.save(sampler, folder / name)
 
-    for _ in range(297):
+    for _ in range(293):
         save("often")
-    names = map(str, range(3))
+    names = map(str, range(7))
     return _beside(lambda: save("often"), lambda: save(next(names)), 2)
 
 
